@@ -1,0 +1,76 @@
+# Everything is installed inside the checkout, under .env and build; nothing needs root.
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PREFIX ?= $(HOME)/.local
+PRESET ?= release
+JOBS ?= $(shell nproc)
+
+ENV := $(or $(realpath .env),$(CURDIR)/.env)
+# Named after their contents, so that a changed pin reinstalls and a mere checkout does not.
+BUILD_ENV := $(ENV)/build/.ready-$(firstword $(shell cksum <environment.yml))
+TEST_ENV := $(ENV)/test/.ready-$(firstword $(shell cksum <tests/environment.yml))
+ORACLES := $(ENV)/test/.oracles-$(firstword $(shell cksum <tests/requirements.txt))
+PYTHON := $(ENV)/test/bin/python
+BUILD := $(if $(filter release,$(PRESET)),build,build/$(PRESET))
+
+export LANNER_ENV := $(ENV)/build
+export PATH := $(ENV)/build/bin:$(PATH)
+export CCACHE_BASEDIR := $(CURDIR)
+
+.PHONY: all run install test test-unit test-python test-sanitize test-long lint format target clean
+
+all: $(BUILD)/build.ninja
+	@cmake --build $(BUILD) -j $(JOBS) --target lanner
+
+# make target T=program_test builds one target.
+target: $(BUILD)/build.ninja
+	@cmake --build $(BUILD) -j $(JOBS) --target $(T)
+
+run: all
+	@$(BUILD)/bin/lanner run $(MODEL) "What is the capital of France?"
+	@if [ -t 0 ] && [ -t 1 ]; then $(BUILD)/bin/lanner run $(MODEL); fi
+
+install: all
+	@cmake --install $(BUILD) --prefix $(PREFIX) --strip
+
+test: lint test-unit test-python test-sanitize
+
+test-unit: $(BUILD)/build.ninja
+	@cmake --build $(BUILD) -j $(JOBS)
+	@ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
+
+test-python: $(BUILD)/build.ninja $(ORACLES)
+	@cmake --build $(BUILD) -j $(JOBS)
+	@$(PYTHON) -m pytest -m "not long"
+
+test-sanitize:
+	@$(MAKE) --no-print-directory PRESET=sanitize test-unit
+
+test-long: $(BUILD)/build.ninja $(ORACLES)
+	@cmake --build $(BUILD) -j $(JOBS)
+	@$(PYTHON) -m pytest -m long
+
+# FILES limits either command to some files or folders.
+lint: $(BUILD)/build.ninja $(ORACLES)
+	@$(PYTHON) tools/lint.py --build $(BUILD) --jobs $(JOBS) $(FILES)
+
+format: $(ORACLES)
+	@$(PYTHON) tools/lint.py --format $(FILES)
+
+clean:
+	rm -rf build
+
+$(BUILD)/build.ninja: $(BUILD_ENV) CMakePresets.json
+	@cmake --preset $(PRESET) --log-level=NOTICE
+	@touch $@
+
+$(BUILD_ENV):
+	@tools/make_env.sh $(ENV)/build environment.yml
+	@touch $@
+
+$(TEST_ENV):
+	@tools/make_env.sh $(ENV)/test tests/environment.yml
+	@touch $@
+
+$(ORACLES): $(TEST_ENV)
+	@$(PYTHON) -m pip install --quiet --root-user-action ignore -r tests/requirements.txt
+	@touch $@

@@ -1,0 +1,29 @@
+# lanner_library(NAME DEPENDENCIES...): the static library lanner_NAME, from the sources under
+# this folder.
+function(lanner_library name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
+  list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+  add_library(lanner_${name} STATIC ${sources})
+  target_include_directories(lanner_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(lanner_${name} PUBLIC ${ARGN})
+endfunction()
+
+# lanner_test(NAME DEPENDENCIES...): the GoogleTest program NAME_test, from this folder's sources.
+# A *_driver.cpp is left out: it is a program of its own, which the Python tests run.
+function(lanner_test name)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  list(FILTER sources EXCLUDE REGEX "_driver\\.cpp$")
+  add_executable(${name}_test ${sources})
+  target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  # Assertion macros take several times as long to optimize as to run.
+  target_compile_options(${name}_test PRIVATE -O0)
+  target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+endfunction()
+
+# lanner_driver(NAME DEPENDENCIES...): the program NAME_driver, from NAME_driver.cpp.
+function(lanner_driver name)
+  add_executable(${name}_driver ${name}_driver.cpp)
+  target_compile_options(${name}_driver PRIVATE -O0)
+  target_link_libraries(${name}_driver PRIVATE ${ARGN})
+endfunction()

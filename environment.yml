@@ -1,0 +1,25 @@
+# What building lanner needs. `make` installs it into .env/build.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - gxx_linux-64=14.4.0
+  - sysroot_linux-64=2.28
+  - cmake=4.3.3
+  - ninja=1.13.2
+  - ccache=4.14
+  - pkg-config=0.29.2
+  - libhwy=1.4.0
+  - pcre2=10.47
+  - libutf8proc=2.11.3
+  - nlohmann_json=3.12.0
+  - cpp-httplib=0.43.2
+  - libcurl=8.20.0
+  - openssl=3.6.5
+  - prometheus-cpp=1.3.0
+  - cli11=2.7.2
+  - fmt=12.1.0
+  - spdlog=1.17.0
+  - libedit=3.1.20260512
+  - indicators=2.3
+  - gtest=1.17.0
+  - rapidcheck=2023.4.13
+  - benchmark=1.9.5

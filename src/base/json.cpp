@@ -1,0 +1,104 @@
+#include "base/json.h"
+
+#include <unordered_map>
+#include <vector>
+
+#include "base/error.h"
+
+namespace lanner {
+namespace {
+
+// The library's own builder searches an ordered object for every key that it adds, which takes
+// quadratic time, and it has no limit on nesting.
+class TreeBuilder final : public Json::json_sax_t {
+ public:
+  explicit TreeBuilder(std::string_view source) : source_(source) {}
+  Json take() { return std::move(root_); }
+
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(number_integer_t value) override { return add(value); }
+  bool number_unsigned(number_unsigned_t value) override { return add(value); }
+  bool number_float(number_float_t value, const string_t&) override { return add(value); }
+  bool string(string_t& value) override { return add(std::move(value)); }
+  bool binary(binary_t&) override { return false; }
+  bool start_object(std::size_t) override { return open(); }
+  bool start_array(std::size_t) override { return open(); }
+
+  bool key(string_t& name) override {
+    Container& object = open_.back();
+    const auto [entry, added] = object.index_of.try_emplace(name, object.values.size());
+    object.next = entry->second;
+    if (added) object.keys.push_back(std::move(name));
+    return true;
+  }
+
+  bool end_object() override {
+    Container done = close();
+    Json::object_t object;
+    object.reserve(done.keys.size());
+    for (size_t i = 0; i < done.keys.size(); ++i) {
+      object.emplace_back(std::move(done.keys[i]), std::move(done.values[i]));
+    }
+    return add(std::move(object));
+  }
+
+  bool end_array() override { return add(close().values); }
+
+  bool parse_error(std::size_t, const std::string&, const Json::exception& error) override {
+    const std::string_view detail = error.what();
+    fail<InvalidRequest>("{} is not valid JSON: {}", source_,
+                         detail.substr(detail.find(' ') + 1, 200));
+  }
+
+ private:
+  struct Container {
+    Json::array_t values;
+    std::vector<std::string> keys;
+    std::unordered_map<std::string, size_t> index_of;
+    size_t next = SIZE_MAX;  // where the coming value goes; a repeated key keeps its first place
+  };
+
+  bool open() {
+    if (open_.size() == kMaxJsonDepth) {
+      fail<InvalidRequest>("{} is nested more than {} levels deep", source_, kMaxJsonDepth);
+    }
+    open_.emplace_back();
+    return true;
+  }
+
+  Container close() {
+    Container done = std::move(open_.back());
+    open_.pop_back();
+    return done;
+  }
+
+  bool add(Json value) {
+    if (open_.empty()) {
+      root_ = std::move(value);
+    } else if (Container& into = open_.back(); into.next < into.values.size()) {
+      into.values[into.next] = std::move(value);
+    } else {
+      into.values.push_back(std::move(value));
+    }
+    return true;
+  }
+
+  std::string_view source_;
+  Json root_;
+  std::vector<Container> open_;
+};
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view source) {
+  TreeBuilder builder(source);
+  Json::sax_parse(text, &builder);
+  return builder.take();
+}
+
+std::string dump_json(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace lanner

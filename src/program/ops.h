@@ -1,0 +1,203 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <variant>
+#include <vector>
+
+// The ops of a program. Each reads values that earlier ops wrote, and writes whole new buffers.
+// The comments define their meaning; the reference backend is the same definition in code.
+
+namespace lanner {
+
+using BufferId = int32_t;  // index into Program::buffers
+using WeightId = int32_t;  // index into Program::weights
+using CacheId = int32_t;   // index into Program::caches
+
+// Columns [offset, offset + width) of a buffer: float32 [rows, width], a row being one token.
+struct Value {
+  BufferId buffer = -1;
+  int offset = 0;
+  int width = 0;
+
+  Value columns(int first, int count) const { return {buffer, offset + first, count}; }
+  bool operator==(const Value&) const = default;
+};
+
+// out = table[index] * scale. The index is the row's token or position, also after PickRows.
+struct Embed {
+  enum class By : uint8_t { Token, Position };
+  WeightId table;
+  By by = By::Token;
+  float scale = 1;
+  Value out;
+};
+
+// RMS: x / sqrt(mean(x^2) + epsilon) * gain. Layer: the same of x - mean(x), plus bias.
+struct NormSpec {
+  enum class Kind : uint8_t { Rms, Layer };
+  Kind kind = Kind::Rms;
+  float epsilon = 0;
+  std::optional<WeightId> gain, bias;
+
+  bool operator==(const NormSpec&) const = default;
+};
+
+// Normalizes each `group` columns on their own (a head, or the whole row), all with the same gain.
+struct Norm {
+  Value in;
+  NormSpec spec;
+  int group;
+  Value out;
+};
+
+// f(x), or f(x) * up when gated.
+struct Activation {
+  enum class Kind : uint8_t {
+    Silu,
+    GeluTanh,
+    GeluErf,
+    Softcap,        // limit * tanh(x / limit)
+    ClampedSwiglu,  // gated only: g = min(x, limit); g * sigmoid(alpha * g) * (clamp(up) + 1)
+  };
+  Kind kind = Kind::Silu;
+  float limit = 0;
+  float alpha = 0;
+};
+
+struct Activate {
+  Value in;
+  std::optional<Value> up;
+  Activation activation;
+  Value out;
+};
+
+// out = (a + b) * scale, (a * b) * scale, or with no b, a * scale.
+struct Combine {
+  enum class Kind : uint8_t { Add, Multiply };
+  Kind kind = Kind::Add;
+  Value a;
+  std::optional<Value> b;
+  float scale = 1;
+  Value out;
+};
+
+// in x weight^T + bias, with the weight [outputs, inputs].
+struct Projection {
+  WeightId weight;
+  std::optional<WeightId> bias;
+};
+
+// The builder makes one part and nothing else; the fusion pass fills in the rest.
+//   y = the parts of norm(in), side by side. They may differ in format.
+//   With `gated`, y = activation(part 0, up = part 1); those two have one shape and format.
+//   Else with `activation`, y = activation(part 0), or activation(part 0, up = `up`).
+//   out = y + residual. A Linear with a residual has one part and no activation.
+struct Linear {
+  Value in;
+  std::optional<NormSpec> norm;  // RMS, over the whole row
+  std::vector<Projection> parts;
+  std::optional<Activation> activation;
+  bool gated = false;
+  std::optional<Value> up;
+  std::optional<Value> residual;
+  Value out;
+};
+
+// With n frequencies, columns i and i + n of each head turn by the angle position * frequencies[i]
+// (a float32 product), and are multiplied by `factor`. Columns from 2n on pass unchanged.
+struct RopeSpec {
+  WeightId frequencies;  // f32 [1, n]
+  float factor = 1;
+
+  bool operator==(const RopeSpec&) const = default;
+};
+
+struct Rope {
+  Value in;
+  int head_size;
+  RopeSpec spec;
+  Value out;
+};
+
+// Stores each row's keys [heads, key_size] and values [heads, value_size] at the row's position.
+struct KvWrite {
+  CacheId cache;
+  Value keys, values;
+};
+
+// Reads keys and values only from the cache, which may be another layer's. Query head h uses KV
+// head h / (heads / KV heads). A query at position p sees keys to p (or, if not causal, to the end
+// of its sequence's rows in this step), and with a window, none before p - window + 1.
+//   s = scale * q.k;  s = softcap * tanh(s / softcap);  s += slope * (key - p);  s += mask
+//   out = sum(exp(s) * v) / (sum(exp(s)) + exp(sink))
+struct Attend {
+  Value queries;  // [heads, key_size]
+  CacheId cache;
+  int heads;
+  float scale;
+  float softcap = 0;  // 0 for none
+  int window = 0;     // 0 for none
+  bool causal = true;
+  std::optional<WeightId> slopes, sinks;  // f32 [1, heads]
+  // Column j goes to the key of the sequence's j-th row in this step; it may hold -infinity.
+  std::optional<Value> mask;
+  Value out;  // [heads, value_size]
+};
+
+// Chooses the `count` experts with the largest logits, best first and the lower index on a tie.
+// Their weights are a softmax, over the chosen if `renormalize` and else over all, times
+// expert_scales[expert]. The layout of `out` (2 * count wide) is the backend's: only Experts reads
+// it.
+struct Route {
+  Value logits;
+  int count;
+  bool renormalize = true;
+  std::optional<WeightId> expert_scales;  // f32 [1, experts]
+  Value out;
+};
+
+// out = residual + the sum over a row's experts, best first, of
+// weight * down(activation(gate(x), up(x))), with x = norm(in). Matrices are stacks of
+// [experts * outputs, inputs], and biases [experts, outputs]. Gate and up have one format.
+struct Experts {
+  Value in;
+  std::optional<NormSpec> norm;  // set by fusion; RMS, over the whole row
+  Value routes;
+  int experts;
+  Projection gate, up, down;
+  Activation activation;
+  std::optional<Value> residual;  // set by fusion
+  Value out;
+};
+
+// Keeps the rows that want output, with their sequences and positions.
+struct PickRows {
+  Value in;
+  Value out;
+};
+
+// Made by fusion: out = (rms_norm(in) * gain + residual) * scale.
+struct NormResidual {
+  Value in;
+  NormSpec spec;
+  Value residual;
+  float scale = 1;
+  Value out;
+};
+
+// Made by fusion: the per-head RMS norms, rope and KvWrite that come before an Attend, each
+// optional. `out` is the queries, normalized and turned; only the Attend that follows reads it.
+struct PrepareAttention {
+  Value queries;
+  int head_size;
+  std::optional<NormSpec> query_norm, key_norm, value_norm;
+  std::optional<RopeSpec> rope;  // for queries and keys
+  std::optional<KvWrite> write;  // absent in a layer that reads a donor's cache
+  Value out;
+};
+
+using Op = std::variant<Embed, Norm, Activate, Combine, Linear, Rope, KvWrite, Attend, Route,
+                        Experts, PickRows, NormResidual, PrepareAttention>;
+
+}  // namespace lanner

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "program/ops.h"
+#include "quant/weight.h"
+
+namespace lanner {
+
+// Which of a step's rows a buffer has: every token, or only those that want output.
+enum class Rows : uint8_t { All, Picked };
+
+struct Buffer {
+  int width;
+  Rows rows = Rows::All;
+};
+
+// One layer's keys and values.
+struct Cache {
+  int heads;
+  int key_size, value_size;
+  int group;  // index into Program::groups
+};
+
+// Caches with the same window share a page table: a page holds the same tokens in each of them.
+struct CacheGroup {
+  int window = 0;  // 0 keeps every token
+};
+
+struct NamedValue {
+  std::string name;
+  Value value;
+};
+
+// A model, described once for every backend: ops that run in order.
+struct Program {
+  std::vector<Op> ops;
+  std::vector<Buffer> buffers;
+  std::vector<Weight> weights;  // a tied embedding and head share one
+  std::vector<Cache> caches;
+  std::vector<CacheGroup> groups;
+
+  // Floats that cross from and to the host, for a program that is not a whole model. Inputs are
+  // whole buffers with Rows::All.
+  std::vector<NamedValue> inputs, outputs;
+  // What is sampled from: a whole buffer of picked rows, as wide as the vocabulary.
+  std::optional<Value> logits;
+};
+
+std::string_view op_name(const Op& op);
+std::vector<Value> values_read(const Op& op);
+std::optional<Value> value_written(const Op& op);
+
+}  // namespace lanner

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/token.h"
+
+namespace lanner {
+
+// In place of a token: whatever the sequence's slot sampled last, which the host may not know yet.
+inline constexpr Token kLastSampled = -1;
+inline constexpr Token kNoToken = -2;
+inline constexpr int32_t kNoPage = -1;
+inline constexpr int kMaxTopLogprobs = 20;
+inline constexpr int kMaxLogitBiases = 1024;
+
+// Applied in this order: logit bias; penalties; mask; temperature; top-k; top-p; min-p. The token
+// is the survivor with the largest logit / temperature + noise (see noise.h), the lowest id on a
+// tie. A filter keeps every token that ties with its last one.
+struct Sampling {
+  float temperature = 0;  // 0 is greedy
+  int top_k = 0;          // 0 keeps all
+  float top_p = 1;        // keeps a token while the mass above it, among the top-k, is under this
+  float min_p = 0;
+  // Divides a positive logit and multiplies a negative one, for tokens of the prompt or output.
+  float repetition_penalty = 1;
+  // Subtracted for tokens of the output: once, and once for each use.
+  float presence_penalty = 0, frequency_penalty = 0;
+  uint64_t seed = 0;  // already mixed with the choice's index
+
+  bool has_penalties() const {
+    return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
+  }
+};
+
+// A sequence's part in a step: consecutive rows at consecutive positions.
+struct StepSequence {
+  int slot;  // under Limits::sequences; holds its last sampled token and its penalty counts
+  int first_row, rows;
+  int position;  // of the first row
+  // Position p lies in page Step::pages[group][first_page + p / page_tokens]. The table covers
+  // every position to the last row's; pages wholly behind the first row's window may be kNoPage.
+  int first_page;
+};
+
+// A row whose logits are wanted. At most one for each sequence samples; the others score.
+struct StepOutput {
+  int row;
+  int sequence;            // index into Step::sequences
+  Token score = kNoToken;  // report this token's logprob, and sample nothing
+  Sampling sampling;
+  int top_logprobs = -1;  // -1 for no logprobs at all, else up to kMaxTopLogprobs
+  // Distinct tokens, at most kMaxLogitBiases. A bias may be -infinity.
+  std::vector<std::pair<Token, float>> logit_bias;
+  // Given when a sequence with penalties first samples in its slot: every token so far, the first
+  // `prompt_tokens` being the prompt. It replaces the slot's counts, which then follow each sample.
+  std::vector<Token> history;
+  int prompt_tokens = 0;
+};
+
+// One forward pass over a ragged batch, which may mix prefill chunks and decodes.
+struct Step {
+  std::vector<Token> tokens;                // one for each row
+  std::vector<StepSequence> sequences;      // in row order
+  std::vector<std::vector<int32_t>> pages;  // for each cache group
+  std::vector<StepOutput> outputs;          // in row order; these are the picked rows
+  std::vector<std::vector<float>> inputs;   // for each of Program::inputs, [rows, width]
+  bool return_logits = false;
+};
+
+// Bit t % 32 of word t / 32 allows token t. An empty mask allows all.
+using TokenMask = std::span<const uint32_t>;
+
+struct TokenLogprob {
+  Token token;
+  float logprob;
+};
+
+// Logprobs are those of the model's own logits, before any bias, penalty, mask or temperature.
+struct OutputResult {
+  Token token;
+  float logprob = 0;
+  std::vector<TokenLogprob> top;  // best first, the lowest id on a tie
+};
+
+struct StepResult {
+  std::vector<OutputResult> outputs;
+  std::vector<std::vector<float>> values;  // for each of Program::outputs, [its rows, width]
+  std::vector<float> logits;               // [outputs, vocabulary], if the step asked
+};
+
+}  // namespace lanner

@@ -1,0 +1,1 @@
+lanner_library(quant lanner_base)

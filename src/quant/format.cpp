@@ -1,0 +1,46 @@
+#include "quant/format.h"
+
+#include <cstring>
+
+#include "quant/traits.h"
+
+namespace lanner {
+namespace {
+
+template <class Tag>
+void decode_blocks(const uint8_t* block, std::span<float> out) {
+  using T = Traits<Tag::kFormat>;
+  for (size_t first = 0; first < out.size(); first += Tag::kBlockWeights) {
+    for (int g = 0; g < Tag::kBlockWeights / T::kGroup; ++g) {
+      const float scale = T::scale(block, g), offset = T::offset(block, g);
+      for (int i = g * T::kGroup; i < (g + 1) * T::kGroup; ++i) {
+        out[first + i] = scale * static_cast<float>(T::value(T::code(block, i))) - offset;
+      }
+    }
+    block += Tag::kBlockBytes;
+  }
+}
+
+template <float (*Widen)(uint16_t)>
+void decode_halves(const uint8_t* bytes, std::span<float> out) {
+  for (size_t i = 0; i < out.size(); ++i) {
+    out[i] = Widen(static_cast<uint16_t>(bytes[2 * i] | bytes[2 * i + 1] << 8));
+  }
+}
+
+}  // namespace
+
+void decode(Format format, std::span<const std::byte> blocks, std::span<float> out) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(blocks.data());
+  if (format == Format::F32) {
+    std::memcpy(out.data(), bytes, out.size_bytes());
+  } else if (format == Format::F16) {
+    decode_halves<f16_to_float>(bytes, out);
+  } else if (format == Format::BF16) {
+    decode_halves<bf16_to_float>(bytes, out);
+  } else {
+    with_block_format(format, [&]<class Tag>(Tag) { decode_blocks<Tag>(bytes, out); });
+  }
+}
+
+}  // namespace lanner

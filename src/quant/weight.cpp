@@ -1,0 +1,39 @@
+#include "quant/weight.h"
+
+#include <cstring>
+#include <memory>
+
+namespace lanner {
+
+void Weight::decode_rows(int64_t first, std::span<float> out) const {
+  std::vector<std::byte> blocks(bytes_for(format, std::ssize(out)));
+  read(first, blocks);
+  decode(format, blocks, out);
+}
+
+std::vector<float> Weight::floats() const {
+  std::vector<float> values(rows * cols);
+  decode_rows(0, values);
+  return values;
+}
+
+Weight owned_weight(std::string name, Format format, int64_t cols, std::vector<std::byte> bytes) {
+  const auto owner = std::make_shared<const std::vector<std::byte>>(std::move(bytes));
+  const int64_t row_bytes = bytes_for(format, cols);
+  return {.name = std::move(name),
+          .format = format,
+          .rows = std::ssize(*owner) / row_bytes,
+          .cols = cols,
+          .read =
+              [owner, row_bytes](int64_t first, std::span<std::byte> out) {
+                std::memcpy(out.data(), owner->data() + first * row_bytes, out.size());
+              },
+          .stored = *owner};
+}
+
+Weight owned_weight(std::string name, int64_t cols, std::span<const float> values) {
+  const auto bytes = std::as_bytes(values);
+  return owned_weight(std::move(name), Format::F32, cols, {bytes.begin(), bytes.end()});
+}
+
+}  // namespace lanner

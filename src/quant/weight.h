@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "quant/format.h"
+
+namespace lanner {
+
+// A lazy matrix of [rows, cols] weights: nothing is read until a backend asks. A vector is one row,
+// and a stack of experts is their rows one after another. Copies are cheap and keep the source
+// alive.
+struct Weight {
+  std::string name;  // for messages
+  Format format = Format::F32;
+  int64_t rows = 0, cols = 0;
+
+  // Copies whole rows, from row `first`, into `out`, and keeps no mapped page resident afterwards.
+  // Any number of threads may call it at once.
+  std::function<void(int64_t first, std::span<std::byte> out)> read;
+
+  // All the rows in place, where memory or a mapped file holds them as they are; else empty.
+  std::span<const std::byte> stored;
+
+  int64_t row_bytes() const { return bytes_for(format, cols); }
+  int64_t bytes() const { return rows * row_bytes(); }
+
+  void decode_rows(int64_t first, std::span<float> out) const;
+  std::vector<float> floats() const;
+};
+
+Weight owned_weight(std::string name, Format format, int64_t cols, std::vector<std::byte> bytes);
+Weight owned_weight(std::string name, int64_t cols, std::span<const float> values);
+
+}  // namespace lanner
