@@ -1,0 +1,74 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "program/program.h"
+
+namespace lanner {
+
+// The matrices of Experts, and how a row chooses among them.
+struct ExpertsSpec {
+  Projection gate, up, down;
+  Activation activation;
+  int count;  // for each row
+  bool renormalize = true;
+  std::optional<WeightId> expert_scales;
+};
+
+// Writes an unfused program, one op a call, so that a layer reads like its equation:
+//
+//   x = b.add(x, b.linear(b.activate(b.linear(n, gate), silu, b.linear(n, up)), down));
+//
+// A shape that does not fit throws an Error that names the weight. Operands have the same Rows, and
+// the result has theirs.
+class Builder {
+ public:
+  // To tie weights, or to share a rope table among layers, add it once and use the id again.
+  WeightId weight(Weight weight);
+  const Weight& operator[](WeightId id) const { return program_.weights[id]; }
+  Rows rows(Value value) const { return program_.buffers[value.buffer].rows; }
+
+  Value input(std::string name, int width);
+  void output(std::string name, Value value);
+
+  Value embed(WeightId table, float scale = 1, Rows rows = Rows::All);
+  Value embed_positions(WeightId table);
+
+  // `group` is the width of a head, or 0 for the whole row.
+  Value norm(Value x, const NormSpec& spec, int group = 0);
+  Value linear(Value x, const Projection& projection);
+  Value activate(Value x, const Activation& activation, std::optional<Value> up = std::nullopt);
+  Value add(Value a, Value b, float scale = 1);
+  Value multiply(Value a, Value b, float scale = 1);
+  Value scale(Value x, float factor);  // no op for a factor of 1
+
+  Value rope(Value x, int head_size, const RopeSpec& spec);
+  // Stores keys and values in a new cache, which keeps `window` tokens, or all for 0.
+  CacheId write_cache(Value keys, Value values, int heads, int window = 0);
+  // b.attend({.queries = q, .cache = cache, .scale = 0.125F}). The builder fills in `heads` and
+  // `out`, and a `window` of 0 becomes the cache's.
+  Value attend(Attend op);
+
+  // Route and Experts, with as many experts as there are router logits.
+  Value experts(Value x, Value router_logits, const ExpertsSpec& spec);
+
+  Value pick_rows(Value x);  // no op if they are picked already
+
+  // `logits` are those of picked rows.
+  Program finish(std::optional<Value> logits = std::nullopt) &&;
+
+ private:
+  Value new_buffer(int width, Rows rows);
+  template <class Kind>
+  Value append(Kind op, int width, Rows rows);
+  Value combine(Combine::Kind kind, Value a, Value b, float scale);
+
+  void expect_shape(std::optional<WeightId> id, int64_t rows, int64_t cols) const;
+  void expect_like(Value value, Value model, std::string_view what) const;
+  std::string origin(Value value) const;
+
+  Program program_;
+};
+
+}  // namespace lanner

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "program/backend.h"
+#include "program/sampler.h"
+
+namespace lanner {
+
+struct RowInfo {
+  Token token;  // never kLastSampled
+  int position;
+  int sequence;  // index into Step::sequences
+  int row;       // among all the step's rows
+};
+
+struct StepRows {
+  std::vector<RowInfo> all, picked;
+
+  std::span<const RowInfo> operator[](Rows rows) const { return rows == Rows::All ? all : picked; }
+};
+
+// Floats in host memory: row r starts at data + r * stride.
+struct HostRows {
+  float* data;
+  int64_t stride;
+};
+
+// What executors that compute on the host share: the order of steps, inputs and outputs, and
+// sampling. The pass runs in sample(), so that submitting a step does not hold back the results of
+// the one before.
+class HostExecutor : public Executor {
+ public:
+  void submit(const Step& step) final;
+  void sample(std::span<const TokenMask> masks) final;
+  const StepResult& wait() final;
+
+ protected:
+  // `program` is the one that is run: after fusion, which renumbers buffers.
+  HostExecutor(const Program& program, const Limits& limits, ThreadPool& pool);
+
+  // Where a buffer lies. Inputs are written before forward(), and outputs and logits read after it.
+  virtual HostRows buffer_rows(BufferId buffer) = 0;
+  // Runs every op. There may be no picked rows.
+  virtual void forward(const Step& step, const StepRows& rows) = 0;
+
+ private:
+  void locate_rows(const Step& step);
+  void write_inputs(const Step& step);
+  void read_value(Value value, std::vector<float>& out);
+
+  std::vector<Buffer> buffers_;
+  std::vector<NamedValue> inputs_, outputs_;
+  std::optional<Value> logits_;
+  ThreadPool& pool_;
+  Sampler sampler_;
+
+  const Step* submitted_ = nullptr;
+  StepRows rows_;
+  std::array<StepResult, 2> results_;
+  int64_t sampled_ = 0, awaited_ = 0;
+};
+
+}  // namespace lanner

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "program/step.h"
+
+namespace lanner {
+
+// Sampling as step.h defines it, on the host, with what each slot remembers between steps.
+class Sampler {
+ public:
+  Sampler(int vocabulary, int slots);
+
+  Token last_token(int slot) const { return slots_[slot].last; }
+
+  // Samples or scores one output of a sequence in `slot`, whose row is at `position`. `logits` is
+  // left as scratch. Threads may call this at once for different outputs of a step.
+  void run(const StepOutput& output, int slot, int position, TokenMask mask,
+           std::span<float> logits, OutputResult& result);
+
+ private:
+  struct Slot {
+    Token last = 0;
+    std::vector<Token> seen;      // in the prompt or the output, each once
+    std::vector<int32_t> counts;  // for each token, -1 if unseen, else its uses in the output
+
+    void reset(const StepOutput& output, int vocabulary);
+    void count(Token token, int uses);
+    void penalize(const Sampling& sampling, std::span<float> logits) const;
+  };
+
+  int vocabulary_;
+  std::vector<Slot> slots_;
+};
+
+}  // namespace lanner
