@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "base/token.h"
+#include "text/grammar/rule.h"
+
+namespace lanner {
+
+class Automaton;
+class MaskCache;
+class Tokenizer;
+
+// What all grammars of one model share: its tokens, indexed by their bytes. Indexing takes tens
+// of milliseconds, so it waits for the first Grammar. Any number of threads may share one.
+class GrammarVocabulary {
+ public:
+  // `model_tokens` is the width of the logits. `end_tokens` are allowed when the output is
+  // complete, and only then, unless a rule names one. The tokenizer must outlive this.
+  GrammarVocabulary(const Tokenizer& tokenizer, int32_t model_tokens,
+                    std::span<const Token> end_tokens);
+  ~GrammarVocabulary();
+
+  size_t mask_words() const;
+
+ private:
+  friend class Grammar;
+  struct Shared;
+  std::unique_ptr<Shared> shared_;
+};
+
+// A compiled rule. Copies share one automaton, and any thread may use them.
+class Grammar {
+ public:
+  // Throws InvalidRequest if the rule is too large or allows no output. The vocabulary must
+  // outlive this and its matchers.
+  Grammar(const Rule& rule, const GrammarVocabulary& vocabulary);
+
+ private:
+  friend class GrammarMatcher;
+  struct Compiled;
+  std::shared_ptr<Compiled> compiled_;
+};
+
+// One sequence's place in a grammar. It keeps the grammar alive.
+class GrammarMatcher {
+ public:
+  explicit GrammarMatcher(const Grammar& grammar);
+  GrammarMatcher(GrammarMatcher&&) noexcept;
+  GrammarMatcher& operator=(GrammarMatcher&&) noexcept;
+  ~GrammarMatcher();
+
+  // Sets bit t % 32 of word t / 32 for each token t that may come next, and clears the rest.
+  // `mask` has mask_words() words. Like advance(), it throws InvalidRequest if the grammar turns
+  // out too ambiguous to follow; that should fail this sequence alone.
+  void fill_mask(std::span<uint32_t> mask);
+  // False, and nothing changes, if the token is not allowed.
+  bool advance(Token token);
+  // The output so far is a whole match, so an end token is allowed.
+  bool complete() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace lanner

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lanner {
+
+// Cuts streamed text before the first stop string to be completed, however the text is divided
+// into pieces. Empty stop strings are ignored.
+class StopStrings {
+ public:
+  explicit StopStrings(std::vector<std::string> stops = {});
+
+  // The text that is now safe to send. What may yet become a stop string is held back.
+  std::string push(std::string_view piece);
+  // The held text, once the stream has ended without a stop.
+  std::string finish();
+
+  bool stopped() const { return matched_.has_value(); }
+  // The stop string that ended the text.
+  const std::optional<std::string>& matched() const { return matched_; }
+
+ private:
+  struct Search {
+    std::string stop;
+    std::vector<uint32_t> fallback;  // Knuth-Morris-Pratt's table
+    uint32_t progress = 0;
+  };
+
+  std::vector<Search> searches_;
+  std::string held_;
+  std::optional<std::string> matched_;
+};
+
+}  // namespace lanner
