@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "program/backend.h"
+
+namespace lanner {
+
+// Uses the widest instructions that the processor has. The environment variable LANNER_CPU, read
+// here, caps them: avx512, avx2, neon or portable. Any other value throws an Error.
+std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options);
+
+}  // namespace lanner

@@ -1,0 +1,1 @@
+lanner_test(base lanner_base)
