@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "base/json_fwd.h"
+#include "text/tokenizer/marked_text.h"
+
+namespace lanner {
+
+class ModelFiles;
+class Tokenizer;
+
+struct ChatPrompt {
+  MarkedText text;
+  // How many of its bytes come before the generation prompt. The next turn is likely to differ
+  // from here on, since templates drop past reasoning.
+  size_t messages_end = 0;
+};
+
+// Turns a conversation into a model's prompt. Copies are cheap, and any thread may use one.
+class ChatTemplate {
+ public:
+  // The model's own. If it has none, or one that does not parse, it is render() that says so:
+  // such a model still completes raw prompts.
+  static ChatTemplate load(const ModelFiles& files, const Tokenizer& tokenizer);
+  // Throws at once, naming `name`, if the source does not parse.
+  static ChatTemplate from_source(std::string source, std::string name, const Tokenizer& tokenizer);
+
+  // Empty if the model has no template.
+  const std::string& source() const;
+
+  // `request` is shaped as OpenAI's chat completion request. These fields are read:
+  //
+  //   messages                 role, content (a string, text parts or null), name, tool_calls,
+  //                            tool_call_id, and reasoning or reasoning_content
+  //   tools                    [{"type": "function", "function": {...}}]
+  //   reasoning_effort         also sets enable_thinking, to false for "none"
+  //   chat_template_kwargs     further variables, which take precedence
+  //   add_generation_prompt    true unless given
+  //   continue_final_message   the prompt ends inside the last message, to be continued
+  //
+  // Messages are first adapted to what the template can take. Throws InvalidRequest.
+  ChatPrompt render(const Json& request) const;
+
+  struct Parts;
+
+ private:
+  explicit ChatTemplate(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace lanner
