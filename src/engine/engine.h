@@ -1,0 +1,61 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <vector>
+
+#include "engine/memory_plan.h"
+#include "engine/model_text.h"
+#include "engine/options.h"
+#include "engine/request.h"
+#include "engine/statistics.h"
+#include "engine/stream.h"
+
+namespace lanner {
+
+// A model that is ready to load, of which no weight has been read.
+struct ModelPlan {
+  std::unique_ptr<Backend> backend;
+  Model model;  // its program is fused for that backend
+  MemoryPlan memory;
+};
+
+// Downloads the model if need be.
+ModelPlan plan_model(const EngineOptions& options);
+
+// A loaded model, and the thread that runs it. Any thread may call any method.
+//
+//   Engine engine({.model = "HuggingFaceTB/SmolLM2-135M-Instruct"});
+//   Stream stream = engine.submit({.prompt = engine.text().tokenizer.encode("One, two,")});
+//   std::string text = stream.collect().choices[0].text;
+class Engine {
+ public:
+  explicit Engine(const EngineOptions& options);
+  ~Engine();
+
+  // Renders, tokenizes and checks the request on the caller's thread, and queues it. Throws
+  // InvalidRequest (PromptTooLong is one), Overloaded, or Error if the device has failed.
+  Stream submit(Request request);
+
+  // Refuses new requests from now on, and waits for the others. False if `timeout` passes first.
+  bool drain(std::chrono::milliseconds timeout);
+  // Every unfinished request finishes as Cancelled.
+  void cancel_all();
+  // False once the device has failed; every request fails from then on.
+  bool healthy() const;
+  Statistics statistics() const;
+
+  const ModelText& text() const;
+  const Model& model() const;
+  const MemoryPlan& memory() const;
+  const DeviceInfo& device() const;
+  int context() const { return memory().limits.context; }
+
+  struct Parts;
+  Parts& parts() { return *parts_; }  // for the engine's own measurements
+
+ private:
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace lanner

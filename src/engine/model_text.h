@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "checkpoint/model_files.h"
+#include "text/chat/chat_template.h"
+#include "text/reply/reply_format.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace lanner {
+
+// All that a model needs to turn text into tokens and back. Any number of threads may share one.
+struct ModelText {
+  // Reads no weights. An empty `chat_template_file` takes the model's own template.
+  ModelText(const ModelFiles& files, const std::string& chat_template_file);
+
+  // The prompt of a conversation; see ChatTemplate::render.
+  std::vector<Token> encode_chat(const Json& chat) const;
+
+  Tokenizer tokenizer;
+  ChatTemplate chat_template;
+  ReplyFormat reply_format;
+  GenerationDefaults defaults;  // its eos_tokens include the tokenizer's
+};
+
+}  // namespace lanner

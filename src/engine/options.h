@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "program/backend.h"
+
+namespace lanner {
+
+inline constexpr int kMaxBatch = 4096;
+inline constexpr int kMaxPrefillChunk = 65536;
+
+// How much of the device an engine takes, unless the options below say otherwise.
+enum class Workload : uint8_t {
+  Single,  // one sequence at a time, and a cache that holds one context
+  Many,    // a full batch, and a cache that may take most of the free memory
+};
+
+// A zero or an empty value asks for the default.
+struct EngineOptions {
+  std::string model;            // a hub id, a folder or a GGUF file
+  std::string device = "auto";  // auto, cpu, cuda[:N] or reference
+  int threads = 0;
+  int context = 0;       // positions in a sequence; the model's own, cut to what fits
+  std::string quantize;  // a mix, applied at load
+  std::optional<KvType> kv_type;
+  int64_t kv_memory_bytes = 0;
+  int max_batch = 0;
+  int prefill_chunk = 0;  // rows in a step
+  bool prefix_cache = true;
+  std::string chat_template_file;
+  bool deterministic = false;
+  Workload workload = Workload::Many;
+  int max_waiting = 4096;  // sequences in the queue; past it, submit throws Overloaded
+};
+
+// "f32", "f16", "bf16" or "q8".
+std::string_view kv_type_name(KvType type);
+KvType parse_kv_type(std::string_view name);
+
+}  // namespace lanner

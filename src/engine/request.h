@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/json_fwd.h"
+#include "base/token.h"
+#include "text/grammar/rule.h"
+
+namespace lanner {
+
+inline constexpr int kMaxChoices = 128;
+inline constexpr int kMaxStopStrings = 64;
+inline constexpr int kMaxStopStringBytes = 4096;
+inline constexpr int kMaxStopTokens = 256;
+
+// What is not given comes from the model's generation config, and failing that changes nothing.
+struct SamplingOptions {
+  std::optional<float> temperature;  // 0 is greedy
+  std::optional<int> top_k;          // 0 or -1 keeps all
+  std::optional<float> top_p, min_p, repetition_penalty;
+  float presence_penalty = 0, frequency_penalty = 0;
+  std::optional<uint64_t> seed;  // drawn at random if not given
+  std::vector<std::pair<Token, float>> logit_bias;
+};
+
+// Every front end asks in this one form. Engine::submit checks each field.
+struct Request {
+  // Either a conversation, shaped as OpenAI's chat completion request (ChatTemplate::render and
+  // ReplyFormat::plan list the fields that are read), or else the tokens of a raw prompt.
+  std::shared_ptr<const Json> chat;
+  std::vector<Token> prompt;
+  // What the answer must match, after any reasoning: Rule::json(schema), for instance.
+  std::optional<Rule> constraint;
+
+  SamplingOptions sampling;
+  int choices = 1;
+
+  std::optional<int> max_tokens;  // clamped to the room left; 0 only scores the prompt
+  int min_tokens = 0;
+  std::vector<std::string> stop;
+  std::vector<Token> stop_tokens;
+  bool ignore_eos = false;
+
+  // How many of the best tokens to report beside each token's own logprob, up to 20.
+  std::optional<int> logprobs, prompt_logprobs;
+  // With prompt_logprobs: each ScoredToken of the prompt also brings its row of logits. The
+  // request then advances only as fast as it is polled.
+  bool prompt_logits = false;
+};
+
+// The prompt leaves no room for an answer.
+class PromptTooLong : public InvalidRequest {
+ public:
+  PromptTooLong(size_t tokens, int most, int context);
+  size_t prompt_tokens;
+  int max_prompt_tokens;
+};
+
+// The queue is full, or the engine is draining: try again later.
+class Overloaded : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace lanner
