@@ -59,13 +59,16 @@ class Builder {
   Program finish(std::optional<Value> logits = std::nullopt) &&;
 
  private:
-  Value new_buffer(int width, Rows rows);
   template <class Kind>
   Value append(Kind op, int width, Rows rows);
   Value combine(Combine::Kind kind, Value a, Value b, float scale);
 
+  int count_heads(Value value, int head_size) const;
   void expect_shape(std::optional<WeightId> id, int64_t rows, int64_t cols) const;
-  void expect_like(Value value, Value model, std::string_view what) const;
+  void expect_floats(std::optional<WeightId> id, int64_t count) const;
+  void expect_inside(Value value) const;
+  void expect_same_rows(Value value, Value model) const;
+  void expect_alike(Value value, Value model) const;
   std::string origin(Value value) const;
 
   Program program_;

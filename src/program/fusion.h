@@ -16,6 +16,7 @@ struct Fusions {
   static constexpr Fusions all() { return {true, true, true, true, true, true}; }
 };
 
+// Also drops the ops, buffers and weights that no output or cache needs, and renumbers the rest.
 Program fuse(Program program, const Fusions& fusions);
 
 }  // namespace lanner

@@ -55,6 +55,7 @@ class HostExecutor : public Executor {
   std::vector<Buffer> buffers_;
   std::vector<NamedValue> inputs_, outputs_;
   std::optional<Value> logits_;
+  Limits limits_;
   ThreadPool& pool_;
   Sampler sampler_;
 

@@ -21,11 +21,15 @@ LANNER_PORTABLE uint64_t noise_key(uint64_t seed, int position) {
   return mix_bits(mix_bits(seed) + 0x9e3779b97f4a7c15 * (static_cast<uint64_t>(position) + 1));
 }
 
+LANNER_PORTABLE uint32_t noise_bits(uint64_t key, int token) {
+  return static_cast<uint32_t>(mix_bits(key + static_cast<uint64_t>(token)) >> 32);
+}
+
 // Standard Gumbel noise, within (-2.9, kMaxNoise). The large values decide which token wins, so
 // they come from the uniform numbers near 0, where floats are dense.
 inline constexpr float kMaxNoise = 23;
 LANNER_PORTABLE float gumbel_noise(uint64_t key, int token) {
-  const auto bits = static_cast<uint32_t>(mix_bits(key + static_cast<uint64_t>(token)) >> 32);
+  const uint32_t bits = noise_bits(key, token);
   const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 0x1.fffffep-1F);
   return -logf(-log1pf(-uniform));
 }

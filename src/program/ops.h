@@ -88,6 +88,8 @@ struct Projection {
   std::optional<WeightId> bias;
 };
 
+inline constexpr int kMaxLinearParts = 3;
+
 // The builder makes one part and nothing else; the fusion pass fills in the rest.
 //   y = the parts of norm(in), side by side. They may differ in format.
 //   With `gated`, y = activation(part 0, up = part 1); those two have one shape and format.
@@ -125,6 +127,8 @@ struct KvWrite {
   CacheId cache;
   Value keys, values;
 };
+
+inline constexpr int kMaxHeadSize = 512;
 
 // Reads keys and values only from the cache, which may be another layer's. Query head h uses KV
 // head h / (heads / KV heads). A query at position p sees keys to p (or, if not causal, to the end
@@ -188,6 +192,7 @@ struct NormResidual {
 
 // Made by fusion: the per-head RMS norms, rope and KvWrite that come before an Attend, each
 // optional. `out` is the queries, normalized and turned; only the Attend that follows reads it.
+// With a `write`, the queries have all rows: an Attend on picked rows leaves its KvWrite unfused.
 struct PrepareAttention {
   Value queries;
   int head_size;

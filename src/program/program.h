@@ -50,8 +50,19 @@ struct Program {
   std::optional<Value> logits;
 };
 
+Value add_buffer(Program& program, int width, Rows rows);
+
 std::string_view op_name(const Op& op);
 std::vector<Value> values_read(const Op& op);
 std::optional<Value> value_written(const Op& op);
+std::vector<WeightId> weights_read(const Op& op);
+
+// The fields of an op that refer to other things, for passes that rewrite them.
+struct OpFields {
+  std::vector<Value*> reads;
+  Value* written = nullptr;
+  std::vector<WeightId*> weights;
+};
+OpFields fields_of(Op& op);
 
 }  // namespace lanner

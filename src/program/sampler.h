@@ -14,10 +14,10 @@ class Sampler {
 
   Token last_token(int slot) const { return slots_[slot].last; }
 
-  // Samples or scores one output of a sequence in `slot`, whose row is at `position`. `logits` is
-  // left as scratch. Threads may call this at once for different outputs of a step.
+  // Samples or scores one output of a sequence in `slot`, whose row is at `position`. Threads may
+  // call this at once for different outputs of a step.
   void run(const StepOutput& output, int slot, int position, TokenMask mask,
-           std::span<float> logits, OutputResult& result);
+           std::span<const float> logits, OutputResult& result);
 
  private:
   struct Slot {
@@ -29,6 +29,9 @@ class Sampler {
     void count(Token token, int uses);
     void penalize(const Sampling& sampling, std::span<float> logits) const;
   };
+
+  static Token choose(const StepOutput& output, const Slot& slot, int position, TokenMask mask,
+                      std::span<const float> logits);
 
   int vocabulary_;
   std::vector<Slot> slots_;

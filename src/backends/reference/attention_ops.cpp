@@ -1,0 +1,87 @@
+#include <algorithm>
+#include <cmath>
+
+#include "backends/reference/dot.h"
+#include "backends/reference/pass.h"
+#include "base/error.h"
+
+namespace lanner::reference {
+
+void run(const Pass& pass, const Rope& op) {
+  const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
+  const std::vector<float> frequencies = pass.program.weights[op.spec.frequencies].floats();
+  const auto pairs = static_cast<int>(frequencies.size());
+  for (int r = 0; r < out.rows; ++r) {
+    std::ranges::copy(in[r], out[r].begin());
+    for (int i = 0; i < pairs; ++i) {
+      const float angle = static_cast<float>(pass.rows_of(op.in)[r].position) * frequencies[i];
+      const float cos = std::cos(angle) * op.spec.factor, sin = std::sin(angle) * op.spec.factor;
+      for (int head = 0; head < out.width; head += op.head_size) {
+        const float x = in[r][head + i], y = in[r][head + i + pairs];
+        out[r][head + i] = x * cos - y * sin;
+        out[r][head + i + pairs] = y * cos + x * sin;
+      }
+    }
+  }
+}
+
+void run(const Pass& pass, const KvWrite& op) {
+  for (const RowInfo& row : pass.rows.all) {
+    pass.caches[op.cache].write(pass.step, row.sequence, row.position,
+                                pass.matrix(op.keys)[row.row], pass.matrix(op.values)[row.row]);
+  }
+}
+
+// One query at a time, so the only scores held are those of one head.
+void run(const Pass& pass, const Attend& op) {
+  const Cache& shape = pass.program.caches[op.cache];
+  const Matrix queries = pass.matrix(op.queries), outs = pass.matrix(op.out);
+  const std::vector<float> slopes = pass.row_or(op.slopes, op.heads, 0);
+  const std::vector<float> sinks = pass.row_or(op.sinks, op.heads, -INFINITY);
+
+  pass.pool.for_each(queries.rows, [&](int r, int) {
+    const RowInfo& row = pass.rows_of(op.queries)[r];
+    const StepSequence& sequence = pass.step.sequences[row.sequence];
+    const int first = op.window == 0 ? 0 : std::max(0, row.position - op.window + 1);
+    const int end = op.causal ? row.position + 1 : sequence.position + sequence.rows;
+    std::vector<std::span<const float>> tokens;
+    for (int position = first; position < end; ++position) {
+      tokens.push_back(pass.caches[op.cache].read(pass.step, row.sequence, position));
+    }
+    const std::span<const float> mask = op.mask ? pass.matrix(*op.mask)[r] : std::span<float>{};
+    if (op.mask && sequence.rows > op.mask->width) {
+      fail("a sequence has {} rows, but the mask covers {}", sequence.rows, op.mask->width);
+    }
+
+    std::vector<float> scores(tokens.size());
+    for (int head = 0; head < op.heads; ++head) {
+      const int kv_head = head / (op.heads / shape.heads);
+      const int key_at = kv_head * shape.key_size;
+      const int value_at = shape.heads * shape.key_size + kv_head * shape.value_size;
+      const auto query = queries[r].subspan(head * shape.key_size, shape.key_size);
+      const auto out = outs[r].subspan(head * shape.value_size, shape.value_size);
+
+      float top = sinks[head];
+      for (int position = first; position < end; ++position) {
+        float s = op.scale * dot(query, tokens[position - first].subspan(key_at, shape.key_size));
+        if (op.softcap != 0) s = op.softcap * std::tanh(s / op.softcap);
+        s += slopes[head] * static_cast<float>(position - row.position);
+        if (op.mask && position >= sequence.position) s += mask[position - sequence.position];
+        scores[position - first] = s;
+        top = std::max(top, s);
+      }
+
+      std::ranges::fill(out, 0.0F);
+      if (top == -INFINITY) continue;  // the mask hides every key
+      float total = std::exp(sinks[head] - top);
+      for (size_t t = 0; t < tokens.size(); ++t) {
+        const float mass = std::exp(scores[t] - top);
+        total += mass;
+        for (int i = 0; i < shape.value_size; ++i) out[i] += mass * tokens[t][value_at + i];
+      }
+      for (float& x : out) x /= total;
+    }
+  });
+}
+
+}  // namespace lanner::reference

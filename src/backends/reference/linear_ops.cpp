@@ -1,0 +1,101 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backends/reference/dot.h"
+#include "backends/reference/pass.h"
+#include "base/sizes.h"
+
+namespace lanner::reference {
+namespace {
+
+// Weight rows that are decoded at once, and stay in the cache while every input row passes.
+constexpr int kTileRows = 8;
+
+// out = in x weight^T + bias, with the `index`-th matrix of a stack.
+void project(const Pass& pass, const Projection& projection, int index, Matrix in, Matrix out) {
+  if (in.rows == 0) return;
+  const std::vector<float> bias = pass.row_or(projection.bias, out.width, 0, index);
+  pass.pool.for_each(ceil_div(out.width, kTileRows), [&](int tile, int) {
+    const int first = tile * kTileRows, count = std::min(kTileRows, out.width - first);
+    thread_local std::vector<float> decoded;
+    decoded.resize(int64_t{count} * in.width);
+    pass.read_rows(projection.weight, int64_t{index} * out.width + first, decoded);
+    const Matrix weights{decoded.data(), count, in.width, in.width};
+    for (int r = 0; r < in.rows; ++r) {
+      for (int i = 0; i < count; ++i) out[r][first + i] = dot(in[r], weights[i]) + bias[first + i];
+    }
+  });
+}
+
+struct OwnedMatrix {
+  OwnedMatrix(int rows, int width)
+      : floats(int64_t{rows} * width), view{floats.data(), rows, width, width} {}
+  OwnedMatrix(const OwnedMatrix&) = delete;
+
+  std::vector<float> floats;
+  Matrix view;
+};
+
+}  // namespace
+
+void run(const Pass& pass, const Linear& op) {
+  project(pass, op.parts[0], 0, pass.matrix(op.in), pass.matrix(op.out));
+}
+
+// A row of routes is the experts' indices, best first, and then their weights.
+void run(const Pass& pass, const Route& op) {
+  const Matrix in = pass.matrix(op.logits), out = pass.matrix(op.out);
+  const std::vector<float> scales = pass.row_or(op.expert_scales, in.width, 1);
+  std::vector<int> ranked(in.width);
+  for (int r = 0; r < in.rows; ++r) {
+    const std::span<const float> logits = in[r];
+    std::iota(ranked.begin(), ranked.end(), 0);
+    std::ranges::stable_sort(ranked, std::greater{},
+                             [&](int e) { return std::isnan(logits[e]) ? -INFINITY : logits[e]; });
+    const auto mass = [&](int rank) { return std::exp(logits[ranked[rank]] - logits[ranked[0]]); };
+    float total = 0;
+    for (int rank = 0; rank < (op.renormalize ? op.count : in.width); ++rank) total += mass(rank);
+    for (int rank = 0; rank < op.count; ++rank) {
+      out[r][rank] = static_cast<float>(ranked[rank]);
+      out[r][op.count + rank] = mass(rank) / total * scales[ranked[rank]];
+    }
+  }
+}
+
+void run(const Pass& pass, const Experts& op) {
+  const Matrix in = pass.matrix(op.in), routes = pass.matrix(op.routes), out = pass.matrix(op.out);
+  const int count = routes.width / 2;
+  const auto hidden = static_cast<int>(pass.program.weights[op.gate.weight].rows / op.experts);
+
+  // Each expert takes all its rows at once, so that its weights are decoded once. Choice c is row
+  // c / count's expert of rank c % count.
+  std::vector<std::vector<int>> choices(op.experts);
+  for (int c = 0; c < in.rows * count; ++c) {
+    choices[static_cast<int>(routes[c / count][c % count])].push_back(c);
+  }
+  const OwnedMatrix answers(in.rows * count, out.width);
+  for (int e = 0; e < op.experts; ++e) {
+    const auto rows = static_cast<int>(choices[e].size());
+    OwnedMatrix x(rows, in.width), gate(rows, hidden), up(rows, hidden), y(rows, out.width);
+    for (int r = 0; r < rows; ++r) std::ranges::copy(in[choices[e][r] / count], x.view[r].begin());
+    project(pass, op.gate, e, x.view, gate.view);
+    project(pass, op.up, e, x.view, up.view);
+    for (size_t i = 0; i < gate.floats.size(); ++i) {
+      gate.floats[i] = activate(op.activation, gate.floats[i], up.floats[i]);
+    }
+    project(pass, op.down, e, gate.view, y.view);
+    for (int r = 0; r < rows; ++r)
+      std::ranges::copy(y.view[r], answers.view[choices[e][r]].begin());
+  }
+
+  for (int r = 0; r < out.rows; ++r) {
+    std::ranges::fill(out[r], 0.0F);
+    for (int rank = 0; rank < count; ++rank) {
+      const float weight = routes[r][count + rank];
+      for (int i = 0; i < out.width; ++i) out[r][i] += weight * answers.view[r * count + rank][i];
+    }
+  }
+}
+
+}  // namespace lanner::reference

@@ -1,0 +1,90 @@
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "backends/reference/dot.h"
+#include "backends/reference/pass.h"
+#include "base/error.h"
+
+namespace lanner::reference {
+
+float activate(const Activation& activation, float x, float up) {
+  const float limit = activation.limit;
+  switch (activation.kind) {
+    case Activation::Kind::Silu: return x / (1 + std::exp(-x)) * up;
+    case Activation::Kind::GeluTanh: {
+      const float inner = std::sqrt(2 / std::numbers::pi_v<float>) * (x + 0.044715F * x * x * x);
+      return 0.5F * x * (1 + std::tanh(inner)) * up;
+    }
+    case Activation::Kind::GeluErf:
+      return 0.5F * x * (1 + std::erf(x / std::numbers::sqrt2_v<float>)) * up;
+    case Activation::Kind::Softcap: return limit * std::tanh(x / limit) * up;
+    case Activation::Kind::ClampedSwiglu: {
+      const float gate = std::min(x, limit);
+      const float clamped_up = std::max(-limit, std::min(up, limit));
+      return gate / (1 + std::exp(-activation.alpha * gate)) * (clamped_up + 1);
+    }
+  }
+  __builtin_unreachable();
+}
+
+void run(const Pass& pass, const Embed& op) {
+  const Weight& table = pass.program.weights[op.table];
+  const Matrix out = pass.matrix(op.out);
+  for (int r = 0; r < out.rows; ++r) {
+    const RowInfo& row = pass.rows_of(op.out)[r];
+    const int index = op.by == Embed::By::Token ? row.token : row.position;
+    if (index < 0 || index >= table.rows) fail("{} has no row {}", table.name, index);
+    pass.read_rows(op.table, index, out[r]);
+    for (float& x : out[r]) x *= op.scale;
+  }
+}
+
+void run(const Pass& pass, const Norm& op) {
+  const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
+  const std::vector<float> gain = pass.row_or(op.spec.gain, op.group, 1);
+  const std::vector<float> bias = pass.row_or(op.spec.bias, op.group, 0);
+  const auto count = static_cast<float>(op.group);
+  for (int r = 0; r < out.rows; ++r) {
+    std::ranges::copy(in[r], out[r].begin());
+    for (int first = 0; first < out.width; first += op.group) {
+      const std::span<float> x = out[r].subspan(first, op.group);
+      if (op.spec.kind == NormSpec::Kind::Layer) {
+        const float mean = std::accumulate(x.begin(), x.end(), 0.0F) / count;
+        for (float& value : x) value -= mean;
+      }
+      const float factor = 1 / std::sqrt(dot(x, x) / count + op.spec.epsilon);
+      for (int i = 0; i < op.group; ++i) x[i] = x[i] * factor * gain[i] + bias[i];
+    }
+  }
+}
+
+void run(const Pass& pass, const Activate& op) {
+  const Matrix out = pass.matrix(op.out);
+  pass.pool.for_each(out.rows, [&](int r, int) {
+    const std::span<const float> x = pass.matrix(op.in)[r];
+    const std::span<const float> up = op.up ? pass.matrix(*op.up)[r] : std::span<float>{};
+    for (int i = 0; i < out.width; ++i)
+      out[r][i] = activate(op.activation, x[i], op.up ? up[i] : 1);
+  });
+}
+
+void run(const Pass& pass, const Combine& op) {
+  const Matrix a = pass.matrix(op.a), b = pass.matrix(op.b.value_or(op.a));
+  const Matrix out = pass.matrix(op.out);
+  for (int r = 0; r < out.rows; ++r) {
+    for (int i = 0; i < out.width; ++i) {
+      float x = a[r][i];
+      if (op.b) x = op.kind == Combine::Kind::Add ? x + b[r][i] : x * b[r][i];
+      out[r][i] = x * op.scale;
+    }
+  }
+}
+
+void run(const Pass& pass, const PickRows& op) {
+  const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
+  for (int r = 0; r < out.rows; ++r) std::ranges::copy(in[pass.rows.picked[r].row], out[r].begin());
+}
+
+}  // namespace lanner::reference

@@ -1,0 +1,270 @@
+#include "program/builder.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/sizes.h"
+
+namespace lanner {
+namespace {
+
+// Far above any vocabulary, and low enough that sums of widths fit an int.
+constexpr int64_t kMaxWidth = 1 << 26;
+
+int checked_width(int64_t width, const Weight& weight) {
+  if (width > kMaxWidth) {
+    fail("{} has a dimension of {}; the limit is {}", weight.name, width, kMaxWidth);
+  }
+  return static_cast<int>(width);
+}
+
+}  // namespace
+
+WeightId Builder::weight(Weight weight) {
+  if (weight.rows <= 0 || weight.cols <= 0) fail("{} is empty", weight.name);
+  checked_width(weight.cols, weight);
+  const FormatInfo& format = info(weight.format);
+  if (weight.cols % format.block_weights != 0) {
+    fail("{} has {} columns, which is not a whole number of {} blocks of {}", weight.name,
+         weight.cols, format.name, format.block_weights);
+  }
+  program_.weights.push_back(std::move(weight));
+  return static_cast<WeightId>(program_.weights.size() - 1);
+}
+
+Value Builder::input(std::string name, int width) {
+  const Value value = add_buffer(program_, width, Rows::All);
+  program_.inputs.push_back({std::move(name), value});
+  return value;
+}
+
+void Builder::output(std::string name, Value value) {
+  expect_inside(value);
+  program_.outputs.push_back({std::move(name), value});
+}
+
+Value Builder::embed(WeightId table, float scale, Rows rows) {
+  return append(Embed{.table = table, .scale = scale}, static_cast<int>((*this)[table].cols), rows);
+}
+
+Value Builder::embed_positions(WeightId table) {
+  return append(Embed{.table = table, .by = Embed::By::Position},
+                static_cast<int>((*this)[table].cols), Rows::All);
+}
+
+Value Builder::norm(Value x, const NormSpec& spec, int group) {
+  if (group == 0) group = x.width;
+  count_heads(x, group);
+  expect_shape(spec.gain, 1, group);
+  expect_shape(spec.bias, 1, group);
+  if (spec.bias && spec.kind == NormSpec::Kind::Rms) {
+    fail("{} is a bias, which an RMS norm does not take", (*this)[*spec.bias].name);
+  }
+  return append(Norm{.in = x, .spec = spec, .group = group}, x.width, rows(x));
+}
+
+Value Builder::linear(Value x, const Projection& projection) {
+  const Weight& matrix = (*this)[projection.weight];
+  expect_shape(projection.weight, matrix.rows, x.width);
+  expect_shape(projection.bias, 1, matrix.rows);
+  return append(Linear{.in = x, .parts = {projection}}, checked_width(matrix.rows, matrix),
+                rows(x));
+}
+
+Value Builder::activate(Value x, const Activation& activation, std::optional<Value> up) {
+  if (up) expect_alike(*up, x);
+  if (!up && activation.kind == Activation::Kind::ClampedSwiglu) fail("a SwiGLU needs two inputs");
+  return append(Activate{.in = x, .up = up, .activation = activation}, x.width, rows(x));
+}
+
+Value Builder::add(Value a, Value b, float scale) {
+  return combine(Combine::Kind::Add, a, b, scale);
+}
+
+Value Builder::multiply(Value a, Value b, float scale) {
+  return combine(Combine::Kind::Multiply, a, b, scale);
+}
+
+Value Builder::scale(Value x, float factor) {
+  return factor == 1 ? x : append(Combine{.a = x, .scale = factor}, x.width, rows(x));
+}
+
+Value Builder::rope(Value x, int head_size, const RopeSpec& spec) {
+  count_heads(x, head_size);
+  const Weight& frequencies = (*this)[spec.frequencies];
+  expect_floats(spec.frequencies, frequencies.cols);
+  if (2 * frequencies.cols > head_size) {
+    fail("{} turns {} columns, but a head has {}", frequencies.name, 2 * frequencies.cols,
+         head_size);
+  }
+  return append(Rope{.in = x, .head_size = head_size, .spec = spec}, x.width, rows(x));
+}
+
+CacheId Builder::write_cache(Value keys, Value values, int heads, int window) {
+  if (window < 0) fail("the attention window is {}", window);
+  for (const Value value : {keys, values}) {
+    expect_inside(value);
+    if (rows(value) != Rows::All) fail("a cache needs every row of {}", origin(value));
+    if (heads <= 0 || value.width % heads != 0) {
+      fail("{} is {} wide, which is not {} whole heads", origin(value), value.width, heads);
+    }
+    if (value.width / heads > kMaxHeadSize) {
+      fail("{} has heads of {}; the limit is {}", origin(value), value.width / heads, kMaxHeadSize);
+    }
+  }
+  auto& groups = program_.groups;
+  const auto group = std::ranges::find(groups, window, &CacheGroup::window) - groups.begin();
+  if (group == std::ssize(groups)) groups.push_back({window});
+
+  const auto cache = static_cast<CacheId>(program_.caches.size());
+  program_.caches.push_back(
+      {heads, keys.width / heads, values.width / heads, static_cast<int>(group)});
+  program_.ops.emplace_back(KvWrite{cache, keys, values});
+  return cache;
+}
+
+Value Builder::attend(Attend op) {
+  const Cache& cache = program_.caches.at(op.cache);
+  op.heads = count_heads(op.queries, cache.key_size);
+  if (op.heads % cache.heads != 0) {
+    fail("{} has {} heads, which is not a multiple of the {} key heads", origin(op.queries),
+         op.heads, cache.heads);
+  }
+  const int kept = program_.groups[cache.group].window;
+  if (op.window == 0) op.window = kept;
+  if (op.window < 0 || (kept != 0 && op.window > kept)) {
+    fail("attention has a window of {}, but its cache keeps {} tokens", op.window, kept);
+  }
+  expect_floats(op.slopes, op.heads);
+  expect_floats(op.sinks, op.heads);
+  if (op.mask) expect_same_rows(*op.mask, op.queries);
+  const int64_t width = int64_t{op.heads} * cache.value_size;
+  if (width > kMaxWidth) fail("{} has too many heads: {}", origin(op.queries), op.heads);
+  return append(op, static_cast<int>(width), rows(op.queries));
+}
+
+Value Builder::experts(Value x, Value router_logits, const ExpertsSpec& spec) {
+  const int experts = router_logits.width;
+  expect_same_rows(router_logits, x);
+  if (spec.count < 1 || spec.count > experts) {
+    fail("{} scores {} experts, but each token is to use {}", origin(router_logits), experts,
+         spec.count);
+  }
+  const Weight &gate = (*this)[spec.gate.weight], &up = (*this)[spec.up.weight];
+  const int64_t hidden = checked_width(ceil_div(gate.rows, experts), gate);
+  for (const Projection& projection : {spec.gate, spec.up}) {
+    expect_shape(projection.weight, experts * hidden, x.width);
+    expect_shape(projection.bias, experts, hidden);
+  }
+  expect_shape(spec.down.weight, int64_t{experts} * x.width, hidden);
+  expect_shape(spec.down.bias, experts, x.width);
+  expect_floats(spec.expert_scales, experts);
+  if (gate.format != up.format) {
+    fail("{} is {} and {} is {}, but they must have one format", gate.name, info(gate.format).name,
+         up.name, info(up.format).name);
+  }
+  const Value routes = append(Route{.logits = router_logits,
+                                    .count = spec.count,
+                                    .renormalize = spec.renormalize,
+                                    .expert_scales = spec.expert_scales},
+                              2 * spec.count, rows(x));
+  return append(Experts{.in = x,
+                        .routes = routes,
+                        .experts = experts,
+                        .gate = spec.gate,
+                        .up = spec.up,
+                        .down = spec.down,
+                        .activation = spec.activation},
+                x.width, rows(x));
+}
+
+Value Builder::pick_rows(Value x) {
+  return rows(x) == Rows::Picked ? x : append(PickRows{.in = x}, x.width, Rows::Picked);
+}
+
+Program Builder::finish(std::optional<Value> logits) && {
+  if (logits &&
+      (rows(*logits) != Rows::Picked || logits->width != program_.buffers[logits->buffer].width)) {
+    fail("the logits from {} must be a whole buffer of picked rows", origin(*logits));
+  }
+  program_.logits = logits;
+  return std::move(program_);
+}
+
+template <class Kind>
+Value Builder::append(Kind op, int width, Rows rows) {
+  const Value out = op.out = add_buffer(program_, width, rows);
+  for (const Value value : values_read(op)) expect_inside(value);
+  program_.ops.emplace_back(std::move(op));
+  return out;
+}
+
+Value Builder::combine(Combine::Kind kind, Value a, Value b, float scale) {
+  expect_alike(b, a);
+  return append(Combine{.kind = kind, .a = a, .b = b, .scale = scale}, a.width, rows(a));
+}
+
+int Builder::count_heads(Value value, int head_size) const {
+  if (head_size <= 0 || value.width % head_size != 0) {
+    fail("{} is {} wide, which is not a whole number of heads of {}", origin(value), value.width,
+         head_size);
+  }
+  return value.width / head_size;
+}
+
+void Builder::expect_shape(std::optional<WeightId> id, int64_t rows, int64_t cols) const {
+  if (!id) return;
+  const Weight& found = (*this)[*id];
+  if (found.rows != rows || found.cols != cols) {
+    fail("{} has shape [{}, {}], expected [{}, {}]", found.name, found.rows, found.cols, rows,
+         cols);
+  }
+}
+
+void Builder::expect_floats(std::optional<WeightId> id, int64_t count) const {
+  expect_shape(id, 1, count);
+  if (id && (*this)[*id].format != Format::F32) {
+    fail("{} is {}, expected f32", (*this)[*id].name, info((*this)[*id].format).name);
+  }
+}
+
+void Builder::expect_inside(Value value) const {
+  const int width = program_.buffers.at(value.buffer).width;
+  if (value.offset < 0 || value.width <= 0 || value.width > width - value.offset) {
+    fail("{} is {} wide, but {} columns from column {} are read", origin(value), width, value.width,
+         value.offset);
+  }
+}
+
+void Builder::expect_same_rows(Value value, Value model) const {
+  if (rows(value) != rows(model)) {
+    fail("only one of {} and {} has picked rows", origin(value), origin(model));
+  }
+}
+
+void Builder::expect_alike(Value value, Value model) const {
+  expect_same_rows(value, model);
+  if (value.width != model.width) {
+    fail("{} is {} wide, but {} is {} wide", origin(value), value.width, origin(model),
+         model.width);
+  }
+}
+
+// Follows first operands back to the weight that gave the value its width.
+std::string Builder::origin(Value value) const {
+  for (auto op = program_.ops.rbegin(); op != program_.ops.rend(); ++op) {
+    const auto out = value_written(*op);
+    if (!out || out->buffer != value.buffer) continue;
+    std::optional<WeightId> source;
+    if (const auto* linear = std::get_if<Linear>(&*op)) source = linear->parts[0].weight;
+    if (const auto* embed = std::get_if<Embed>(&*op)) source = embed->table;
+    if (source) return str("the output of {}", (*this)[*source].name);
+    value = values_read(*op).front();
+  }
+  for (const NamedValue& input : program_.inputs) {
+    if (input.value.buffer == value.buffer) return str("input {}", input.name);
+  }
+  return "a value";
+}
+
+}  // namespace lanner

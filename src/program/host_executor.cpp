@@ -1,0 +1,92 @@
+#include "program/host_executor.h"
+
+#include <algorithm>
+#include <cassert>
+
+#include "base/error.h"
+
+namespace lanner {
+
+HostExecutor::HostExecutor(const Program& program, const Limits& limits, ThreadPool& pool)
+    : buffers_(program.buffers),
+      inputs_(program.inputs),
+      outputs_(program.outputs),
+      logits_(program.logits),
+      limits_(limits),
+      pool_(pool),
+      sampler_(logits_ ? logits_->width : 0, limits.sequences) {}
+
+void HostExecutor::submit(const Step& step) {
+  assert(submitted_ == nullptr && sampled_ - awaited_ < std::ssize(results_));
+  if (std::ssize(step.tokens) > limits_.rows || std::ssize(step.outputs) > limits_.outputs) {
+    fail("a step has {} rows and {} outputs, but there is room for {} and {}", step.tokens.size(),
+         step.outputs.size(), limits_.rows, limits_.outputs);
+  }
+  submitted_ = &step;
+}
+
+void HostExecutor::sample(std::span<const TokenMask> masks) {
+  const Step& step = *std::exchange(submitted_, nullptr);
+  locate_rows(step);
+  write_inputs(step);
+  forward(step, rows_);
+
+  StepResult& result = results_[sampled_++ % results_.size()];
+  result.values.resize(outputs_.size());
+  for (size_t i = 0; i < outputs_.size(); ++i) read_value(outputs_[i].value, result.values[i]);
+  if (!logits_) return;
+  result.logits.clear();
+  if (step.return_logits) read_value(*logits_, result.logits);
+
+  const HostRows logits = buffer_rows(logits_->buffer);
+  result.outputs.resize(step.outputs.size());
+  pool_.for_each(static_cast<int>(step.outputs.size()), [&](int i, int) {
+    const StepOutput& output = step.outputs[i];
+    sampler_.run(output, step.sequences[output.sequence].slot, rows_.picked[i].position,
+                 masks.empty() ? TokenMask{} : masks[i],
+                 {logits.data + i * logits.stride, static_cast<size_t>(logits_->width)},
+                 result.outputs[i]);
+  });
+}
+
+const StepResult& HostExecutor::wait() {
+  assert(awaited_ < sampled_);
+  return results_[awaited_++ % results_.size()];
+}
+
+void HostExecutor::locate_rows(const Step& step) {
+  rows_.all.clear();
+  for (int s = 0; s < std::ssize(step.sequences); ++s) {
+    const StepSequence& sequence = step.sequences[s];
+    for (int i = 0; i < sequence.rows; ++i) {
+      const int row = sequence.first_row + i;
+      const Token token = step.tokens[row];
+      rows_.all.push_back({token == kLastSampled ? sampler_.last_token(sequence.slot) : token,
+                           sequence.position + i, s, row});
+    }
+  }
+  rows_.picked.clear();
+  for (const StepOutput& output : step.outputs) rows_.picked.push_back(rows_.all[output.row]);
+}
+
+void HostExecutor::write_inputs(const Step& step) {
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const int64_t width = inputs_[i].value.width;
+    const HostRows target = buffer_rows(inputs_[i].value.buffer);
+    for (int64_t row = 0; row < std::ssize(rows_.all); ++row) {
+      std::copy_n(step.inputs[i].data() + row * width, width, target.data + row * target.stride);
+    }
+  }
+}
+
+void HostExecutor::read_value(Value value, std::vector<float>& out) {
+  const int64_t rows = std::ssize(rows_[buffers_[value.buffer].rows]);
+  const HostRows source = buffer_rows(value.buffer);
+  out.resize(rows * value.width);
+  for (int64_t row = 0; row < rows; ++row) {
+    std::copy_n(source.data + row * source.stride + value.offset, value.width,
+                out.data() + row * value.width);
+  }
+}
+
+}  // namespace lanner

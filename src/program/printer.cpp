@@ -1,0 +1,157 @@
+#include "program/printer.h"
+
+#include "base/error.h"
+
+namespace lanner {
+namespace {
+
+// Each op prints as `name(operand, label=operand)`. Fields at their defaults are left out.
+class Printer {
+ public:
+  explicit Printer(const Program& program) : program_(program) {}
+
+  std::string line(const Op& op) const {
+    const std::string call =
+        str("{}({})", op_name(op), std::visit([&](auto& kind) { return operands(kind); }, op));
+    const auto out = value_written(op);
+    return out ? str("{} = {}", declare(*out), call) : call;
+  }
+
+  std::string declare(Value value) const {
+    const bool picked = program_.buffers[value.buffer].rows == Rows::Picked;
+    return str("{} [{}, {}]", text(value), picked ? "picked" : "rows", value.width);
+  }
+
+  std::string text(Value value) const {
+    if (value.width == program_.buffers[value.buffer].width) return str("%{}", value.buffer);
+    return str("%{}[{}:{}]", value.buffer, value.offset, value.offset + value.width);
+  }
+
+ private:
+  static std::string list(std::initializer_list<std::string> items) {
+    std::string joined;
+    for (const std::string& item : items) {
+      if (!item.empty()) joined += joined.empty() ? item : ", " + item;
+    }
+    return joined;
+  }
+
+  template <class Number>
+  static std::string number(std::string_view label, Number value, int usual = 0) {
+    return value == static_cast<Number>(usual) ? "" : str("{}={}", label, value);
+  }
+
+  template <class Field>
+  std::string field(std::string_view label, const std::optional<Field>& value) const {
+    return value ? str("{}={}", label, text(*value)) : "";
+  }
+
+  std::string text(WeightId id) const {
+    const Weight& weight = program_.weights[id];
+    return str("{}:{}", weight.name, info(weight.format).name);
+  }
+  std::string text(const Projection& projection) const {
+    return text(projection.weight) + (projection.bias ? " + " + text(*projection.bias) : "");
+  }
+  std::string text(const NormSpec& spec) const {
+    return str("{}({})", spec.kind == NormSpec::Kind::Rms ? "rms" : "layer",
+               list({field("gain", spec.gain), field("bias", spec.bias),
+                     number("epsilon", spec.epsilon)}));
+  }
+  std::string text(const RopeSpec& spec) const {
+    return str("({})", list({text(spec.frequencies), number("factor", spec.factor, 1)}));
+  }
+  std::string text(const KvWrite& op) const { return str("({})", operands(op)); }
+  static std::string text(const Activation& activation) {
+    switch (activation.kind) {
+      case Activation::Kind::Silu: return "silu";
+      case Activation::Kind::GeluTanh: return "gelu_tanh";
+      case Activation::Kind::GeluErf: return "gelu_erf";
+      case Activation::Kind::Softcap: return str("softcap({})", activation.limit);
+      case Activation::Kind::ClampedSwiglu:
+        return str("clamped_swiglu(limit={}, alpha={})", activation.limit, activation.alpha);
+    }
+    __builtin_unreachable();
+  }
+
+  std::string operands(const Embed& op) const {
+    return list({text(op.table), op.by == Embed::By::Token ? "token" : "position",
+                 number("scale", op.scale, 1)});
+  }
+  std::string operands(const Norm& op) const {
+    return list({text(op.in), text(op.spec), number("group", op.group, op.in.width)});
+  }
+  std::string operands(const Activate& op) const {
+    return list({text(op.in), text(op.activation), field("up", op.up)});
+  }
+  std::string operands(const Combine& op) const {
+    const char* sign = op.kind == Combine::Kind::Add ? " + " : " * ";
+    return list({text(op.a) + (op.b ? sign + text(*op.b) : ""), number("scale", op.scale, 1)});
+  }
+  std::string operands(const Linear& op) const {
+    std::string parts;
+    for (const Projection& part : op.parts) parts = list({parts, text(part)});
+    return list({text(op.in), field("norm", op.norm), parts,
+                 field(op.gated ? "gated" : "activation", op.activation), field("up", op.up),
+                 field("residual", op.residual)});
+  }
+  std::string operands(const Rope& op) const {
+    return list({text(op.in), number("head_size", op.head_size), text(op.spec.frequencies),
+                 number("factor", op.spec.factor, 1)});
+  }
+  std::string operands(const KvWrite& op) const {
+    return list({str("cache {}", op.cache), text(op.keys), text(op.values)});
+  }
+  std::string operands(const Attend& op) const {
+    return list({text(op.queries), str("cache {}", op.cache), number("heads", op.heads),
+                 number("scale", op.scale, 1), number("softcap", op.softcap),
+                 number("window", op.window), op.causal ? "" : "bidirectional",
+                 field("slopes", op.slopes), field("sinks", op.sinks), field("mask", op.mask)});
+  }
+  std::string operands(const Route& op) const {
+    return list({text(op.logits), number("count", op.count), op.renormalize ? "renormalized" : "",
+                 field("scales", op.expert_scales)});
+  }
+  std::string operands(const Experts& op) const {
+    return list({text(op.in), field("norm", op.norm), "routes=" + text(op.routes),
+                 number("experts", op.experts), text(op.gate), text(op.up), text(op.down),
+                 text(op.activation), field("residual", op.residual)});
+  }
+  std::string operands(const PickRows& op) const { return text(op.in); }
+  std::string operands(const NormResidual& op) const {
+    return list({text(op.in), text(op.spec), "residual=" + text(op.residual),
+                 number("scale", op.scale, 1)});
+  }
+  std::string operands(const PrepareAttention& op) const {
+    return list({text(op.queries), number("head_size", op.head_size),
+                 field("query_norm", op.query_norm), field("key_norm", op.key_norm),
+                 field("value_norm", op.value_norm), field("rope", op.rope),
+                 field("write", op.write)});
+  }
+
+  const Program& program_;
+};
+
+}  // namespace
+
+std::string print_program(const Program& program) {
+  const Printer printer(program);
+  std::string text;
+  for (size_t i = 0; i < program.caches.size(); ++i) {
+    const Cache& cache = program.caches[i];
+    const int window = program.groups[cache.group].window;
+    text += str("cache {}: heads={}, key_size={}, value_size={}{}\n", i, cache.heads,
+                cache.key_size, cache.value_size, window == 0 ? "" : str(", window={}", window));
+  }
+  for (const NamedValue& input : program.inputs) {
+    text += str("{} = input {}\n", printer.declare(input.value), input.name);
+  }
+  for (const Op& op : program.ops) text += printer.line(op) + "\n";
+  for (const NamedValue& output : program.outputs) {
+    text += str("output {} = {}\n", output.name, printer.text(output.value));
+  }
+  if (program.logits) text += str("logits = {}\n", printer.text(*program.logits));
+  return text;
+}
+
+}  // namespace lanner
