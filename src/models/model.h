@@ -2,12 +2,10 @@
 
 #include <string>
 
-#include "base/json_fwd.h"
+#include "checkpoint/checkpoint.h"
 #include "program/program.h"
 
 namespace lanner {
-
-class Checkpoint;
 
 struct Model {
   Program program;     // not yet fused; its weights keep the checkpoint's files open
@@ -18,10 +16,6 @@ struct Model {
 
 // Checks the config and the shape of every weight, and warns of tensors that it leaves unused.
 // Reads no matrix.
-Model build_model(const Checkpoint& checkpoint);
-
-// Throws, naming the family, unless build_model knows it. Takes a config.json, so that a model can
-// be refused before its weights download.
-void require_supported_family(const Json& config);
+Model build_model(Checkpoint checkpoint);
 
 }  // namespace lanner

@@ -1,0 +1,1 @@
+lanner_library(models lanner_checkpoint lanner_program)

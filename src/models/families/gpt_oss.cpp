@@ -1,0 +1,28 @@
+// gpt-oss: attention sinks, alternating windows, and routed experts with a clamped activation.
+
+#include "models/families.h"
+#include "models/layers.h"
+
+namespace lanner::models {
+namespace {
+
+Value mixture(Network& net, Value x, const Layer& layer) {
+  const Config& config = net.config;
+  // The config's hidden_act says "silu", which the model does not use.
+  const Activation swiglu{.kind = Activation::Kind::ClampedSwiglu,
+                          .limit = positive(config, "swiglu_limit", 7),
+                          .alpha = positive(config, "swiglu_alpha", 1.702F)};
+  const ExpertsSpec experts =
+      expert_stack(net, layer / "mlp.experts", config.size("intermediate_size"), swiglu, Bias::Yes);
+  const Value scores = net.project(x, layer / "mlp.router", config.size("num_experts"), Bias::Yes);
+  return net.experts(x, scores, experts);
+}
+
+}  // namespace
+
+Value gpt_oss(Network& net) {
+  const Bias bias = net.config.flag("attention_bias", true) ? Bias::Yes : Bias::No;
+  return pre_norm_decoder(net, {.qkv_bias = bias, .output_bias = bias, .sinks = true}, mixture);
+}
+
+}  // namespace lanner::models

@@ -1,0 +1,74 @@
+#include "models/layers.h"
+
+#include <cmath>
+
+#include "base/error.h"
+
+namespace lanner::models {
+
+Value attention(Network& net, Value x, const Layer& layer, const AttentionSpec& spec) {
+  const Heads heads = read_heads(net.config);
+  const auto project = [&](Value in, const char* name, int64_t outputs, std::optional<Bias> bias) {
+    const std::string module = layer / "self_attn." + name;
+    return net.project(in, module, outputs, bias ? *bias : net.bias("attention_bias", module));
+  };
+  Value q = project(x, "q_proj", heads.query_width(), spec.qkv_bias);
+  Value k = project(x, "k_proj", heads.key_width(), spec.qkv_bias);
+  const Value v = project(x, "v_proj", heads.key_width(), spec.qkv_bias);
+  if (spec.head_norms) {
+    q = net.rms_norm(q, layer / "self_attn.q_norm", heads.size);
+    k = net.rms_norm(k, layer / "self_attn.k_norm", heads.size);
+  }
+  q = net.rotate(q, layer, heads.size);
+  k = net.rotate(k, layer, heads.size);
+
+  Attend op{.queries = q,
+            .cache = net.write_cache(k, v, heads.keys, layer.window),
+            .scale = spec.scale.value_or(1 / std::sqrt(static_cast<float>(heads.size))),
+            .softcap = spec.softcap};
+  if (spec.sinks) op.sinks = net.vector(layer / "self_attn.sinks", heads.queries);
+  return project(net.attend(op), "o_proj", net.width, spec.output_bias);
+}
+
+Value attend_packed(Network& net, Value qkv, const Layer& layer, float scale,
+                    std::optional<WeightId> slopes) {
+  const int width = qkv.width / 3;
+  const Heads heads = read_heads(net.config);
+  if (heads.query_width() != width || heads.key_width() != width) {
+    net.config.reject("num_attention_heads",
+                      str("is {}, but heads of {} must make up the hidden size, {}", heads.queries,
+                          heads.size, width));
+  }
+  const CacheId cache = net.write_cache(qkv.columns(width, width), qkv.columns(2 * width, width),
+                                        heads.keys, layer.window);
+  return net.attend(
+      {.queries = qkv.columns(0, width), .cache = cache, .scale = scale, .slopes = slopes});
+}
+
+Value gated_mlp(Network& net, Value x, const Layer& layer, int inner,
+                const Activation& activation) {
+  const auto project = [&](Value in, const char* name, int outputs) {
+    const std::string module = layer / "mlp." + name;
+    return net.project(in, module, outputs, net.bias("mlp_bias", module));
+  };
+  const Value gate = project(x, "gate_proj", inner);
+  const Value up = project(x, "up_proj", inner);
+  return project(net.activate(gate, activation, up), "down_proj", net.width);
+}
+
+Value dense_mlp(Network& net, Value x, const Layer& layer) {
+  return gated_mlp(net, x, layer, net.config.size("intermediate_size"),
+                   activation(net.config, "hidden_act", "silu"));
+}
+
+ExpertsSpec expert_stack(Network& net, const std::string& module, int inner,
+                         const Activation& activation, Bias bias) {
+  const int used = experts_used(net.config), experts = net.config.size("num_experts");
+  return {.gate = net.projection(module + ".gate_proj", inner, net.width, bias, experts),
+          .up = net.projection(module + ".up_proj", inner, net.width, bias, experts),
+          .down = net.projection(module + ".down_proj", net.width, inner, bias, experts),
+          .activation = activation,
+          .count = used};
+}
+
+}  // namespace lanner::models

@@ -1,0 +1,100 @@
+#include "models/network.h"
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "models/rope.h"
+#include "models/settings.h"
+#include "quant/views.h"
+
+namespace lanner::models {
+namespace {
+
+Weight as_f32(const Weight& weight) {
+  return weight.format == Format::F32 ? weight : map_values(weight, std::identity{});
+}
+
+}  // namespace
+
+Network::Network(Checkpoint& checkpoint)
+    : checkpoint(checkpoint), config(checkpoint.config()), width(config.size("hidden_size")) {}
+
+std::vector<Layer> Network::layers(std::string_view list) const {
+  const std::vector<std::string> types = config.strings("layer_types");
+  const int count = config.size("num_hidden_layers");
+  if (std::ssize(types) != count) {
+    config.reject("layer_types", str("has {} entries for {} layers", types.size(), count));
+  }
+  std::vector<Layer> layers;
+  for (int i = 0; i < count; ++i) {
+    const bool slides = types[i] == "sliding_attention";
+    if (!slides && types[i] != "full_attention") {
+      config.reject("layer_types", str("has \"{}\", which is not supported", types[i]));
+    }
+    layers.push_back(
+        {i, str("{}.{}.", list, i), types[i], slides ? config.size("sliding_window") : 0});
+  }
+  return layers;
+}
+
+Bias Network::bias(std::string_view key, const std::string& module) const {
+  return config.flag(key, checkpoint.has(module + ".bias")) ? Bias::Yes : Bias::No;
+}
+
+WeightId Network::vector(const std::string& tensor, int64_t size) {
+  return weight(as_f32(checkpoint.vector(tensor, size)));
+}
+
+Projection Network::projection(const std::string& module, int64_t outputs, int64_t inputs,
+                               Bias bias, int64_t stack) {
+  const int64_t rows = checked_mul(stack, outputs, module);
+  Projection result{weight(checkpoint.matrix(module + ".weight", rows, inputs))};
+  if (bias == Bias::Yes) {
+    result.bias = weight(as_f32(checkpoint.matrix(module + ".bias", stack, outputs)));
+  }
+  return result;
+}
+
+Value Network::embed_tokens(const std::string& module, float scale) {
+  token_table_ = projection(module, config.size("vocab_size"), width, Bias::No).weight;
+  return embed(*token_table_, scale);
+}
+
+Value Network::project(Value x, const std::string& module, int64_t outputs, Bias bias) {
+  return linear(x, projection(module, outputs, x.width, bias));
+}
+
+NormSpec Network::rms_spec() const { return {.epsilon = positive(config, "rms_norm_eps")}; }
+
+Value Network::rms_norm(Value x, const std::string& module, int group) {
+  NormSpec spec = rms_spec();
+  spec.gain = vector(module + ".weight", group == 0 ? x.width : group);
+  return norm(x, spec, group);
+}
+
+Value Network::layer_norm(Value x, const std::string& module) {
+  return norm(x, {.kind = NormSpec::Kind::Layer,
+                  .epsilon = positive(config, "layer_norm_epsilon"),
+                  .gain = vector(module + ".weight", x.width),
+                  .bias = vector(module + ".bias", x.width)});
+}
+
+Value Network::rotate(Value x, const Layer& layer, int head_size) {
+  const std::pair key{layer.type, head_size};
+  if (!ropes_.contains(key)) {
+    const RopeTable table = rope_table(checkpoint, layer.type, head_size);
+    const std::span frequencies = table.frequencies;
+    ropes_[key] = {weight(owned_weight("rope." + layer.type, std::ssize(frequencies), frequencies)),
+                   table.factor};
+  }
+  return rope(x, head_size, ropes_[key]);
+}
+
+Value Network::logits(Value x) {
+  // A stored head wins over the config's word: fine-tuning can leave it unlike the embedding.
+  if (config.flag("tie_word_embeddings") && !checkpoint.has("lm_head.weight")) {
+    return linear(x, {token_table_.value()});
+  }
+  return project(x, "lm_head", config.size("vocab_size"));
+}
+
+}  // namespace lanner::models

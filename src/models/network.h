@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "program/builder.h"
+
+namespace lanner::models {
+
+struct Layer {
+  int index;
+  std::string prefix;  // of its tensors' names
+  std::string type;    // "full_attention" or "sliding_attention"
+  int window;          // 0 for full attention
+
+  std::string operator/(const std::string& name) const { return prefix + name; }
+};
+
+enum class Bias : uint8_t { No, Yes };
+
+// A Builder whose weights come from a checkpoint by name, each checked for its shape. Where a name
+// is a module's, such as "norm", its tensors are that name's ".weight" and ".bias".
+class Network : public Builder {
+ public:
+  explicit Network(Checkpoint& checkpoint);
+
+  Checkpoint& checkpoint;
+  const Config& config;
+  const int width;  // of the residual stream
+
+  // `list` is the name before a layer's number.
+  std::vector<Layer> layers(std::string_view list = "layers") const;
+  // What the config's `key` says. A GGUF has no such key, so there the tensors of `module` decide.
+  Bias bias(std::string_view key, const std::string& module) const;
+
+  WeightId vector(const std::string& tensor, int64_t size);
+  // `stack` matrices, one for each expert.
+  Projection projection(const std::string& module, int64_t outputs, int64_t inputs, Bias bias,
+                        int64_t stack = 1);
+
+  Value embed_tokens(const std::string& module, float scale = 1);
+  Value project(Value x, const std::string& module, int64_t outputs, Bias bias = Bias::No);
+  // With no gain.
+  NormSpec rms_spec() const;
+  // `group` is the size of a head, or 0 for the whole row.
+  Value rms_norm(Value x, const std::string& module, int group = 0);
+  Value layer_norm(Value x, const std::string& module);
+  // Rope, as the config has it for this type of layer.
+  Value rotate(Value x, const Layer& layer, int head_size);
+  // The head, or the table of embed_tokens() if the two are tied.
+  Value logits(Value x);
+
+ private:
+  std::optional<WeightId> token_table_;
+  std::map<std::pair<std::string, int>, RopeSpec> ropes_;  // by layer type and head size
+};
+
+}  // namespace lanner::models
