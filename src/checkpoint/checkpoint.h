@@ -43,6 +43,7 @@ class Checkpoint {
  public:
   // Reads headers only. Refuses an unknown family or format, and a cut or inconsistent file.
   explicit Checkpoint(const ModelFiles& files);
+  // For tensors and a config that are already as described above.
   Checkpoint(Config config, Tensors tensors, std::string source)
       : config_(std::move(config)), tensors_(std::move(tensors)), source_(std::move(source)) {}
 
@@ -51,13 +52,16 @@ class Checkpoint {
   const Tensors& tensors() const { return tensors_; }
   bool has(std::string_view name) const { return tensors_.contains(name); }
 
+  // The same checkpoint with other tensors.
+  Checkpoint with_tensors(Tensors tensors) const;
+
   // Each marks its tensor as used, and throws if it is absent or has another shape.
-  Weight matrix(std::string_view name, int64_t rows, int64_t cols);
-  Weight vector(std::string_view name, int64_t size) { return matrix(name, 1, size); }
-  Weight tensor(std::string_view name);  // of any shape
+  Weight matrix(std::string_view name, int64_t rows, int64_t cols) const;
+  Weight vector(std::string_view name, int64_t size) const { return matrix(name, 1, size); }
+  Weight tensor(std::string_view name) const;  // of any shape
 
   // Marks the tensors whose names start with `prefix` as rightly unused.
-  void ignore(std::string_view prefix);
+  void ignore(std::string_view prefix) const;
   // One warning that lists the rest. Stored masks, rope tables and other towers are never listed.
   void warn_about_unused() const;
 
@@ -65,7 +69,8 @@ class Checkpoint {
   Config config_;
   Tensors tensors_;
   std::string source_;
-  std::set<std::string, std::less<>> used_;
+  bool is_gguf_ = false;
+  mutable std::set<std::string, std::less<>> used_;
 };
 
 }  // namespace lanner

@@ -25,6 +25,9 @@ enum class GgufType : uint8_t {
   F64
 };
 
+// Of one element; 0 for a string or an array.
+int gguf_type_bytes(GgufType type);
+
 // A scalar or an array, still in the file's bytes, whose bounds have been checked.
 struct GgufValue {
   GgufType type;  // of the elements, for an array

@@ -6,11 +6,14 @@
 #include "quant/weight.h"
 
 // Lazy views of weights. Those that move whole rows keep the format; none reads anything until it
-// is itself read.
+// is itself read. A shape that does not suit a view is an Error.
 
 namespace lanner {
 
 Weight slice_rows(const Weight& source, int64_t first, int64_t rows);
+
+// `first` and `cols` are whole numbers of blocks.
+Weight slice_cols(const Weight& source, int64_t first, int64_t cols);
 
 // Row r is the source's row `source_row(r)`.
 Weight gather_rows(const Weight& source, int64_t rows, std::function<int64_t(int64_t)> source_row);
@@ -21,7 +24,8 @@ Weight concat_rows(std::string name, std::vector<Weight> parts);
 // The same values in the same order, in rows of `cols`, which is a whole number of blocks.
 Weight reshape(const Weight& source, int64_t cols);
 
-// Transposes each of the `matrices` that are stacked in an unquantized weight.
+// Transposes each of the `matrices` that are stacked in an unquantized weight. A matrix is held in
+// memory from the first read of one of its rows until as many as it has were read.
 Weight transpose(const Weight& source, int64_t matrices = 1);
 
 // `map` of each value, as f32.

@@ -1,0 +1,1 @@
+lanner_library(checkpoint lanner_quant)

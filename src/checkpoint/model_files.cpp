@@ -1,0 +1,98 @@
+#include "checkpoint/model_files.h"
+
+#include <algorithm>
+
+#include "base/json.h"
+#include "base/mapped_file.h"
+#include "checkpoint/gguf_file.h"
+
+namespace lanner {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kMaxSideFileBytes = 256 << 20;
+
+void add_eos(GenerationDefaults& defaults, const std::vector<int64_t>& ids) {
+  for (const int64_t id : ids) {
+    // Some files write "none" as -1.
+    if (id >= 0 && id < kMaxConfigSize) defaults.eos_tokens.push_back(static_cast<Token>(id));
+  }
+}
+
+// A value that no sampler could take is left out, as a recommendation need not be followed.
+template <class Lookup>
+void add_sampling(GenerationDefaults& defaults, const Lookup& lookup) {
+  const auto within = [&](const char* json_key, const char* gguf_key, double least, double most) {
+    const std::optional<double> value = lookup(json_key, gguf_key);
+    return value && *value >= least && *value <= most ? value : std::nullopt;
+  };
+  defaults.temperature = within("temperature", "temp", 0, 100);
+  defaults.top_p = within("top_p", "top_p", 1e-6, 1);
+  defaults.min_p = within("min_p", "min_p", 0, 1);
+  defaults.repetition_penalty = within("repetition_penalty", "penalty_repeat", 1e-2, 100);
+  defaults.top_k = within("top_k", "top_k", 0, kMaxConfigSize);
+}
+
+GenerationDefaults gguf_defaults(const GgufMetadata& metadata) {
+  GenerationDefaults defaults;
+  for (const char* kind : {"eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids"}) {
+    add_eos(defaults, metadata.integers(str("tokenizer.ggml.{}", kind)));
+  }
+  add_sampling(defaults, [&](const char*, const char* key) {
+    return metadata.number(str("general.sampling.{}", key));
+  });
+  return defaults;
+}
+
+GenerationDefaults folder_defaults(const ModelFiles& files) {
+  const auto open = [&](std::string_view name) {
+    const std::string source = files.name_of(name);
+    return Config(parse_json(files.read(name).value_or("{}"), source), source);
+  };
+  const Config generation = open("generation_config.json"), model = open("config.json");
+  GenerationDefaults defaults;
+  for (const Config& config : {generation, model, model.section("text_config")}) {
+    add_eos(defaults, config.integers("eos_token_id"));
+  }
+  add_sampling(defaults, [&](const char* key, const char*) {
+    return generation.has(key) ? std::optional(generation.number(key)) : std::nullopt;
+  });
+  if (!generation.flag("do_sample", true)) defaults.temperature = 0;
+  return defaults;
+}
+
+}  // namespace
+
+ModelFiles::ModelFiles(fs::path path) : path_(std::move(path)) {
+  std::error_code ignored;
+  if (fs::is_directory(path_, ignored)) return;
+  if (fs::is_regular_file(path_, ignored) &&
+      (path_.extension() == ".safetensors" || path_.extension() == ".json")) {
+    path_ = path_.has_parent_path() ? path_.parent_path() : ".";
+    return;
+  }
+  gguf_ = std::make_shared<GgufFile>(path_);
+  if (gguf()->integer("split.no").value_or(0) != 0) {
+    fail("{} is a later part of a split GGUF; give the first, {}", path_.string(),
+         gguf_parts(path_.filename().string()).front());
+  }
+}
+
+const GgufMetadata* ModelFiles::gguf() const { return gguf_ ? &gguf_->header.metadata : nullptr; }
+
+std::optional<std::string> ModelFiles::read(std::string_view name) const {
+  std::error_code ignored;
+  // A link to nowhere is an error, not an absence.
+  if (gguf_ || !fs::exists(fs::symlink_status(path_ / name, ignored))) return std::nullopt;
+  return read_file(path_ / name, kMaxSideFileBytes);
+}
+
+GenerationDefaults ModelFiles::generation_defaults() const {
+  GenerationDefaults defaults = gguf_ ? gguf_defaults(*gguf()) : folder_defaults(*this);
+  std::set<Token> seen;
+  std::erase_if(defaults.eos_tokens, [&](Token id) { return !seen.insert(id).second; });
+  return defaults;
+}
+
+}  // namespace lanner

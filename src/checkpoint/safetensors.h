@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+
+namespace lanner {
+
+inline constexpr std::string_view kSafetensorsFile = "model.safetensors";
+inline constexpr std::string_view kSafetensorsIndex = "model.safetensors.index.json";
+
+// The text model's tensors in a folder, named without their prefixes but laid out as stored.
+// gpt-oss's pairs NAME_blocks and NAME_scales become one MXFP4 weight, NAME.
+Tensors read_safetensors(const ModelFiles& folder);
+
+// The files that an index lists. None of them can leave its folder.
+std::vector<std::string> shard_names(std::string_view index_json, const std::string& source);
+
+// Relative, and with no "..".
+bool stays_in_folder(std::string_view name);
+
+}  // namespace lanner

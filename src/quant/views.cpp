@@ -1,0 +1,209 @@
+#include "quant/views.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "base/error.h"
+#include "base/sizes.h"
+
+namespace lanner {
+namespace {
+
+using Bytes = std::span<std::byte>;
+
+// Views that go through a buffer work in pieces of about this size, which stay in cache.
+constexpr int64_t kPieceBytes = 256 << 10;
+
+void require(bool suits, const Weight& source) {
+  if (!suits) {
+    fail("{} has shape [{}, {}], which does not fit the model's config", source.name, source.rows,
+         source.cols);
+  }
+}
+
+Weight view_of(const Weight& source, int64_t rows, int64_t cols) {
+  return {.name = source.name, .format = source.format, .rows = rows, .cols = cols};
+}
+
+template <class Element>
+void transpose_tiles(const std::byte* in, int64_t rows, int64_t cols, std::byte* out,
+                     int64_t out_stride) {
+  constexpr int64_t kTile = 16, kSize = sizeof(Element);
+  for (int64_t first_col = 0; first_col < cols; first_col += kTile) {
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t c = first_col; c < std::min(cols, first_col + kTile); ++c) {
+        std::memcpy(out + (c * out_stride + r) * kSize, in + (r * cols + c) * kSize, kSize);
+      }
+    }
+  }
+}
+
+// Every row of a transpose needs all of its matrix, so that is read once and kept for a while.
+class Transposer {
+ public:
+  Transposer(Weight source, int64_t matrices)
+      : source_(std::move(source)), inputs_(source_.rows / matrices) {}
+
+  void read(int64_t first, Bytes out) {
+    const int64_t row_bytes = bytes_for(source_.format, inputs_);
+    while (!out.empty()) {
+      const int64_t index = first / source_.cols, row = first % source_.cols;
+      const int64_t rows = std::min(source_.cols - row, std::ssize(out) / row_bytes);
+      const auto matrix = take(index, rows);
+      {
+        const std::lock_guard lock(matrix->filling);
+        if (matrix->bytes.empty()) matrix->bytes = transposed(index);
+      }
+      std::memcpy(out.data(), matrix->bytes.data() + row * row_bytes, rows * row_bytes);
+      first += rows;
+      out = out.subspan(rows * row_bytes);
+    }
+  }
+
+ private:
+  struct Matrix {
+    std::mutex filling;
+    std::vector<std::byte> bytes;
+    int64_t rows_taken = 0;
+  };
+
+  std::shared_ptr<Matrix> take(int64_t index, int64_t rows) {
+    const std::lock_guard lock(mutex_);
+    auto& slot = held_[index];
+    if (!slot) slot = std::make_shared<Matrix>();
+    auto matrix = slot;
+    matrix->rows_taken += rows;
+    if (matrix->rows_taken >= source_.cols) held_.erase(index);
+    return matrix;
+  }
+
+  std::vector<std::byte> transposed(int64_t index) const {
+    constexpr int64_t kBandRows = 64;
+    const int64_t row_bytes = source_.row_bytes(), size = info(source_.format).block_bytes;
+    const auto move = size == 4 ? transpose_tiles<uint32_t> : transpose_tiles<uint16_t>;
+    std::vector<std::byte> result(inputs_ * row_bytes), band;
+    for (int64_t first = 0; first < inputs_; first += kBandRows) {
+      const int64_t rows = std::min(kBandRows, inputs_ - first);
+      band.resize(rows * row_bytes);
+      source_.read(index * inputs_ + first, band);
+      move(band.data(), rows, source_.cols, result.data() + first * size, inputs_);
+    }
+    return result;
+  }
+
+  Weight source_;
+  int64_t inputs_;
+  std::mutex mutex_;
+  std::map<int64_t, std::shared_ptr<Matrix>> held_;
+};
+
+}  // namespace
+
+Weight slice_rows(const Weight& source, int64_t first, int64_t rows) {
+  require(first >= 0 && rows >= 0 && rows <= source.rows - first, source);
+  Weight view = view_of(source, rows, source.cols);
+  view.read = [read = source.read, first](int64_t row, Bytes out) { read(first + row, out); };
+  if (!source.stored.empty()) {
+    view.stored = source.stored.subspan(first * source.row_bytes(), view.bytes());
+  }
+  return view;
+}
+
+Weight slice_cols(const Weight& source, int64_t first, int64_t cols) {
+  const int block = info(source.format).block_weights;
+  require(first >= 0 && cols > 0 && cols <= source.cols - first, source);
+  require(first % block == 0 && cols % block == 0, source);
+  Weight view = view_of(source, source.rows, cols);
+  view.read = [source, skip = bytes_for(source.format, first), keep = view.row_bytes()](int64_t row,
+                                                                                        Bytes out) {
+    const int64_t stride = source.row_bytes(), total = std::ssize(out) / keep;
+    std::vector<std::byte> piece;
+    for (int64_t done = 0; done < total;) {
+      const int64_t rows = std::min(total - done, ceil_div(kPieceBytes, stride));
+      piece.resize(rows * stride);
+      source.read(row + done, piece);
+      for (int64_t r = 0; r < rows; ++r, ++done) {
+        std::memcpy(&out[done * keep], &piece[r * stride + skip], keep);
+      }
+    }
+  };
+  return view;
+}
+
+Weight gather_rows(const Weight& source, int64_t rows, std::function<int64_t(int64_t)> source_row) {
+  Weight view = view_of(source, rows, source.cols);
+  view.read = [source, source_row = std::move(source_row)](int64_t first, Bytes out) {
+    const int64_t row_bytes = source.row_bytes(), total = std::ssize(out) / row_bytes;
+    for (int64_t done = 0, run = 0; done < total; done += run) {
+      const int64_t start = source_row(first + done);
+      for (run = 1; done + run < total && source_row(first + done + run) == start + run;) ++run;
+      source.read(start, out.subspan(done * row_bytes, run * row_bytes));
+    }
+  };
+  return view;
+}
+
+Weight concat_rows(std::string name, std::vector<Weight> parts) {
+  const Format format = parts.at(0).format;
+  const bool mixed = std::ranges::any_of(parts, [&](auto& part) { return part.format != format; });
+  std::vector<int64_t> ends;
+  for (Weight& part : parts) {
+    require(part.cols == parts[0].cols, part);
+    if (mixed) part = map_values(part, std::identity{});
+    ends.push_back((ends.empty() ? 0 : ends.back()) + part.rows);
+  }
+  Weight view = view_of(parts[0], ends.back(), parts[0].cols);
+  view.name = std::move(name);
+  view.read = [parts = std::make_shared<const std::vector<Weight>>(std::move(parts)),
+               ends = std::move(ends)](int64_t first, Bytes out) {
+    for (auto i = std::ranges::upper_bound(ends, first) - ends.begin(); !out.empty(); ++i) {
+      const Weight& part = (*parts)[i];
+      const int64_t bytes = std::min(std::ssize(out), (ends[i] - first) * part.row_bytes());
+      part.read(first - (ends[i] - part.rows), out.first(bytes));
+      out = out.subspan(bytes);
+      first = ends[i];
+    }
+  };
+  return view;
+}
+
+Weight reshape(const Weight& source, int64_t cols) {
+  const int64_t count = source.rows * source.cols;
+  require(cols > 0 && count % cols == 0 && cols % info(source.format).block_weights == 0, source);
+  Weight view = view_of(source, count / cols, cols);
+  view.stored = source.stored;
+  view.read = [source, row_bytes = view.row_bytes()](int64_t first, Bytes out) {
+    const int64_t stride = source.row_bytes();
+    const int64_t row = first * row_bytes / stride, skip = first * row_bytes % stride;
+    if (skip == 0 && out.size() % stride == 0) return source.read(row, out);
+    std::vector<std::byte> covering(round_up(skip + std::ssize(out), stride));
+    source.read(row, covering);
+    std::memcpy(out.data(), covering.data() + skip, out.size());
+  };
+  return view;
+}
+
+Weight transpose(const Weight& source, int64_t matrices) {
+  require(!is_quantized(source.format) && matrices > 0 && source.rows % matrices == 0, source);
+  Weight view = view_of(source, matrices * source.cols, source.rows / matrices);
+  view.read = [transposer = std::make_shared<Transposer>(source, matrices)](
+                  int64_t first, Bytes out) { transposer->read(first, out); };
+  return view;
+}
+
+Weight map_values(const Weight& source, std::function<float(float)> map) {
+  Weight view = view_of(source, source.rows, source.cols);
+  view.format = Format::F32;
+  view.read = [source, map = std::move(map)](int64_t first, Bytes out) {
+    std::vector<float> values(out.size() / sizeof(float));  // `out` may be unaligned
+    source.decode_rows(first, values);
+    std::ranges::transform(values, values.begin(), map);
+    std::ranges::copy(std::as_bytes(std::span(values)), out.begin());
+  };
+  return view;
+}
+
+}  // namespace lanner
