@@ -28,6 +28,8 @@ class StopStrings {
     std::string stop;
     std::vector<uint32_t> fallback;  // Knuth-Morris-Pratt's table
     uint32_t progress = 0;
+
+    uint32_t after(uint32_t matched, char byte) const;
   };
 
   std::vector<Search> searches_;

@@ -12,7 +12,7 @@
 
 namespace lanner {
 
-class Checkpoint;
+class ModelFiles;
 struct TokenizerSpec;
 
 struct EncodeOptions {
@@ -32,7 +32,7 @@ struct DecodeOptions {
 class Tokenizer {
  public:
   // From tokenizer.json and its config files, or from GGUF metadata. Reads no weights.
-  static Tokenizer load(const Checkpoint& checkpoint);
+  static Tokenizer load(const ModelFiles& files);
 
   explicit Tokenizer(TokenizerSpec spec);
   Tokenizer(Tokenizer&&) noexcept;

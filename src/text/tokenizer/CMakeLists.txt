@@ -1,0 +1,4 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(tokenizer_unicode REQUIRED IMPORTED_TARGET GLOBAL libpcre2-8 libutf8proc)
+lanner_library(tokenizer lanner_base lanner_checkpoint)
+target_link_libraries(lanner_tokenizer PRIVATE PkgConfig::tokenizer_unicode)

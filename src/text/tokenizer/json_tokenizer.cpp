@@ -1,0 +1,324 @@
+// Reads tokenizer.json, whose meaning is that of Hugging Face's `tokenizers` library.
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "text/tokenizer/json_cursor.h"
+#include "text/tokenizer/spec.h"
+
+namespace lanner {
+namespace {
+
+using pre_tokenize::Delimiter;
+
+constexpr size_t kMaxSteps = 64;
+
+// Null if absent.
+const Json& field(const Json& object, const char* key) {
+  static const Json kAbsent;
+  return object.contains(key) ? object[key] : kAbsent;
+}
+
+bool flag(const Json& object, const char* key, bool otherwise) {
+  return field(object, key).is_null() ? otherwise : object[key].get<bool>();
+}
+
+std::string text(const Json& object, const char* key) {
+  return field(object, key).is_null() ? "" : object[key].get<std::string>();
+}
+
+// Flattens the steps of type Sequence, whose members are under `list`.
+void collect_steps(const Json& step, const char* list, std::vector<const Json*>& out) {
+  if (text(step, "type") == "Sequence") {
+    for (const Json& member : step.at(list)) collect_steps(member, list, out);
+  } else if (!step.is_null()) {
+    if (out.size() == kMaxSteps) fail("there are more than {} {}", kMaxSteps, list);
+    out.push_back(&step);
+  }
+}
+
+Pattern read_pattern(const Json& step) {
+  const Json& pattern = step.at("pattern");
+  return pattern.contains("Regex") ? Pattern::regex(text(pattern, "Regex"))
+                                   : Pattern::literal(pattern.at("String").get<std::string>());
+}
+
+Delimiter read_delimiter(const Json& step) {
+  const std::string name = text(step, "behavior");
+  if (name.empty() || name == "Isolated") return Delimiter::kIsolated;
+  if (name == "Removed") return Delimiter::kRemoved;
+  if (name == "MergedWithPrevious") return Delimiter::kMergedWithPrevious;
+  if (name == "MergedWithNext") return Delimiter::kMergedWithNext;
+  if (name == "Contiguous") return Delimiter::kContiguous;
+  fail("the split behavior '{}' is not supported", name);
+}
+
+// Metaspace's "always", "first" or "never", which older files give as a flag.
+std::string prepend_scheme(const Json& step) {
+  if (text(step, "replacement") != kMetaspace) {
+    fail("Metaspace with the replacement '{}' is not supported", text(step, "replacement"));
+  }
+  if (!flag(step, "add_prefix_space", true)) return "never";
+  return step.contains("prepend_scheme") ? text(step, "prepend_scheme") : "always";
+}
+
+void read_normalizer(const Json& step, TokenizerSpec& spec) {
+  const std::string type = text(step, "type");
+  auto& steps = spec.normalizer;
+  if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
+    steps.emplace_back(normalize::Unicode{type.back() == 'C', type[2] == 'K'});
+  } else if (type == "Lowercase") {
+    steps.emplace_back(normalize::Lowercase{});
+  } else if (type == "Prepend") {
+    steps.emplace_back(normalize::Prepend{text(step, "prepend")});
+  } else if (type == "Replace") {
+    steps.emplace_back(normalize::Replace{read_pattern(step), text(step, "content")});
+  } else if (type == "Strip") {
+    steps.emplace_back(
+        normalize::Strip{flag(step, "strip_left", true), flag(step, "strip_right", true)});
+  } else {
+    fail("the normalizer '{}' is not supported", type);
+  }
+}
+
+void read_pre_tokenizer(const Json& step, TokenizerSpec& spec) {
+  const std::string type = text(step, "type");
+  auto& steps = spec.pre_tokenizer;
+  const auto split = [&](std::string_view regex, Delimiter delimiter, bool invert = false) {
+    steps.emplace_back(pre_tokenize::Split{Pattern::regex(regex), delimiter, invert});
+  };
+  if (type == "Split") {
+    steps.emplace_back(
+        pre_tokenize::Split{read_pattern(step), read_delimiter(step), flag(step, "invert", false)});
+  } else if (type == "ByteLevel") {
+    if (flag(step, "add_prefix_space", true)) steps.emplace_back(pre_tokenize::LeadingSpace{" "});
+    if (flag(step, "use_regex", true)) split(kGpt2Words, Delimiter::kIsolated);
+    steps.emplace_back(pre_tokenize::Spell{Spelling::kByteLevel});
+    spec.spelling = Spelling::kByteLevel;
+  } else if (type == "Metaspace") {
+    steps.emplace_back(pre_tokenize::Spell{Spelling::kSentencePiece});
+    if (const std::string scheme = prepend_scheme(step); scheme != "never") {
+      steps.emplace_back(pre_tokenize::LeadingSpace{kMetaspace, scheme == "first"});
+    }
+    if (flag(step, "split", true)) split(kMetaspace, Delimiter::kMergedWithNext);
+  } else if (type == "Digits") {
+    split(flag(step, "individual_digits", false) ? R"(\p{N})" : R"(\p{N}+)", Delimiter::kIsolated);
+  } else if (type == "Punctuation") {
+    split(R"([\p{P}$+<=>^`|~])", read_delimiter(step));
+  } else if (type == "WhitespaceSplit") {
+    split(R"(\s+)", Delimiter::kRemoved);
+  } else {
+    fail("the pre-tokenizer '{}' is not supported", type);
+  }
+}
+
+void read_post_processor(const Json& step, TokenizerSpec& spec) {
+  const std::string type = text(step, "type");
+  if (type == "TemplateProcessing") {
+    std::vector<Token>* side = &spec.prefix;
+    for (const Json& item : step.at("single")) {
+      if (item.contains("Sequence")) {
+        side = &spec.suffix;
+        continue;
+      }
+      const Json& special = step.at("special_tokens").at(text(item.at("SpecialToken"), "id"));
+      for (const Json& id : special.at("ids")) side->push_back(token_id(id.get<int64_t>()));
+    }
+  } else if (type == "RobertaProcessing" || type == "BertProcessing") {
+    spec.prefix.push_back(token_id(step.at("cls").at(1).get<int64_t>()));
+    spec.suffix.push_back(token_id(step.at("sep").at(1).get<int64_t>()));
+  } else if (type != "ByteLevel") {
+    fail("the post-processor '{}' is not supported", type);
+  }
+}
+
+// The spelling says how to decode; this checks that the file agrees.
+void read_decoder(const Json& step, TokenizerSpec& spec) {
+  const std::string type = text(step, "type");
+  if (type == "Metaspace") {
+    spec.adds_leading_space = prepend_scheme(step) != "never";
+  } else if (type == "Strip") {
+    spec.adds_leading_space = text(step, "content") == " " && step.at("start").get<int>() > 0;
+  } else if (type == "Replace") {
+    if (text(step.at("pattern"), "String") != kMetaspace || text(step, "content") != " ") {
+      fail("a Replace decoder other than from '{}' to a space is not supported", kMetaspace);
+    }
+  } else if (type != "ByteLevel" && type != "ByteFallback" && type != "Fuse") {
+    fail("the decoder '{}' is not supported", type);
+  }
+}
+
+void read_merges(JsonCursor& cursor, BpeSpec& bpe) {
+  std::string left_scratch, right_scratch;
+  const auto read_merge = [&] {
+    if (cursor.peek() == '"') return bpe.add_merge(cursor.string(left_scratch));
+    cursor.expect('[');
+    const std::string_view left = cursor.string(left_scratch);
+    cursor.expect(',');
+    const bool added = bpe.add_merge(left, cursor.string(right_scratch));
+    cursor.expect(']');
+    return added;
+  };
+  cursor.elements([&] {
+    if (!read_merge()) fail("merge {} is not of two tokens into a third", bpe.merges.size());
+  });
+}
+
+void check_model_type(const std::string& type) {
+  if (type != "BPE") fail("{} tokenizers are not supported, only BPE", type);
+}
+
+void read_model(JsonCursor& cursor, BpeSpec& bpe) {
+  std::string unknown;
+  std::optional<JsonCursor> early_merges;  // met before the vocabulary that they refer to
+  bool has_merges = false;
+  cursor.members([&](std::string_view key) {
+    if (key == "vocab") {
+      if (cursor.peek() == '[') check_model_type("Unigram");
+      TokenStrings pieces;
+      cursor.members(
+          [&](std::string_view piece) { pieces.set(token_id(cursor.integer()), piece); });
+      bpe.pieces = PieceTable(std::move(pieces));
+      bpe.merges.clear();
+      return;
+    }
+    if (key == "merges") {
+      has_merges = true;
+      if (bpe.pieces.size() > 0) return read_merges(cursor, bpe);
+      early_merges = cursor;
+      cursor.skip();
+      return;
+    }
+    const Json value = parse_json(cursor.skip(), key);
+    if (value.is_null()) return;
+    if (key == "type") check_model_type(value.get<std::string>());
+    if (key == "max_input_chars_per_word") check_model_type("WordPiece");
+    if (key == "unk_token") unknown = value.get<std::string>();
+    if (key == "fuse_unk") bpe.fuse_unknown = value.get<bool>();
+    if (key == "byte_fallback") bpe.byte_fallback = value.get<bool>();
+    if (key == "ignore_merges") bpe.ignore_merges = value.get<bool>();
+    if ((key == "continuing_subword_prefix" || key == "end_of_word_suffix") &&
+        !value.get<std::string>().empty()) {
+      fail("tokenizers with {} (WordPiece, or BPE that marks word ends) are not supported", key);
+    }
+  });
+  if (!has_merges) fail("the model has no merges; only BPE tokenizers are supported");
+  if (early_merges) read_merges(*early_merges, bpe);
+  bpe.unknown = bpe.pieces.find(unknown);
+}
+
+AddedToken read_added_token(const Json& token, int64_t id) {
+  const bool special = flag(token, "special", false);
+  return {.id = token_id(id),
+          .content = token.at("content").get<std::string>(),
+          .special = special,
+          .normalized = flag(token, "normalized", !special),
+          .single_word = flag(token, "single_word", false),
+          .strip_left = flag(token, "lstrip", false),
+          .strip_right = flag(token, "rstrip", false)};
+}
+
+TokenizerSpec read_tokenizer(std::string_view file) {
+  TokenizerSpec spec;
+  spec.spelling = Spelling::kSentencePiece;
+  JsonCursor cursor(file);
+  cursor.members([&](std::string_view key) {
+    if (key == "model") return read_model(cursor, spec.bpe);
+    const Json value = parse_json(cursor.skip(), key);
+    const auto read_steps = [&](const char* list, void (*read)(const Json&, TokenizerSpec&)) {
+      std::vector<const Json*> steps;
+      collect_steps(value, list, steps);
+      for (const Json* step : steps) read(*step, spec);
+    };
+    if (key == "normalizer") read_steps("normalizers", read_normalizer);
+    if (key == "pre_tokenizer") read_steps("pretokenizers", read_pre_tokenizer);
+    if (key == "post_processor") read_steps("processors", read_post_processor);
+    if (key == "decoder") read_steps("decoders", read_decoder);
+    if (key == "added_tokens") {
+      for (const Json& token : value) {
+        spec.added.push_back(read_added_token(token, token.at("id").get<int64_t>()));
+      }
+    }
+  });
+  cursor.expect_end();
+  if (spec.bpe.pieces.size() == 0) fail("there is no vocabulary");
+  return spec;
+}
+
+// What Transformers adds from tokenizer_config.json or special_tokens_map.json.
+class ConfigReader {
+ public:
+  explicit ConfigReader(TokenizerSpec& spec) : spec_(spec) {
+    for (size_t i = 0; i < spec.added.size(); ++i) index_of_[spec.added[i].content] = i;
+  }
+
+  void read(const Json& config) {
+    for (const auto& entry : field(config, "added_tokens_decoder").items()) {
+      add(read_added_token(entry.value(), JsonCursor(entry.key()).integer()));
+    }
+    if (const auto bos = special(field(config, "bos_token"))) spec_.bos = bos;
+    if (const auto eos = special(field(config, "eos_token"))) spec_.eos = eos;
+    if (const auto pad = special(field(config, "pad_token"))) spec_.pad = pad;
+    for (const char* list : {"additional_special_tokens", "extra_special_tokens"}) {
+      for (const Json& token : field(config, list)) special(token);
+    }
+    if (spec_.prefix.empty() && spec_.bos && flag(config, "add_bos_token", false)) {
+      spec_.prefix = {*spec_.bos};
+    }
+    if (spec_.suffix.empty() && spec_.eos && flag(config, "add_eos_token", false)) {
+      spec_.suffix = {*spec_.eos};
+    }
+  }
+
+ private:
+  AddedToken& add(AddedToken token) {
+    const auto [entry, added] = index_of_.try_emplace(token.content, spec_.added.size());
+    if (added) spec_.added.push_back(std::move(token));
+    return spec_.added[entry->second];
+  }
+
+  // Makes the named token special, if there is one.
+  std::optional<Token> special(const Json& name) {
+    if (name.is_null()) return std::nullopt;
+    const std::string content = name.is_object() ? text(name, "content") : name.get<std::string>();
+    const Token piece = spec_.bpe.pieces.find(content);
+    if (piece == kNoToken && !index_of_.contains(content)) return std::nullopt;
+    AddedToken& token = add({.id = piece, .content = content});
+    token.special = true;
+    return token.id;
+  }
+
+  TokenizerSpec& spec_;
+  std::unordered_map<std::string, size_t> index_of_;
+};
+
+template <class Read>
+void naming_errors(std::string_view file, const Read& read) {
+  try {
+    read();
+  } catch (const Error& error) {
+    fail("{}: {}", file, error.what());
+  } catch (const Json::exception& error) {
+    const std::string_view detail = error.what();
+    fail("{}: {}", file, detail.substr(detail.find(' ') + 1));
+  }
+}
+
+}  // namespace
+
+TokenizerSpec read_json_tokenizer(const TokenizerFiles& files) {
+  TokenizerSpec spec;
+  naming_errors("tokenizer.json", [&] { spec = read_tokenizer(files.tokenizer); });
+  ConfigReader reader(spec);
+  // Where both name a token, the config has the last word.
+  for (const auto& [name, file] : {std::pair{"special_tokens_map.json", files.special_tokens_map},
+                                   std::pair{"tokenizer_config.json", files.config}}) {
+    if (file.empty()) continue;
+    naming_errors(name, [&] { reader.read(parse_json(file, "the file")); });
+  }
+  return spec;
+}
+
+}  // namespace lanner

@@ -1,0 +1,2 @@
+lanner_test(tokenizer lanner_tokenizer)
+lanner_driver(tokenizer lanner_tokenizer)
