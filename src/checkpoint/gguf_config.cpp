@@ -64,6 +64,8 @@ class ConfigReader {
       fail("{} lacks the tensor token_embd.weight", metadata_.source());
     config_["vocab_size"] = embedding->second.rows;
     config_["tie_word_embeddings"] = !tensors_.contains("output.weight");
+    config_["attention_bias"] = has_tensor(0, "attn_q.bias");
+    config_["mlp_bias"] = has_tensor(0, "ffn_up.bias");
     if (const auto table = tensors_.find("per_layer_token_embd.weight"); table != tensors_.end()) {
       config_["vocab_size_per_layer_input"] = table->second.rows;
     }

@@ -144,6 +144,19 @@ void add_global_heads(const Config& given, Json& config) {
   }
 }
 
+// Transformers lets any layer override any key; only Gemma 4's heads are known to.
+void refuse_other_overrides(const Config& given) {
+  const Config by_layer = given.section("per_layer_config");
+  for (const auto& layer : by_layer.json().items()) {
+    const Config own = by_layer.section(layer.key());
+    for (const auto& [key, value] : own.json().items()) {
+      if (key != "head_dim" && key != "num_key_value_heads") {
+        own.reject(key, "cannot differ from layer to layer");
+      }
+    }
+  }
+}
+
 }  // namespace
 
 Config standard_config(const Config& written) {
@@ -152,6 +165,7 @@ Config standard_config(const Config& written) {
   const int hidden = given.size("hidden_size"), heads = given.size("num_attention_heads");
   const int layers = given.size("num_hidden_layers");
   if (layers > kMaxLayers) given.reject("num_hidden_layers", str("must be at most {}", kMaxLayers));
+  refuse_other_overrides(given);
 
   Json config = given.json();
   fill(config, "num_key_value_heads", heads);

@@ -8,13 +8,10 @@ namespace lanner::models {
 
 Value attention(Network& net, Value x, const Layer& layer, const AttentionSpec& spec) {
   const Heads heads = read_heads(net.config);
-  const auto project = [&](Value in, const char* name, int64_t outputs, std::optional<Bias> bias) {
-    const std::string module = layer / "self_attn." + name;
-    return net.project(in, module, outputs, bias ? *bias : net.bias("attention_bias", module));
-  };
-  Value q = project(x, "q_proj", heads.query_width(), spec.qkv_bias);
-  Value k = project(x, "k_proj", heads.key_width(), spec.qkv_bias);
-  const Value v = project(x, "v_proj", heads.key_width(), spec.qkv_bias);
+  const Bias usual = net.bias("attention_bias"), bias = spec.qkv_bias.value_or(usual);
+  Value q = net.project(x, layer / "self_attn.q_proj", heads.query_width(), bias);
+  Value k = net.project(x, layer / "self_attn.k_proj", heads.key_width(), bias);
+  const Value v = net.project(x, layer / "self_attn.v_proj", heads.key_width(), bias);
   if (spec.head_norms) {
     q = net.rms_norm(q, layer / "self_attn.q_norm", heads.size);
     k = net.rms_norm(k, layer / "self_attn.k_norm", heads.size);
@@ -27,7 +24,8 @@ Value attention(Network& net, Value x, const Layer& layer, const AttentionSpec& 
             .scale = spec.scale.value_or(1 / std::sqrt(static_cast<float>(heads.size))),
             .softcap = spec.softcap};
   if (spec.sinks) op.sinks = net.vector(layer / "self_attn.sinks", heads.queries);
-  return project(net.attend(op), "o_proj", net.width, spec.output_bias);
+  return net.project(net.attend(op), layer / "self_attn.o_proj", net.width,
+                     spec.output_bias.value_or(usual));
 }
 
 Value attend_packed(Network& net, Value qkv, const Layer& layer, float scale,
@@ -47,13 +45,10 @@ Value attend_packed(Network& net, Value qkv, const Layer& layer, float scale,
 
 Value gated_mlp(Network& net, Value x, const Layer& layer, int inner,
                 const Activation& activation) {
-  const auto project = [&](Value in, const char* name, int outputs) {
-    const std::string module = layer / "mlp." + name;
-    return net.project(in, module, outputs, net.bias("mlp_bias", module));
-  };
-  const Value gate = project(x, "gate_proj", inner);
-  const Value up = project(x, "up_proj", inner);
-  return project(net.activate(gate, activation, up), "down_proj", net.width);
+  const Bias bias = net.bias("mlp_bias");
+  const Value gate = net.project(x, layer / "mlp.gate_proj", inner, bias);
+  const Value up = net.project(x, layer / "mlp.up_proj", inner, bias);
+  return net.project(net.activate(gate, activation, up), layer / "mlp.down_proj", net.width, bias);
 }
 
 Value dense_mlp(Network& net, Value x, const Layer& layer) {

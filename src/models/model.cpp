@@ -32,7 +32,7 @@ constexpr Family kFamilies[] = {
 
 }  // namespace
 
-Model build_model(Checkpoint checkpoint) {
+Model build_model(const Checkpoint& checkpoint) {
   const Config& config = checkpoint.config();
   const std::string type = config.string("model_type");
   const auto* family = std::ranges::find(kFamilies, type, &Family::model_type);

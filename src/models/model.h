@@ -16,6 +16,6 @@ struct Model {
 
 // Checks the config and the shape of every weight, and warns of tensors that it leaves unused.
 // Reads no matrix.
-Model build_model(Checkpoint checkpoint);
+Model build_model(const Checkpoint& checkpoint);
 
 }  // namespace lanner

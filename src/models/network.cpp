@@ -15,29 +15,17 @@ Weight as_f32(const Weight& weight) {
 
 }  // namespace
 
-Network::Network(Checkpoint& checkpoint)
+Network::Network(const Checkpoint& checkpoint)
     : checkpoint(checkpoint), config(checkpoint.config()), width(config.size("hidden_size")) {}
 
 std::vector<Layer> Network::layers(std::string_view list) const {
-  const std::vector<std::string> types = config.strings("layer_types");
-  const int count = config.size("num_hidden_layers");
-  if (std::ssize(types) != count) {
-    config.reject("layer_types", str("has {} entries for {} layers", types.size(), count));
-  }
   std::vector<Layer> layers;
-  for (int i = 0; i < count; ++i) {
-    const bool slides = types[i] == "sliding_attention";
-    if (!slides && types[i] != "full_attention") {
-      config.reject("layer_types", str("has \"{}\", which is not supported", types[i]));
-    }
-    layers.push_back(
-        {i, str("{}.{}.", list, i), types[i], slides ? config.size("sliding_window") : 0});
+  for (const std::string& type : config.strings("layer_types")) {
+    const int index = static_cast<int>(layers.size());
+    const int window = type == "sliding_attention" ? config.size("sliding_window") : 0;
+    layers.push_back({index, str("{}.{}.", list, index), type, window});
   }
   return layers;
-}
-
-Bias Network::bias(std::string_view key, const std::string& module) const {
-  return config.flag(key, checkpoint.has(module + ".bias")) ? Bias::Yes : Bias::No;
 }
 
 WeightId Network::vector(const std::string& tensor, int64_t size) {

@@ -24,16 +24,16 @@ enum class Bias : uint8_t { No, Yes };
 // is a module's, such as "norm", its tensors are that name's ".weight" and ".bias".
 class Network : public Builder {
  public:
-  explicit Network(Checkpoint& checkpoint);
+  explicit Network(const Checkpoint& checkpoint);
 
-  Checkpoint& checkpoint;
+  const Checkpoint& checkpoint;
   const Config& config;
   const int width;  // of the residual stream
 
   // `list` is the name before a layer's number.
   std::vector<Layer> layers(std::string_view list = "layers") const;
-  // What the config's `key` says. A GGUF has no such key, so there the tensors of `module` decide.
-  Bias bias(std::string_view key, const std::string& module) const;
+  // As a flag of the config says.
+  Bias bias(std::string_view key) const { return config.flag(key) ? Bias::Yes : Bias::No; }
 
   WeightId vector(const std::string& tensor, int64_t size);
   // `stack` matrices, one for each expert.

@@ -11,6 +11,13 @@ namespace lanner::models {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
+constexpr float kLeastDivisor = 1e-6F;  // of a frequency; angles then stay finite
+
+float stretch_factor(const Config& rope, std::optional<float> fallback = {}) {
+  const float factor = positive(rope, "factor", fallback);
+  if (factor < kLeastDivisor) rope.reject("factor", str("is {}, which is too small", factor));
+  return factor;
+}
 
 // In float32, as in training: far positions multiply a frequency's last bit by 100,000.
 std::vector<float> geometric_frequencies(float theta, int columns) {
@@ -35,7 +42,7 @@ int original_context(const Config& config, const Config& rope) {
 
 // Slows the pairs that turned few times in the original context.
 void scale_llama3(RopeTable& table, const Config& config, const Config& rope) {
-  const float factor = positive(rope, "factor");
+  const float factor = stretch_factor(rope);
   const double few = positive(rope, "low_freq_factor"), many = positive(rope, "high_freq_factor");
   if (many < few) rope.reject("high_freq_factor", "is under low_freq_factor");
   const double context = original_context(config, rope);
@@ -46,9 +53,8 @@ void scale_llama3(RopeTable& table, const Config& config, const Config& rope) {
 }
 
 float yarn_factor(const Config& config, const Config& rope) {
-  return positive(rope, "factor",
-                  static_cast<float>(config.size("max_position_embeddings")) /
-                      static_cast<float>(original_context(config, rope)));
+  return stretch_factor(rope, static_cast<float>(config.size("max_position_embeddings")) /
+                                  static_cast<float>(original_context(config, rope)));
 }
 
 // As llama3, but blended by a pair's index, and with sharper attention to make up for it.
@@ -104,7 +110,7 @@ RopeTable configured_table(const Config& config, const Config& rope, int head_si
   std::fill(table.frequencies.begin() + turned / 2, table.frequencies.end(), 0.0F);
 
   if (type == "linear" || proportional) {
-    const float factor = proportional ? positive(rope, "factor", 1) : positive(rope, "factor");
+    const float factor = proportional ? stretch_factor(rope, 1) : stretch_factor(rope);
     for (float& frequency : table.frequencies) frequency /= factor;
   } else if (type == "llama3") {
     scale_llama3(table, config, rope);
@@ -119,7 +125,7 @@ RopeTable configured_table(const Config& config, const Config& rope, int head_si
 
 }  // namespace
 
-RopeTable rope_table(Checkpoint& checkpoint, std::string_view layer_type, int head_size) {
+RopeTable rope_table(const Checkpoint& checkpoint, std::string_view layer_type, int head_size) {
   const Config& config = checkpoint.config();
   RopeTable table =
       configured_table(config, config.section("rope_parameters").section(layer_type), head_size);
@@ -127,7 +133,7 @@ RopeTable rope_table(Checkpoint& checkpoint, std::string_view layer_type, int he
     const std::vector<float> divisors =
         checkpoint.vector("rope_freqs.weight", std::ssize(table.frequencies)).floats();
     for (size_t i = 0; i < divisors.size(); ++i) {
-      if (!(divisors[i] >= 1e-6F)) {
+      if (!(divisors[i] >= kLeastDivisor)) {
         fail("{}: rope_freqs.weight holds {}, which is no divisor for a frequency",
              checkpoint.source(), divisors[i]);
       }

@@ -13,7 +13,7 @@ struct RopeTable {
   float factor = 1;                // of the cosines and sines
 };
 
-RopeTable rope_table(Checkpoint& checkpoint, std::string_view layer_type, int head_size);
+RopeTable rope_table(const Checkpoint& checkpoint, std::string_view layer_type, int head_size);
 
 // The config's own, or what YaRN stretches it to if that is more.
 int context_length(const Config& config);

@@ -82,7 +82,7 @@ class Gemma4 {
                             : read_heads(config_);
     const std::string attn = layer / "self_attn.";
     const auto project = [&](Value in, const char* name, int64_t outputs) {
-      return net_.project(in, attn + name, outputs, net_.bias("attention_bias", attn + name));
+      return net_.project(in, attn + name, outputs, net_.bias("attention_bias"));
     };
 
     Value q = project(x, "q_proj", heads.query_width());

@@ -20,9 +20,6 @@ Value mixture(Network& net, Value x, const Layer& layer) {
 
 }  // namespace
 
-Value gpt_oss(Network& net) {
-  const Bias bias = net.config.flag("attention_bias", true) ? Bias::Yes : Bias::No;
-  return pre_norm_decoder(net, {.qkv_bias = bias, .output_bias = bias, .sinks = true}, mixture);
-}
+Value gpt_oss(Network& net) { return pre_norm_decoder(net, {.sinks = true}, mixture); }
 
 }  // namespace lanner::models
