@@ -1,0 +1,95 @@
+#include "checkpoint/hub/file_choice.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "base/error.h"
+#include "checkpoint/gguf_file.h"
+#include "checkpoint/safetensors.h"
+
+namespace lanner {
+namespace {
+
+constexpr std::string_view kDefaultTag = "Q4_K_M";
+constexpr size_t kMaxListed = 30;
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return std::tolower(c); });
+  return lower;
+}
+
+// One name for each model: no projectors, importance matrices or later parts.
+std::vector<std::string> gguf_models(const FileNames& files) {
+  std::vector<std::string> models;
+  for (const std::string& name : files) {
+    const std::string lower = lower_case(name);
+    if (lower.ends_with(".gguf") && lower.find("mmproj") == lower.npos &&
+        !lower.ends_with("imatrix.gguf") && gguf_parts(name).front() == name) {
+      models.push_back(name);
+    }
+  }
+  return models;
+}
+
+// As a whole word: Q4_K is not in Q4_K_M, nor F16 in BF16.
+bool has_tag(std::string_view name, std::string_view tag) {
+  const std::string text = "/" + lower_case(name) + "/", word = lower_case(tag);
+  const auto is_one_of = [](char c, std::string_view set) { return set.find(c) != set.npos; };
+  for (size_t at = text.find(word, 1); at != text.npos; at = text.find(word, at + 1)) {
+    if (is_one_of(text[at - 1], "/-._") && is_one_of(text[at + word.size()], "/-.")) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+bool has_only_gguf(const FileNames& files) {
+  return !files.contains(kSafetensorsIndex) && unindexed_safetensors(files).empty() &&
+         !gguf_models(files).empty();
+}
+
+std::vector<std::string> choose_gguf(const FileNames& files, std::string_view tag,
+                                     std::string_view repository) {
+  const std::vector<std::string> models = gguf_models(files);
+  if (tag.empty() && models.size() == 1) return gguf_parts(models[0]);
+  if (tag.empty()) tag = kDefaultTag;
+  const std::string* best = nullptr;  // the shortest, so that a plain file wins over its variants
+  for (const std::string& name : models) {
+    if (has_tag(name, tag) && (!best || name.size() < best->size())) best = &name;
+  }
+  if (best) return gguf_parts(*best);
+  if (models.empty()) {
+    fail("{} has no GGUF files; leave out \":{}\", and use --quantize for a smaller format",
+         repository, tag);
+  }
+  std::string choices;
+  for (size_t i = 0; i < std::min(models.size(), kMaxListed); ++i) {
+    choices += str("{}{}", i > 0 ? ", " : "", models[i]);
+  }
+  fail("{} has no {} file; put the format of one of these after a colon: {}", repository, tag,
+       choices);
+}
+
+std::vector<std::string> text_files(const FileNames& files) {
+  std::vector<std::string> names = {"config.json",           "generation_config.json",
+                                    "tokenizer_config.json", "special_tokens_map.json",
+                                    "chat_template.jinja",   "chat_template.json"};
+  for (const std::string& name : files) {
+    if (name.starts_with("additional_chat_templates/")) names.push_back(name);
+  }
+  names.emplace_back("tokenizer.json");
+  std::erase_if(names, [&](const std::string& name) { return !files.contains(name); });
+  return names;
+}
+
+std::vector<std::string> unindexed_safetensors(const FileNames& files) {
+  if (files.contains(kSafetensorsFile)) return {std::string(kSafetensorsFile)};
+  std::vector<std::string> names;
+  for (const std::string& name : files) {
+    if (name.ends_with(".safetensors") && name.find('/') == name.npos) names.push_back(name);
+  }
+  return names;
+}
+
+}  // namespace lanner

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// Which of a repository's files a model needs.
+
+namespace lanner {
+
+using FileNames = std::set<std::string, std::less<>>;
+
+// Whether, with no tag, the repository is to be read as GGUF.
+bool has_only_gguf(const FileNames& files);
+
+// The parts of the GGUF that `tag` names, in any case. No tag means Q4_K_M, or the only one there
+// is. Throws, listing the choices, if none fits.
+std::vector<std::string> choose_gguf(const FileNames& files, std::string_view tag,
+                                     std::string_view repository);
+
+// The configs, the templates and the tokenizer, which is last.
+std::vector<std::string> text_files(const FileNames& files);
+
+// Those at the top of the repository, for one with no index of shards.
+std::vector<std::string> unindexed_safetensors(const FileNames& files);
+
+}  // namespace lanner

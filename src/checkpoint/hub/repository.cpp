@@ -1,0 +1,197 @@
+#include "checkpoint/hub/repository.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/mapped_file.h"
+#include "base/output_file.h"
+#include "checkpoint/config.h"
+#include "checkpoint/safetensors.h"
+
+namespace lanner {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kMaxListingBytes = 64 << 20;
+
+// The server chooses commits and ETags, and both become names of files.
+bool is_plain_name(std::string_view name) {
+  const auto is_plain = [](unsigned char c) { return std::isalnum(c) || c == '-' || c == '_'; };
+  return !name.empty() && name.size() <= 128 && std::ranges::all_of(name, is_plain);
+}
+
+void add_files(const fs::path& folder, FileNames& files) {
+  std::error_code ignored;
+  for (const auto& entry : fs::recursive_directory_iterator(folder, ignored)) {
+    if (entry.is_regular_file(ignored))
+      files.insert(entry.path().lexically_relative(folder).string());
+  }
+}
+
+void link_blob(const fs::path& blob, const fs::path& link) {
+  std::error_code error;
+  fs::create_directories(link.parent_path(), error);
+  if (fs::exists(link, error)) return;
+  fs::remove(link, error);  // a link to nowhere
+  fs::create_symlink(blob.lexically_relative(link.parent_path()), link, error);
+  if (error) fs::rename(blob, link, error);  // on a file system without links
+  if (error) fail("cannot write {}: {}", link.string(), error.message());
+}
+
+}  // namespace
+
+Repository::Repository(std::string id, const HubSettings& settings)
+    : id_(std::move(id)), settings_(settings) {
+  const size_t slash = id_.find('/');
+  folder_ = settings.cache / str("models--{}--{}", id_.substr(0, slash), id_.substr(slash + 1));
+}
+
+fs::path Repository::snapshot(const Revision& revision) const {
+  return folder_ / "snapshots" / revision.commit;
+}
+
+fs::path Repository::header(const Revision& revision, const std::string& name) const {
+  return folder_ / "headers" / revision.commit / name;
+}
+
+std::string Repository::newest_cached_commit() const {
+  const fs::path ref = folder_ / "refs" / "main";
+  return access(ref.c_str(), R_OK) == 0 ? read_file(ref, 1024) : "";
+}
+
+std::vector<Revision> Repository::cached_revisions(bool with_headers) const {
+  std::map<std::string, FileNames> by_commit;
+  std::map<std::string, fs::file_time_type> age;
+  std::error_code ignored;
+  for (const std::string_view kind : {"headers", "snapshots"}) {
+    if (kind == "headers" && !with_headers) continue;
+    for (const auto& entry : fs::directory_iterator(folder_ / kind, ignored)) {
+      const std::string commit = entry.path().filename().string();
+      add_files(entry.path(), by_commit[commit]);
+      age[commit] = entry.last_write_time(ignored);
+    }
+  }
+  age[newest_cached_commit()] = fs::file_time_type::max();
+  std::vector<Revision> revisions;
+  for (auto& [commit, files] : by_commit) revisions.push_back({commit, std::move(files)});
+  std::ranges::sort(revisions, std::greater(), [&](const Revision& r) { return age.at(r.commit); });
+  return revisions;
+}
+
+HttpResponse Repository::ask(const HttpRequest& request) {
+  if (!http_) http_.emplace(settings_);
+  try {
+    return http_->send(request);
+  } catch (const NetworkError& error) {
+    fail<NetworkError>("cannot reach {} for {}: {}; check the network, or give a local path",
+                       settings_.endpoint, id_, error.what());
+  }
+}
+
+void Repository::require_success(const HttpResponse& response, std::string_view what) const {
+  if (response.ok()) return;
+  const std::string_view advice = settings_.token.empty()
+                                      ? "set HF_TOKEN to a token that may read it"
+                                      : "check that HF_TOKEN may read it";
+  if (response.header("x-error-code") == "GatedRepo") {
+    fail("{} is gated: accept its terms at {}/{}, and {}", id_, settings_.endpoint, id_, advice);
+  }
+  if (response.status == 401 || response.status == 404) {
+    fail(
+        "{} was not found here or at {} (HTTP status {}); check the name, and if it is private, {}",
+        what, settings_.endpoint, response.status, advice);
+  }
+  if (response.status == 403) {
+    fail("{} refused access to {} (HTTP status 403); if it is gated or private, {}",
+         settings_.endpoint, what, advice);
+  }
+  fail("{} answered with HTTP status {} for {}", settings_.endpoint, response.status, what);
+}
+
+Revision Repository::newest_revision(int patience_seconds) {
+  const std::string url = str("{}/api/models/{}/revision/main", settings_.endpoint, id_);
+  std::string body;
+  const auto receive = [&](const HttpResponse&, std::string_view piece) {
+    return body.append(piece).size() < kMaxListingBytes;
+  };
+  require_success(ask({.url = url, .patience_seconds = patience_seconds, .receive = receive}), id_);
+
+  const Config listing(parse_json(body, url), url);
+  Revision revision{.commit = listing.string("sha")};
+  if (!is_plain_name(revision.commit)) listing.reject("sha", "is not a commit");
+  if (!listing.has("siblings")) listing.reject("siblings", "is missing");
+  for (const Json& sibling : listing.json().at("siblings")) {
+    const std::string name = Config(sibling, url).string("rfilename");
+    if (stays_in_folder(name)) revision.files.insert(name);
+  }
+  return revision;
+}
+
+std::string Repository::describe(Download& job) {
+  // A large file's redirect describes it already; its storage host need not answer HEAD.
+  HttpRequest request{.url = job.url,
+                      .head = true,
+                      .follow_redirects = false,
+                      .patience_seconds = settings_.answer_seconds};
+  HttpResponse response = ask(request);
+  const bool redirected = response.status >= 300 && response.status < 400;
+  if (!redirected) {
+    require_success(response, job.label);
+  } else if (response.header("x-linked-size").empty() || response.header("x-linked-etag").empty()) {
+    request.follow_redirects = true;
+    response = ask(request);
+    require_success(response, job.label);
+  }
+  const auto either = [&](const char* preferred, const char* other) {
+    return response.header(response.headers.contains(preferred) ? preferred : other);
+  };
+  std::string etag = either("x-linked-etag", "etag");
+  if (etag.starts_with("W/")) etag.erase(0, 2);
+  std::erase(etag, '"');
+  const std::string size = either("x-linked-size", "content-length");
+  const auto parsed = std::from_chars(size.data(), size.data() + size.size(), job.bytes);
+  if (!is_plain_name(etag) || parsed.ec != std::errc() || job.bytes < 0) {
+    fail("{} gave no usable ETag and size for {}", settings_.endpoint, job.label);
+  }
+  if (etag.size() == 64 && etag.find_first_not_of("0123456789abcdef") == etag.npos)
+    job.sha256 = etag;
+  return etag;
+}
+
+void Repository::fetch(const Revision& revision, const std::string& name, Download job) {
+  job.url =
+      str("{}/{}/resolve/{}/{}", settings_.endpoint, id_, revision.commit, escape_url_path(name));
+  job.label = str("{}/{}", id_, name);
+  job.patience_seconds = settings_.stall_seconds;
+  const std::string etag = describe(job);
+
+  OutputFile lock(settings_.cache / ".locks" / folder_.filename() / (etag + ".lock"));
+  if (!lock.lock(/*wait=*/false)) {
+    log_info(str("Waiting for another program that is downloading {}", job.label));
+    lock.lock(/*wait=*/true);
+  }
+  const fs::path link = snapshot(revision) / name, blob = folder_ / "blobs" / etag;
+  if (fs::exists(link)) return;
+  if (job.beginning_only && !fs::exists(blob)) return download(*http_, job, header(revision, name));
+  if (!fs::exists(blob)) download(*http_, job, blob);
+  link_blob(blob, link);
+}
+
+void Repository::mark_as_newest(const Revision& revision) const {
+  if (newest_cached_commit() == revision.commit || !fs::exists(snapshot(revision))) return;
+  if (access(folder_.c_str(), W_OK) != 0) return;  // a shared cache may be read-only
+  fs::create_directories(folder_ / "refs");
+  OutputFile ref(folder_ / "ref.incomplete");
+  ref.lock(/*wait=*/true);
+  ref.clear();
+  ref.append(revision.commit);
+  ref.publish(folder_ / "refs" / "main");
+}
+
+}  // namespace lanner

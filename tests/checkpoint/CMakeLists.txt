@@ -1,0 +1,1 @@
+lanner_driver(checkpoint lanner_checkpoint)
