@@ -1,0 +1,1 @@
+lanner_library(cache lanner_base)

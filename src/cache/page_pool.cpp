@@ -1,0 +1,77 @@
+#include "cache/page_pool.h"
+
+#include <cassert>
+
+namespace lanner {
+
+PagePool::PagePool(int pages, bool frugal) : pages_(pages), frugal_(frugal) {
+  free_.reserve(pages);
+}
+
+PageId PagePool::allocate() {
+  assert(available() > 0);
+  const PageId page = choose();
+  pages_[page] = {.holders = 1};
+  ++held_;
+  return page;
+}
+
+PageId PagePool::choose() {
+  if (!free_.empty()) {
+    const PageId page = free_.back();
+    free_.pop_back();
+    return page;
+  }
+  const bool any_cached = cached_.size + kept_.size > 0;
+  if (touched_ < size() && !(frugal_ && any_cached)) return touched_++;
+  // Unbounded, the kept pages of abandoned chats would crowd out everything else.
+  const bool take_kept = cached_.size == 0 || kept_.size > size() / 2;
+  const PageId page = take_kept ? kept_.oldest : cached_.oldest;
+  dequeue(page);
+  return page;
+}
+
+void PagePool::hold(PageId page) {
+  if (pages_[page].holders++ > 0) return;
+  dequeue(page);
+  pages_[page].kept = false;
+  ++held_;
+}
+
+void PagePool::release(PageId page, Worth worth) {
+  assert(is_held(page));
+  pages_[page].kept |= worth == Worth::Kept;
+  if (--pages_[page].holders > 0) return;
+  --held_;
+  if (worth == Worth::Nothing) {
+    free_.push_back(page);
+  } else {
+    enqueue(page);
+  }
+}
+
+void PagePool::supersede(PageId page, PageId heir) {
+  assert(!is_held(page) && is_held(heir));
+  pages_[heir].kept |= pages_[page].kept;
+  dequeue(page);
+  free_.push_back(page);
+}
+
+void PagePool::enqueue(PageId page) {
+  Queue& queue = queue_of(page);
+  pages_[page].older = queue.newest;
+  pages_[page].newer = kAbsentPage;
+  (queue.size == 0 ? queue.oldest : pages_[queue.newest].newer) = page;
+  queue.newest = page;
+  ++queue.size;
+}
+
+void PagePool::dequeue(PageId page) {
+  Queue& queue = queue_of(page);
+  const PageId older = pages_[page].older, newer = pages_[page].newer;
+  (older == kAbsentPage ? queue.oldest : pages_[older].newer) = newer;
+  (newer == kAbsentPage ? queue.newest : pages_[newer].older) = older;
+  --queue.size;
+}
+
+}  // namespace lanner

@@ -1,0 +1,186 @@
+#include "cache/paged_cache.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/sizes.h"
+
+namespace lanner {
+namespace {
+
+int most_pages(const CacheShape& shape) {
+  int most = 1;
+  for (const CacheShape::Group& group : shape.groups) most = std::max(most, group.pages);
+  return most;
+}
+
+}  // namespace
+
+int window_pages(int window, int rows, int page_tokens) {
+  return ceil_div(window + rows, page_tokens) + 2;
+}
+
+PagedCache::PagedCache(const CacheShape& shape)
+    : page_tokens_(shape.page_tokens), index_(shape.page_tokens, most_pages(shape)) {
+  for (const CacheShape::Group& group : shape.groups) {
+    groups_.push_back({.window = group.window,
+                       .pool = PagePool(group.pages, shape.frugal),
+                       .prefix_of_page = std::vector(group.pages, kNoPrefix)});
+  }
+}
+
+int PagedCache::first_visible(size_t group, int position) const {
+  const int window = groups_[group].window;
+  return window == 0 ? 0 : std::max(0, position - window + 1) / page_tokens_;
+}
+
+PrefixIndex::Key PagedCache::next_key(uint64_t scope, std::span<const PrefixId> prefixes,
+                                      std::span<const Token> tokens) const {
+  return {.scope = scope,
+          .parent = prefixes.empty() ? kNoPrefix : prefixes.back(),
+          .tokens = tokens.subspan(prefixes.size() * page_tokens_, page_tokens_)};
+}
+
+std::vector<PrefixId> PagedCache::match(uint64_t scope, std::span<const Token> tokens) const {
+  std::vector<PrefixId> prefixes;
+  std::vector<int> last_gap(groups_.size(), -1);
+  size_t usable = 0;
+  while (prefixes.size() < tokens.size() / page_tokens_) {
+    const PrefixId prefix = index_.find(next_key(scope, prefixes, tokens));
+    if (prefix == kNoPrefix) break;
+    const int index = static_cast<int>(prefixes.size());
+    prefixes.push_back(prefix);
+    bool whole = true;
+    for (size_t g = 0; g < groups_.size(); ++g) {
+      if (groups_[g].page_of_prefix[prefix] == kAbsentPage) last_gap[g] = index;
+      whole &= last_gap[g] < first_visible(g, (index + 1) * page_tokens_);
+    }
+    if (whole) usable = prefixes.size();
+  }
+  prefixes.resize(usable);
+  return prefixes;
+}
+
+bool PagedCache::has_room(std::span<const PrefixId> match, int tokens, int rows,
+                          int spare_pages) const {
+  for (size_t g = 0; g < groups_.size(); ++g) {
+    const Group& group = groups_[g];
+    const int first = first_visible(g, static_cast<int>(match.size()) * page_tokens_);
+    int needed = ceil_div(tokens, page_tokens_) - first;
+    if (group.window > 0) needed = std::min(needed, window_pages(group.window, rows, page_tokens_));
+    for (const PrefixId prefix : match.subspan(first)) {
+      needed -= group.pool.is_held(group.page_of_prefix[prefix]);
+    }
+    if (needed + spare_pages > group.pool.available()) return false;
+  }
+  return true;
+}
+
+int PagedCache::open(PageTable& table, std::vector<PrefixId> match) {
+  const int pages = static_cast<int>(match.size());
+  for (size_t g = 0; g < groups_.size(); ++g) {
+    PageTable::Group held{.pages = std::vector(pages, kAbsentPage),
+                          .first_held = first_visible(g, pages * page_tokens_)};
+    for (int index = held.first_held; index < pages; ++index) {
+      held.pages[index] = groups_[g].page_of_prefix[match[index]];
+      groups_[g].pool.hold(held.pages[index]);
+    }
+    table.groups.push_back(std::move(held));
+  }
+  if (!match.empty()) index_.hold(match.back());
+  table.prefixes = std::move(match);
+  return pages * page_tokens_;
+}
+
+bool PagedCache::grow(PageTable& table, int tokens) {
+  const int pages = ceil_div(tokens, page_tokens_);
+  for (size_t g = 0; g < groups_.size(); ++g) {
+    if (pages - std::ssize(table.groups[g].pages) > groups_[g].pool.available()) return false;
+  }
+  for (size_t g = 0; g < groups_.size(); ++g) {
+    while (std::ssize(table.groups[g].pages) < pages) {
+      const PageId page = groups_[g].pool.allocate();
+      forget(groups_[g], page);
+      table.groups[g].pages.push_back(page);
+    }
+  }
+  return true;
+}
+
+void PagedCache::publish(PageTable& table, std::span<const Token> tokens) {
+  while (table.prefixes.size() < tokens.size() / page_tokens_) {
+    // A table holds only its last prefix, which holds the others.
+    const PrefixId prefix = index_.insert(next_key(table.scope, table.prefixes, tokens));
+    if (!table.prefixes.empty()) index_.release(table.prefixes.back());
+    for (size_t g = 0; g < groups_.size(); ++g) {
+      groups_[g].page_of_prefix.resize(index_.id_limit(), kAbsentPage);
+      offer(groups_[g], prefix, table.groups[g].pages[table.prefixes.size()]);
+    }
+    table.prefixes.push_back(prefix);
+  }
+}
+
+// Two sequences may compute the same page. The index takes whichever copy is still in use.
+void PagedCache::offer(Group& group, PrefixId prefix, PageId page) {
+  const PageId known = group.page_of_prefix[prefix];
+  if (known != kAbsentPage) {
+    if (group.pool.is_held(known)) return;
+    group.pool.supersede(known, page);
+    forget(group, known);
+  }
+  index_.hold(prefix);
+  group.page_of_prefix[prefix] = page;
+  group.prefix_of_page[page] = prefix;
+}
+
+void PagedCache::forget(Group& group, PageId page) {
+  const PrefixId prefix = std::exchange(group.prefix_of_page[page], kNoPrefix);
+  if (prefix == kNoPrefix) return;
+  group.page_of_prefix[prefix] = kAbsentPage;
+  index_.release(prefix);
+}
+
+void PagedCache::release(PageTable& table, size_t g, int index) {
+  Group& group = groups_[g];
+  const PageId page = std::exchange(table.groups[g].pages[index], kAbsentPage);
+  if (index < std::ssize(table.prefixes)) offer(group, table.prefixes[index], page);
+
+  const int resume_page = table.resume_from / page_tokens_;
+  const bool in_resume_window = group.window > 0 && index < resume_page &&
+                                index >= first_visible(g, resume_page * page_tokens_);
+  using enum PagePool::Worth;
+  const bool findable = group.prefix_of_page[page] != kNoPrefix;
+  group.pool.release(page, !findable ? Nothing : in_resume_window ? Kept : Cached);
+}
+
+void PagedCache::slide(PageTable& table, int tokens) {
+  // A match ends at a page's edge, so the window at the last edge is held, not the one at `tokens`.
+  const int edge = (tokens - 1) / page_tokens_ * page_tokens_;
+  for (size_t g = 0; g < groups_.size(); ++g) {
+    const int first = first_visible(g, edge);
+    for (int& index = table.groups[g].first_held; index < first; ++index) release(table, g, index);
+  }
+}
+
+void PagedCache::close(PageTable& table) {
+  // Last page first: a prefix is worth more than its continuation, so it should be reused later.
+  for (size_t g = 0; g < table.groups.size(); ++g) {
+    const PageTable::Group& held = table.groups[g];
+    for (int index = static_cast<int>(held.pages.size()) - 1; index >= held.first_held; --index) {
+      release(table, g, index);
+    }
+  }
+  if (!table.prefixes.empty()) index_.release(table.prefixes.back());
+  table.groups.clear();
+  table.prefixes.clear();
+}
+
+double PagedCache::usage() const {
+  double most = 0;
+  for (const Group& group : groups_) {
+    most = std::max(most, 1 - static_cast<double>(group.pool.available()) / group.pool.size());
+  }
+  return most;
+}
+
+}  // namespace lanner

@@ -1,0 +1,1 @@
+lanner_library(scheduler lanner_cache)

@@ -1,0 +1,302 @@
+#include "scheduler/scheduler.h"
+
+#include <algorithm>
+#include <cassert>
+#include <utility>
+
+#include "base/sizes.h"
+
+namespace lanner {
+namespace {
+
+static_assert(kAbsentPage == kNoPage);
+
+// While others decode, a prompt gets a quarter of a chunk, so that their streams keep flowing. Much
+// under this many rows, a step would spend its time reading weights.
+constexpr int kMixedChunkDivisor = 4;
+constexpr int kMinMixedRows = 64;
+
+// The last sample is never run: nothing follows it.
+int row_limit(const Sequence& sequence) {
+  return std::min(sequence.horizon,
+                  sequence.prompt_tokens + std::max(sequence.spec.max_tokens - 1, 0));
+}
+
+// The rows that could run now. Past its known tokens, a sequence runs the sample in flight.
+int ready_rows(const Sequence& sequence) {
+  if (sequence.removed) return 0;
+  const int end = std::max(sequence.known(), sequence.scheduled + 1);
+  return std::max(0, std::min(end, row_limit(sequence)) - sequence.scheduled);
+}
+
+bool is_decoding(const Sequence& sequence) {
+  return sequence.scheduled >= std::max(sequence.prompt_tokens, sequence.known() - 1);
+}
+
+bool is_scoring(const Sequence& sequence) {
+  return sequence.spec.prompt_top_logprobs >= 0 && sequence.scored < sequence.prompt_tokens - 1;
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const SchedulerOptions& options) : options_(options), cache_(options.cache) {
+  for (int slot = options.limits.sequences - 1; slot >= 0; --slot) free_slots_.push_back(slot);
+  for (Flight& flight : flights_) flight.step.pages.resize(cache_.groups());
+}
+
+Sequence& Scheduler::add(SequenceSpec spec, void* owner) {
+  assert(!spec.prompt.empty() &&
+         std::ssize(spec.prompt) + spec.max_tokens <= options_.limits.context);
+  Sequence& sequence = *waiting_.emplace_back(std::make_unique<Sequence>());
+  sequence.tokens = std::move(spec.prompt);
+  sequence.prompt_tokens = sequence.known();
+  sequence.table.scope = options_.prefix_cache ? 0 : spec.family;
+  sequence.table.resume_from = spec.resume_from;
+  sequence.spec = std::move(spec);
+  sequence.owner = owner;
+  ++waiting_count_;
+  return sequence;
+}
+
+void Scheduler::remove(Sequence& sequence) {
+  assert(!sequence.removed);
+  sequence.removed = true;
+  if (sequence.slot < 0) {
+    --waiting_count_;
+    return;
+  }
+  --running_count_;
+  if (sequence.steps_in_flight == 0) vacate(sequence);
+}
+
+void Scheduler::vacate(Sequence& sequence) {
+  cache_.close(sequence.table);
+  free_slots_.push_back(std::exchange(sequence.slot, -1));
+}
+
+void Scheduler::delete_removed() {
+  const auto is_gone = [](const auto& sequence) { return sequence->removed && sequence->slot < 0; };
+  if (std::ssize(running_) > running_count_) std::erase_if(running_, is_gone);
+  if (std::ssize(waiting_) > waiting_count_) std::erase_if(waiting_, is_gone);
+}
+
+const Step* Scheduler::plan() {
+  assert(planned_ - completed_ < 2);
+  delete_removed();
+  // Pages can be taken from a sequence only when no step names them.
+  if (short_of_pages_ && planned_ > completed_) return nullptr;
+  short_of_pages_ = false;
+
+  Flight& flight = next_flight();
+  Step& step = flight.step;
+  step.tokens.clear();
+  step.sequences.clear();
+  step.outputs.clear();
+  step.return_logits = false;
+  for (std::vector<int32_t>& pages : step.pages) pages.clear();
+  flight.sequences.clear();
+  flight.table_entries = 0;
+
+  Budget budget = prompt_budget();
+  const int64_t earlier_preemptions = preemptions_;
+  for (size_t i = 0; i < running_.size(); ++i) {
+    if (is_decoding(*running_[i])) {
+      schedule(i, ready_rows(*running_[i]));
+    } else {
+      schedule_prompt(i, budget);
+    }
+  }
+  if (!short_of_pages_ && preemptions_ == earlier_preemptions) {
+    while (budget.rows > 0 && budget.outputs > 0 && admit()) {
+      schedule_prompt(running_.size() - 1, budget);
+    }
+  }
+  if (step.sequences.empty()) return nullptr;
+
+  // Only now, so that no sequence reads pages that another writes in the same step.
+  for (size_t i = 0; i < step.sequences.size(); ++i) {
+    Sequence& sequence = *flight.sequences[i];
+    sequence.scheduled += step.sequences[i].rows;
+    ++sequence.steps_in_flight;
+    publish(sequence);
+  }
+  ++planned_;
+  return &step;
+}
+
+Scheduler::Budget Scheduler::prompt_budget() const {
+  int decoding = 0;
+  for (const auto& sequence : running_) {
+    decoding += is_decoding(*sequence) && ready_rows(*sequence) > 0;
+  }
+  int rows = std::min(options_.chunk_rows, options_.limits.rows - decoding);
+  if (decoding > 0) {
+    rows = std::min(rows, std::max(options_.chunk_rows / kMixedChunkDivisor, kMinMixedRows));
+  }
+  return {.rows = rows, .outputs = options_.limits.outputs - decoding};
+}
+
+void Scheduler::schedule_prompt(size_t index, Budget& budget) {
+  if (budget.outputs == 0) return;
+  const Sequence& sequence = *running_[index];
+  int rows = std::min(ready_rows(sequence), budget.rows);
+  if (is_scoring(sequence)) {
+    rows = std::min(rows, sequence.scored - sequence.scheduled + budget.outputs);
+  }
+  const std::vector<StepOutput>& outputs = next_flight().step.outputs;
+  const size_t earlier_outputs = outputs.size();
+  schedule(index, rows);
+  budget.rows -= rows;
+  budget.outputs -= static_cast<int>(outputs.size() - earlier_outputs);
+}
+
+void Scheduler::schedule(size_t index, int rows) {
+  if (rows == 0) return;
+  Sequence& sequence = *running_[index];
+  while (!cache_.grow(sequence.table, sequence.scheduled + rows)) {
+    if (planned_ > completed_) {
+      short_of_pages_ = true;
+      return;
+    }
+    preempt_newest();
+    if (index == running_.size()) return;
+  }
+  append_rows(sequence, rows);
+  append_outputs(sequence, rows);
+}
+
+bool Scheduler::admit() {
+  if (waiting_.empty() || free_slots_.empty() || awaits_leader(*waiting_.front())) return false;
+  Sequence& sequence = *waiting_.front();
+  // Logits are not cached, so a row that wants them must run.
+  const int first_output = is_scoring(sequence) ? sequence.scored : sequence.known() - 1;
+  const auto reusable = std::span(sequence.tokens).first(std::min(first_output, sequence.horizon));
+  std::vector<PrefixId> match = cache_.match(sequence.table.scope, reusable);
+  // A spare page for each running sequence, or the newcomer would soon be preempted.
+  if (!cache_.has_room(match, sequence.known(), options_.chunk_rows, running_count_)) return false;
+
+  sequence.scheduled = cache_.open(sequence.table, std::move(match));
+  if (sequence.cached_tokens < 0) sequence.cached_tokens = sequence.scheduled;
+  sequence.slot = free_slots_.back();
+  sequence.slot_has_history = false;
+  free_slots_.pop_back();
+  running_.push_back(std::move(waiting_.front()));
+  waiting_.pop_front();
+  ++running_count_;
+  --waiting_count_;
+  return true;
+}
+
+bool Scheduler::awaits_leader(const Sequence& sequence) const {
+  return sequence.spec.family != 0 && std::ranges::any_of(running_, [&](const auto& other) {
+           return other->spec.family == sequence.spec.family && other->spec.leads_family &&
+                  !other->removed && other->scheduled < other->prompt_tokens;
+         });
+}
+
+// Its pages stay findable, so it computes again only what others have overwritten by then.
+void Scheduler::preempt_newest() {
+  vacate(*running_.back());
+  waiting_.push_front(std::move(running_.back()));
+  running_.pop_back();
+  --running_count_;
+  ++waiting_count_;
+  ++preemptions_;
+}
+
+void Scheduler::publish(Sequence& sequence) {
+  int tokens = std::min(sequence.scheduled, sequence.known());
+  if (!options_.prefix_cache) {
+    if (sequence.spec.family == 0) return;
+    tokens = std::min(tokens, sequence.prompt_tokens);
+  }
+  cache_.publish(sequence.table, std::span(sequence.tokens).first(tokens));
+}
+
+void Scheduler::append_rows(Sequence& sequence, int rows) {
+  Flight& flight = next_flight();
+  Step& step = flight.step;
+  const int position = sequence.scheduled;
+  flight.sequences.push_back(&sequence);
+  step.sequences.push_back({.slot = sequence.slot,
+                            .first_row = static_cast<int>(step.tokens.size()),
+                            .rows = rows,
+                            .position = position,
+                            .first_page = flight.table_entries});
+  if (position == sequence.known()) {
+    step.tokens.push_back(kLastSampled);
+  } else {
+    const auto first = sequence.tokens.begin() + position;
+    step.tokens.insert(step.tokens.end(), first, first + rows);
+  }
+
+  const int pages = ceil_div(position + rows, cache_.page_tokens());
+  for (size_t g = 0; g < step.pages.size(); ++g) {
+    // The sequence may still hold pages behind the window, but will release them under this step.
+    const int first = cache_.first_visible(g, position);
+    const auto held = sequence.table.groups[g].pages.begin();
+    step.pages[g].insert(step.pages[g].end(), first, kNoPage);
+    step.pages[g].insert(step.pages[g].end(), held + first, held + pages);
+  }
+  flight.table_entries += pages;
+}
+
+void Scheduler::append_outputs(Sequence& sequence, int rows) {
+  Step& step = next_flight().step;
+  const SequenceSpec& spec = sequence.spec;
+  const int index = static_cast<int>(step.sequences.size()) - 1;
+  const int end = sequence.scheduled + rows;
+  const int row_of_position_zero = step.sequences.back().first_row - sequence.scheduled;
+
+  for (; is_scoring(sequence) && sequence.scored < end; ++sequence.scored) {
+    step.outputs.push_back({.row = row_of_position_zero + sequence.scored,
+                            .sequence = index,
+                            .score = sequence.tokens[sequence.scored + 1],
+                            .top_logprobs = spec.prompt_top_logprobs});
+    step.return_logits |= spec.prompt_logits;
+  }
+  if (end < sequence.known() || spec.max_tokens == 0) return;
+
+  const bool early = end - sequence.prompt_tokens < spec.min_tokens;
+  step.outputs.push_back({.row = row_of_position_zero + end - 1,
+                          .sequence = index,
+                          .sampling = spec.sampling,
+                          .top_logprobs = spec.top_logprobs,
+                          .logit_bias = early ? spec.early_logit_bias : spec.logit_bias});
+  if (spec.sampling.has_penalties() && !std::exchange(sequence.slot_has_history, true)) {
+    step.outputs.back().history = sequence.tokens;
+    step.outputs.back().prompt_tokens = sequence.prompt_tokens;
+  }
+}
+
+const Sequence& Scheduler::sequence_of(const StepOutput& output) const {
+  return *flights_[(planned_ - 1) % 2].sequences[output.sequence];
+}
+
+std::span<const Outcome> Scheduler::complete(const StepResult& result) {
+  assert(completed_ < planned_);
+  const Flight& flight = flights_[completed_++ % 2];
+  const Step& step = flight.step;
+  outcomes_.clear();
+  int output = 0;
+  for (int i = 0; i < std::ssize(step.sequences); ++i) {
+    Sequence& sequence = *flight.sequences[i];
+    for (; output < std::ssize(step.outputs) && step.outputs[output].sequence == i; ++output) {
+      if (sequence.removed) continue;
+      const bool sampled = step.outputs[output].score == kNoToken;
+      if (sampled) sequence.tokens.push_back(result.outputs[output].token);
+      outcomes_.push_back(
+          {sampled ? Outcome::Kind::Sampled : Outcome::Kind::Scored, &sequence, output});
+    }
+    const int computed = step.sequences[i].position + step.sequences[i].rows;
+    if (!sequence.removed && sequence.spec.max_tokens == 0 && computed == sequence.prompt_tokens) {
+      outcomes_.push_back({Outcome::Kind::Prefilled, &sequence, -1});
+    }
+    publish(sequence);
+    cache_.slide(sequence.table, computed);
+    if (--sequence.steps_in_flight == 0 && sequence.removed) vacate(sequence);
+  }
+  return outcomes_;
+}
+
+}  // namespace lanner

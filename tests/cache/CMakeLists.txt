@@ -1,0 +1,1 @@
+lanner_test(cache lanner_cache)

@@ -1,0 +1,1 @@
+lanner_test(scheduler lanner_scheduler)
