@@ -1,0 +1,1 @@
+lanner_library(chat lanner_jinja)

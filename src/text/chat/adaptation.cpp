@@ -1,0 +1,250 @@
+#include "text/chat/adaptation.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "text/jinja/printing.h"
+
+namespace lanner {
+namespace {
+
+using jinja::Dict;
+using jinja::Origin;
+using jinja::Text;
+using jinja::Value;
+using Messages = std::vector<Message>;
+
+Value marked(std::string_view text) { return Text(text, Origin::Request); }
+
+void append_paragraph(std::string& text, std::string_view more) {
+  if (!text.empty() && !more.empty()) text += "\n\n";
+  text += more;
+}
+
+// Leaves at most one part.
+void flatten(Message& message) {
+  std::optional<std::string> text;
+  for (ContentPart& part : message.content) {
+    if (part.thinking) {
+      if (!message.reasoning) message.reasoning.emplace();
+      append_paragraph(*message.reasoning, part.text);
+    } else if (text) {
+      text->append("\n").append(part.text);
+    } else {
+      text = std::move(part.text);
+    }
+  }
+  message.content.clear();
+  if (text) message.content.push_back({std::move(*text)});
+}
+
+std::string& text_of(Message& message) {
+  flatten(message);
+  if (message.content.empty()) message.content.emplace_back();
+  return message.content[0].text;
+}
+
+// Each message for which `joins(previous, message)` holds becomes a paragraph of the previous one.
+template <class Joins>
+void merge(Messages& messages, Joins joins) {
+  Messages merged;
+  for (Message& message : messages) {
+    if (merged.empty() || !joins(merged.back(), message)) {
+      merged.push_back(std::move(message));
+      continue;
+    }
+    append_paragraph(text_of(merged.back()), text_of(message));
+  }
+  messages = std::move(merged);
+}
+
+void place_system_messages(Messages& messages, const TemplateTraits& traits) {
+  const auto instructs = [](const Message& message) {
+    return message.role == "system" || message.role == "developer";
+  };
+  bool leading = true;
+  merge(messages, [&](const Message& first, const Message& message) {
+    leading = leading && instructs(first) && instructs(message);
+    return leading && (!traits.late_system || first.role != message.role);
+  });
+  for (Message& message : messages) {
+    if (!instructs(message)) continue;
+    const bool first = &message == messages.data();
+    if (!traits.developer || !first) message.role = "system";
+    // Moving it to the top would spoil the cached prefix of the whole conversation.
+    if (!(first ? traits.system : traits.late_system)) message.role = "user";
+  }
+}
+
+std::string arguments_text(const PastCall& call) {
+  if (!call.arguments_text.empty()) return call.arguments_text;
+  return std::string(to_json(call.arguments, {}).view());
+}
+
+void write_calls_as_text(Messages& messages) {
+  for (Message& message : messages) {
+    for (const PastCall& call : std::exchange(message.calls, {})) {
+      append_paragraph(text_of(message),
+                       str("<tool_call>\n{{\"name\": {}, \"arguments\": {}}}\n</tool_call>",
+                           to_json(marked(call.name), {}).view(), arguments_text(call)));
+    }
+    if (message.role != "tool") continue;
+    std::string& text = text_of(message);
+    text = str("<tool_response>\n{}\n</tool_response>", text);
+    message.role = "user";
+  }
+}
+
+// Gives each call a message of its own, followed by its result.
+void separate_calls(Messages& messages) {
+  Messages separated;
+  for (size_t i = 0; i < messages.size();) {
+    Message& message = messages[i++];
+    std::vector<PastCall> calls = std::exchange(message.calls, {});
+    separated.push_back(std::move(message));
+    if (calls.empty()) continue;
+
+    std::unordered_map<std::string_view, size_t> place_of;
+    for (size_t k = 0; k < calls.size(); ++k) place_of.emplace(calls[k].id, k);
+    std::vector<Messages> results(calls.size());
+    for (size_t k = 0; i < messages.size() && messages[i].role == "tool"; ++i, ++k) {
+      const auto found = place_of.find(messages[i].call_id);
+      const bool named = found != place_of.end() && !found->first.empty();
+      results[named ? found->second : std::min(k, calls.size() - 1)].push_back(
+          std::move(messages[i]));
+    }
+    for (size_t k = 0; k < calls.size(); ++k) {
+      if (k > 0) separated.push_back({.role = "assistant"});
+      separated.back().calls.push_back(std::move(calls[k]));
+      std::ranges::move(results[k], std::back_inserter(separated));
+    }
+  }
+  messages = std::move(separated);
+}
+
+void name_results(Messages& messages) {
+  std::unordered_map<std::string_view, std::string_view> name_of;
+  for (Message& message : messages) {
+    for (const PastCall& call : message.calls) name_of[call.id] = call.name;
+    if (message.role == "tool" && message.name.empty()) message.name = name_of[message.call_id];
+  }
+}
+
+// A function of the id alone, so that each turn renders it alike.
+void shorten_id(std::string& id) {
+  constexpr size_t kLength = 9;
+  constexpr std::string_view kDigits = "0123456789abcdefghijklmnopqrstuvwxyz";
+  if (id.size() == kLength) return;
+  uint64_t hash = std::hash<std::string>()(id);
+  for (id.clear(); id.size() < kLength; hash /= kDigits.size())
+    id += kDigits[hash % kDigits.size()];
+}
+
+void fit_fields(Message& message, const TemplateTraits& traits) {
+  const bool thinks = std::ranges::any_of(message.content, &ContentPart::thinking);
+  if (!traits.roles_with_parts.contains(message.role) || (thinks && !traits.thinking_parts)) {
+    flatten(message);
+  }
+  if (!traits.reasoning_beside_content && message.reasoning && !message.calls.empty()) {
+    const std::string content = std::exchange(text_of(message), "");
+    append_paragraph(*message.reasoning, content);
+  }
+  if (traits.any_call_id) return;
+  for (PastCall& call : message.calls) shorten_id(call.id);
+  if (message.role == "tool") shorten_id(message.call_id);
+}
+
+// Undefined if the field is to be left out.
+Value content_value(const Message& message, const TemplateTraits& traits) {
+  using enum TemplateTraits::Nothing;
+  const std::vector<ContentPart>& content = message.content;
+  const auto nothing = message.calls.empty() ? Empty : traits.content_beside_calls;
+  if (content.empty() && nothing != None) return nothing == Empty ? "" : Value();
+  if (content.empty() || (nothing == None && content.size() == 1 && content[0].text.empty())) {
+    return Value::none();
+  }
+  if (content.size() == 1 && !content[0].thinking) return marked(content[0].text);
+  std::vector<Value> parts;
+  for (const ContentPart& part : content) {
+    const char* type = part.thinking ? "thinking" : "text";
+    parts.emplace_back(Dict::of({{"type", type}, {type, marked(part.text)}}));
+  }
+  return parts;
+}
+
+Value call_value(const PastCall& call, const TemplateTraits& traits) {
+  const Value arguments = traits.decoded_arguments ? call.arguments : marked(arguments_text(call));
+  Dict dict;
+  if (!call.id.empty()) dict.set("id", marked(call.id));
+  dict.set("type", "function");
+  dict.set("function", Dict::of({{"name", marked(call.name)}, {"arguments", arguments}}));
+  return dict;
+}
+
+Value message_value(const Message& message, const TemplateTraits& traits) {
+  Dict dict;
+  // Some templates build a special token of the role: '<|' + role + '|>'.
+  dict.set("role", is_standard_role(message.role) ? Text(message.role) : marked(message.role));
+  if (Value content = content_value(message, traits); !content.is_undefined()) {
+    dict.set("content", std::move(content));
+  }
+  if (message.reasoning) {
+    const Value reasoning = marked(*message.reasoning);
+    for (const char* key : {"reasoning_content", "reasoning", "thinking"}) dict.set(key, reasoning);
+  }
+  std::vector<Value> calls;
+  for (const PastCall& call : message.calls) calls.push_back(call_value(call, traits));
+  if (!calls.empty()) dict.set("tool_calls", std::move(calls));
+  if (!message.call_id.empty()) dict.set("tool_call_id", marked(message.call_id));
+  if (!message.name.empty()) dict.set("name", marked(message.name));
+  for (const auto& [key, value] : message.other_fields) dict.set(key, value);
+  return dict;
+}
+
+Value completed_tool(const Value& tool) {
+  Dict function = Dict::of(tool.dict().find("function")->dict().entries());
+  const Value* given = function.find("parameters");
+  Dict parameters = given ? Dict::of(given->dict().entries()) : Dict::of({{"type", "object"}});
+  if (!parameters.find("properties")) parameters.set("properties", Dict());
+  if (!function.find("description")) function.set("description", "");
+  function.set("parameters", std::move(parameters));
+  Dict completed = Dict::of(tool.dict().entries());
+  completed.set("function", std::move(function));
+  return completed;
+}
+
+}  // namespace
+
+bool is_standard_role(std::string_view role) {
+  return role == "system" || role == "developer" || role == "user" || role == "assistant" ||
+         role == "tool";
+}
+
+Dict adapt(Conversation conversation, const TemplateTraits& traits) {
+  Messages& messages = conversation.messages;
+  place_system_messages(messages, traits);
+  if (!traits.calls) write_calls_as_text(messages);
+  if (!traits.parallel_calls) separate_calls(messages);
+  if (!traits.nameless_results) name_results(messages);
+  merge(messages, [&](const Message& previous, const Message& message) {
+    if (message.role == "assistant") {
+      return !traits.repeated_assistant && previous.role == "assistant" && previous.calls.empty() &&
+             message.calls.empty();
+    }
+    return message.role == "user" && ((previous.role == "user" && !traits.repeated_user) ||
+                                      (previous.role == "tool" && !traits.user_after_result));
+  });
+
+  std::vector<Value> values;
+  for (Message& message : messages) {
+    fit_fields(message, traits);
+    values.push_back(message_value(message, traits));
+  }
+  std::vector<Value>& tools = conversation.tools;
+  if (!traits.bare_tools) std::ranges::transform(tools, tools.begin(), completed_tool);
+  return Dict::of({{"messages", std::move(values)},
+                   {"tools", tools.empty() && traits.no_tools_as_none ? Value::none() : tools},
+                   {"add_generation_prompt", conversation.add_generation_prompt}});
+}
+
+}  // namespace lanner

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "text/chat/conversation.h"
+
+namespace lanner {
+
+// What a template can take. With the defaults, a conversation reaches it all but unchanged.
+struct TemplateTraits {
+  enum class Nothing : uint8_t { Absent, Empty, None };
+
+  bool system = true;
+  bool late_system = true;  // after the first message, and shown in its place
+  bool developer = true;
+  bool repeated_user = true;
+  bool repeated_assistant = true;
+  std::set<std::string, std::less<>> roles_with_parts;
+  bool thinking_parts = false;
+
+  bool tools = true;
+  bool no_tools_as_none = true;  // else as an empty list
+  bool bare_tools = true;        // with no description or no parameters
+  bool calls = true;             // past calls and their results
+  bool parallel_calls = true;
+  bool decoded_arguments = true;
+  bool any_call_id = true;  // else nine letters and digits
+  bool nameless_results = true;
+  bool user_after_result = true;
+  bool reasoning_beside_content = true;  // in a message with calls
+  Nothing content_beside_calls = Nothing::Absent;
+};
+
+// The variables `messages`, `tools` and `add_generation_prompt`.
+jinja::Dict adapt(Conversation conversation, const TemplateTraits& traits);
+
+// Finds the traits by rendering small conversations. `render` gives nothing if the template fails.
+TemplateTraits probe(std::string_view source,
+                     const std::function<std::optional<std::string>(jinja::Dict)>& render);
+
+// Whether the template has this string as a literal.
+bool quotes(std::string_view source, std::string_view word);
+bool is_standard_role(std::string_view role);
+
+}  // namespace lanner

@@ -1,0 +1,202 @@
+#include "text/chat/chat_template.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/log.h"
+#include "checkpoint/model_files.h"
+#include "text/chat/adaptation.h"
+#include "text/chat/template_sources.h"
+#include "text/jinja/template.h"
+#include "text/tokenizer/tokenizer.h"
+#include "text/tokenizer/utf8.h"
+
+namespace lanner {
+namespace {
+
+using jinja::Dict;
+using jinja::Text;
+
+constexpr jinja::Limits kProbeLimits{.steps = 1'000'000};
+// Put at the end of a message to find where the template has put that.
+constexpr std::string_view kEndMark = "CONTINUE_FINAL_MESSAGE_TAG";
+
+jinja::Template parse_template(const TemplateSource& source) {
+  std::string_view text = source.text;
+  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
+  if (text.find_first_not_of(" \t\r\n") == text.npos) fail("{} is empty", source.name);
+  if (valid_utf8_prefix(text) != text.size() || text.find('\0') != text.npos) {
+    fail("{} is not UTF-8 text; save it as that", source.name);
+  }
+  try {
+    return jinja::Template(text);
+  } catch (const jinja::TemplateError& error) {
+    fail("{} is not a valid template: {}", source.name, error.what());
+  }
+}
+
+void truncate(MarkedText& marked, size_t size) {
+  marked.text.resize(size);
+  std::erase_if(marked.from_request, [&](const ByteRange& range) { return range.begin >= size; });
+  for (ByteRange& range : marked.from_request) range.end = std::min(range.end, size);
+}
+
+void cut_at_end_mark(MarkedText& marked) {
+  size_t end = marked.text.rfind(kEndMark);
+  if (end == std::string::npos) {
+    fail<InvalidRequest>("the last message cannot be continued: the chat template leaves it out");
+  }
+  // If the space after the mark is gone, the template trims messages, and would trim this one.
+  if (marked.text[end + kEndMark.size()] != ' ') {
+    end = stripped(std::string_view(marked.text).substr(0, end), jinja::Ends::Right).end;
+  }
+  truncate(marked, end);
+}
+
+// One template, and what probing has found out about it.
+class Renderer {
+ public:
+  Renderer(TemplateSource source, const Tokenizer& tokenizer)
+      : source_(std::move(source)), template_(parse_template(source_)) {
+    for (const auto& [name, token] : {std::pair{"bos_token", tokenizer.bos()},
+                                      {"eos_token", tokenizer.eos()},
+                                      {"pad_token", tokenizer.pad()}}) {
+      if (token) constants_.emplace_back(name, Text(tokenizer.bytes(*token)));
+    }
+    constants_.emplace_back("documents", jinja::Value::none());
+    traits_ = probe(source_.text, [&](Dict variables) -> std::optional<std::string> {
+      for (const auto& [name, value] : constants_) variables.set(name, value);
+      try {
+        return template_.render(variables, kProbeLimits).text;
+      } catch (const Error&) {
+        return std::nullopt;
+      }
+    });
+  }
+
+  const std::string& source() const { return source_.text; }
+
+  ChatPrompt render(Conversation conversation) const {
+    check(conversation);
+    const bool continues = conversation.continue_final_message;
+    const bool adds_prompt = conversation.add_generation_prompt;
+    if (continues) {
+      std::vector<ContentPart>& content = conversation.messages.back().content;
+      if (content.empty()) content.emplace_back();
+      content.back().text.append(kEndMark).append(" ");
+    }
+    Dict variables = variables_for(std::move(conversation));
+    ChatPrompt prompt{run(variables)};
+    if (continues) cut_at_end_mark(prompt.text);
+    const std::string& text = prompt.text.text;
+    prompt.messages_end = text.size();
+    if (!adds_prompt) return prompt;
+
+    variables.set("add_generation_prompt", false);
+    try {
+      const std::string messages = run(variables).text;
+      prompt.messages_end = std::ranges::mismatch(text, messages).in1 - text.begin();
+    } catch (const InvalidRequest&) {
+      // The template insists on a generation prompt, so all of it is as likely to be shared.
+    }
+    return prompt;
+  }
+
+ private:
+  void check(const Conversation& conversation) const {
+    std::set<std::string_view> checked;
+    for (const Message& message : conversation.messages) {
+      if (is_standard_role(message.role) || !checked.insert(message.role).second) continue;
+      if (message.role.empty() || !quotes(source(), message.role)) {
+        fail<InvalidRequest>(
+            "messages[{}].role is '{}'; it must be system, developer, user, assistant or tool",
+            &message - conversation.messages.data(), message.role.substr(0, 40));
+      }
+    }
+    if (conversation.tools.empty() || traits_.tools) return;
+    std::call_once(warned_of_tools_, [&] {
+      log_warning(str("{} does not show tools, so the model cannot see them", source_.name));
+    });
+  }
+
+  // Most templates know only low, medium and high.
+  std::string nearest_effort(const std::string& effort) const {
+    if (effort == "medium" || quotes(source(), effort)) return effort;
+    return effort == "none" || effort == "minimal" || effort == "low" ? "low" : "high";
+  }
+
+  Dict variables_for(Conversation conversation) const {
+    std::vector<Dict::Entry> entries = constants_;
+    if (const std::string& effort = conversation.reasoning_effort; !effort.empty()) {
+      entries.emplace_back("reasoning_effort", Text(nearest_effort(effort)));
+      entries.emplace_back("enable_thinking", effort != "none");
+    }
+    std::ranges::move(conversation.variables, std::back_inserter(entries));
+    Dict variables = adapt(std::move(conversation), traits_);
+    for (const auto& [name, value] : entries) variables.set(name, value);
+    return variables;
+  }
+
+  // The messages go to clients, so they name no file.
+  MarkedText run(const Dict& variables) const {
+    try {
+      return template_.render(variables);
+    } catch (const jinja::Refusal& refusal) {
+      fail<InvalidRequest>("the chat template refuses this request: {}", refusal.what());
+    } catch (const jinja::TemplateError& error) {
+      fail<InvalidRequest>("the chat template fails on this request: {}", error.what());
+    }
+  }
+
+  TemplateSource source_;
+  jinja::Template template_;
+  std::vector<Dict::Entry> constants_;
+  TemplateTraits traits_;
+  mutable std::once_flag warned_of_tools_;
+};
+
+}  // namespace
+
+struct ChatTemplate::Parts {
+  std::optional<Renderer> main, for_tools;
+  std::string why_none = "this model has no chat template";
+};
+
+ChatTemplate ChatTemplate::load(const ModelFiles& files, const Tokenizer& tokenizer) {
+  const auto parts = std::make_shared<Parts>();
+  try {
+    if (auto source = find_template(files, "default")) parts->main.emplace(*source, tokenizer);
+    if (auto source = find_template(files, "tool_use"))
+      parts->for_tools.emplace(*source, tokenizer);
+  } catch (const Error& error) {
+    parts->main.reset();
+    parts->why_none = error.what();
+  }
+  return ChatTemplate(parts);
+}
+
+ChatTemplate ChatTemplate::from_source(std::string source, std::string name,
+                                       const Tokenizer& tokenizer) {
+  const auto parts = std::make_shared<Parts>();
+  parts->main.emplace(TemplateSource{std::move(source), std::move(name)}, tokenizer);
+  return ChatTemplate(parts);
+}
+
+const std::string& ChatTemplate::source() const {
+  static const std::string kNone;
+  return parts_->main ? parts_->main->source() : kNone;
+}
+
+ChatPrompt ChatTemplate::render(const Json& request) const {
+  Conversation conversation = read_conversation(request);
+  const bool for_tools = parts_->for_tools && !conversation.tools.empty();
+  const std::optional<Renderer>& renderer = for_tools ? parts_->for_tools : parts_->main;
+  if (!renderer) {
+    fail<InvalidRequest>(
+        "{}; give one with --chat-template FILE, or send plain text with --raw or /v1/completions",
+        parts_->why_none);
+  }
+  return renderer->render(std::move(conversation));
+}
+
+}  // namespace lanner

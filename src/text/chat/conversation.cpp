@@ -1,0 +1,141 @@
+#include "text/chat/conversation.h"
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "base/json.h"
+#include "text/chat/request_field.h"
+#include "text/jinja/printing.h"
+
+namespace lanner {
+namespace {
+
+using jinja::Origin;
+using jinja::Text;
+using jinja::Value;
+
+bool is_one_of(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::ranges::find(words, word) != words.end();
+}
+
+Value marked(const Json& json) { return Value::from_json(json, Origin::Request); }
+
+ContentPart read_part(const RequestField& part, std::string_view role) {
+  if (part.is_string()) return {part.string()};
+  const std::string type = part["type"].string();
+  if (is_one_of(type, {"text", "input_text", "output_text"})) return {part["text"].string()};
+  if (type == "refusal") return {part["refusal"].string()};
+  if (type == "thinking") return {part["thinking"].string(), true};
+  // An agent cannot choose what its tools return, so it should be able to go on.
+  if (role == "tool") return {type.find("image") != type.npos ? "[image omitted]" : "[omitted]"};
+  part.reject(str("is of type '{}', but only text is supported", type.substr(0, 40)));
+}
+
+PastCall read_call(const RequestField& field) {
+  const RequestField function = field["function"] ? field["function"] : field;
+  const RequestField arguments = function["arguments"];
+  PastCall call{field["id"].string_or_empty(), function["name"].string(), jinja::Dict()};
+  if (!arguments.is_string()) {
+    if (arguments) call.arguments = marked(arguments.object());
+  } else if (arguments.string().find_first_not_of(" \t\r\n") != std::string::npos) {
+    call.arguments_text = arguments.string();
+    call.arguments = marked(parse_json(call.arguments_text, arguments.name()));
+    if (!call.arguments.is_dict()) arguments.reject("must hold a JSON object");
+  }
+  return call;
+}
+
+Message read_message(const RequestField& field) {
+  Message message{.role = field["role"].string(),
+                  .call_id = field["tool_call_id"].string_or_empty(),
+                  .name = field["name"].string_or_empty()};
+  if (message.role == "function") message.role = "tool";
+
+  if (const RequestField content = field["content"]; content.is_string()) {
+    message.content.push_back({content.string()});
+  } else if (content && message.role == "tool" && field.object().at("content").is_object()) {
+    message.content.push_back({std::string(to_json(marked(content.object()), {}).view())});
+  } else if (content && !field.object().at("content").is_array()) {
+    content.reject("must be a string or a list of parts");
+  } else {
+    for (const RequestField& part : content.items()) {
+      message.content.push_back(read_part(part, message.role));
+    }
+  }
+  if (!field["content"] && !is_one_of(message.role, {"assistant", "tool"})) {
+    field["content"].reject("");
+  }
+
+  for (const std::string_view key : {"reasoning_content", "reasoning", "thinking"}) {
+    if (field[key] && message.reasoning.value_or("").empty())
+      message.reasoning = field[key].string();
+  }
+  for (const RequestField& call : field["tool_calls"].items()) {
+    message.calls.push_back(read_call(call));
+  }
+  if (field["function_call"]) message.calls.push_back(read_call(field["function_call"]));
+
+  for (const auto& [key, value] : field.object().get_ref<const Json::object_t&>()) {
+    if (!value.is_null() &&
+        !is_one_of(key, {"role", "content", "name", "tool_call_id", "tool_calls", "function_call",
+                         "reasoning_content", "reasoning", "thinking"})) {
+      message.other_fields.emplace_back(Text(key, Origin::Request), marked(value));
+    }
+  }
+  return message;
+}
+
+Value read_tool(const RequestField& field) {
+  const RequestField function = field["function"];
+  if (function["name"].string().empty()) function["name"].reject("is empty");
+  if (function["description"]) function["description"].string();
+  if (function["parameters"]) function["parameters"].object();
+
+  // SDKs send null for what is unset, and templates would print it.
+  jinja::Dict described;
+  const Value whole = marked(field.object());
+  for (const auto& [key, value] : whole.dict().find("function")->dict().entries()) {
+    if (!value.is_none()) described.set(key, value);
+  }
+  jinja::Dict tool = jinja::Dict::of(whole.dict().entries());
+  tool.set("function", std::move(described));
+  return tool;
+}
+
+}  // namespace
+
+Conversation read_conversation(const Json& json) {
+  const RequestField request(json);
+  Conversation conversation;
+  for (const RequestField& message : request["messages"].items()) {
+    conversation.messages.push_back(read_message(message));
+  }
+  if (conversation.messages.empty()) request["messages"].reject("is empty");
+  for (const RequestField& tool : request["tools"].items()) {
+    conversation.tools.push_back(read_tool(tool));
+  }
+
+  conversation.reasoning_effort = request["reasoning_effort"].string_or_empty();
+  if (!is_one_of(conversation.reasoning_effort,
+                 {"", "none", "minimal", "low", "medium", "high", "xhigh", "max"})) {
+    request["reasoning_effort"].reject("must be none, minimal, low, medium, high, xhigh or max");
+  }
+  if (const RequestField variables = request["chat_template_kwargs"]) {
+    conversation.variables = marked(variables.object()).dict().entries();
+    for (const std::string_view name : {"messages", "tools", "add_generation_prompt"}) {
+      if (variables.object().contains(name)) {
+        variables.reject(str("may not set '{}', which is a field of the request", name));
+      }
+    }
+  }
+
+  const bool continues = request["continue_final_message"].flag(false);
+  conversation.continue_final_message = continues;
+  conversation.add_generation_prompt = request["add_generation_prompt"].flag(!continues);
+  if (continues && conversation.add_generation_prompt) {
+    request["continue_final_message"].reject("and add_generation_prompt cannot both be true");
+  }
+  return conversation;
+}
+
+}  // namespace lanner

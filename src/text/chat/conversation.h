@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "text/jinja/value.h"
+
+namespace lanner {
+
+struct ContentPart {
+  std::string text;
+  bool thinking = false;
+};
+
+struct PastCall {
+  std::string id, name;
+  jinja::Value arguments;      // a dict
+  std::string arguments_text;  // as the request spelled them, if it gave a string
+};
+
+struct Message {
+  std::string role;
+  std::vector<ContentPart> content;  // empty for null
+  std::optional<std::string> reasoning;
+  std::vector<PastCall> calls;
+  std::string call_id, name;
+  std::vector<jinja::Dict::Entry> other_fields;
+};
+
+// A chat request, checked, and not yet adapted to any template.
+struct Conversation {
+  std::vector<Message> messages;
+  std::vector<jinja::Value> tools;
+  std::string reasoning_effort;
+  std::vector<jinja::Dict::Entry> variables;
+  bool add_generation_prompt = true;
+  bool continue_final_message = false;
+};
+
+// Throws InvalidRequest, naming the field.
+Conversation read_conversation(const Json& request);
+
+}  // namespace lanner

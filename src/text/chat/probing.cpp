@@ -1,0 +1,154 @@
+#include <initializer_list>
+
+#include "base/json.h"
+#include "text/chat/adaptation.h"
+
+namespace lanner {
+namespace {
+
+using Render = std::function<std::optional<std::string>(jinja::Dict)>;
+using Words = std::initializer_list<std::string_view>;
+
+constexpr std::string_view kTool = R"({"type": "function", "function": {"name": "Ptool",
+    "description": "Does.", "parameters": {"type": "object", "required": ["Pkey"],
+    "properties": {"Pkey": {"type": "string", "description": "Key."}}}}})";
+constexpr std::string_view kBareTool = R"({"type": "function", "function": {"name": "Ptool"}})";
+
+Message say(const char* role, const char* text) { return {.role = role, .content = {{text}}}; }
+
+Message calling(int count = 1) {
+  Message message{.role = "assistant"};
+  for (int i = 0; i < count; ++i) {
+    message.calls.push_back(
+        {str("call_of_probe_{}", i), "Ptool", jinja::Dict::of({{"Pkey", "Pvalue"}})});
+  }
+  return message;
+}
+
+Message result(int index = 0) {
+  return {.role = "tool", .content = {{"Presult"}}, .call_id = str("call_of_probe_{}", index)};
+}
+
+class Prober {
+ public:
+  explicit Prober(const Render& render) : render_(render) {}
+
+  TemplateTraits run(std::string_view source) {
+    traits_.developer = quotes(source, "developer");
+    settle(traits_.no_tools_as_none, [&] { return shows({user_}); });
+    probe_roles();
+    offer(kTool);
+    traits_.tools = shows({user_}, {"Ptool"});
+    probe_calls();
+    probe_parts();
+    offer(kBareTool);
+    settle(traits_.bare_tools, [&] { return shows({user_}); });
+    return traits_;
+  }
+
+ private:
+  void offer(std::string_view tool) {
+    tools_ = {jinja::Value::from_json(parse_json(tool, "a tool"), jinja::Origin::Request)};
+  }
+
+  // Whether the messages render, with all of `wanted` in order and none of `unwanted`.
+  bool shows(std::vector<Message> messages, Words wanted = {}, Words unwanted = {}) const {
+    const auto text = render_(adapt({.messages = std::move(messages), .tools = tools_}, traits_));
+    if (!text) return false;
+    size_t position = 0;
+    for (const std::string_view word : wanted) position = text->find(word, position);
+    for (const std::string_view word : unwanted) {
+      if (text->find(word) != std::string::npos) return false;
+    }
+    return position != std::string::npos;
+  }
+
+  // Clears the trait only if the test needs that to pass.
+  static void settle(bool& trait, const std::function<bool()>& passes) {
+    trait = true;
+    if (passes()) return;
+    trait = false;
+    trait = !passes();
+  }
+
+  void probe_roles() {
+    const Message system = say("system", "Psystem"), late = say("system", "Plate");
+    settle(traits_.repeated_user, [&] { return shows({user_, user_}); });
+    settle(traits_.repeated_assistant,
+           [&] { return shows({user_, assistant_, assistant_, user_}); });
+    settle(traits_.system, [&] { return shows({system, user_}, {"Psystem"}); });
+    settle(traits_.late_system, [&] {
+      return shows({system, user_, assistant_, late, user_}, {"Passistant", "Plate"}) &&
+             shows({user_, assistant_, user_, late}, {"Passistant", "Plate"});
+    });
+  }
+
+  // The first spelling of a call that the template shows, or else that it at least accepts.
+  bool find_spelling_of_calls(const std::vector<Message>& messages) {
+    using enum TemplateTraits::Nothing;
+    for (const bool shown : {true, false}) {
+      for (const bool decoded : {true, false}) {
+        for (const auto nothing : {Absent, Empty, None}) {
+          traits_.decoded_arguments = decoded;
+          traits_.content_beside_calls = nothing;
+          if (shown ? shows(messages, {"Pvalue"}, {"{'Pkey': 'Pvalue"}) : shows(messages))
+            return true;
+        }
+      }
+    }
+    return false;
+  }
+
+  void probe_calls() {
+    Message thoughtful = calling();
+    thoughtful.reasoning = "Preasoning";
+    const std::vector<Message> exchange = {user_, calling(),  result(), assistant_,
+                                           user_, thoughtful, result()};
+    traits_.any_call_id = traits_.nameless_results = false;
+    if (!find_spelling_of_calls(exchange)) {
+      traits_.calls = false;
+      traits_.calls = !shows(exchange);
+    }
+    settle(traits_.any_call_id, [&] { return shows(exchange); });
+    settle(traits_.nameless_results, [&] { return shows(exchange); });
+    settle(traits_.parallel_calls,
+           [&] { return shows({user_, calling(2), result(0), result(1)}); });
+    settle(traits_.user_after_result, [&] { return shows({user_, calling(), result(), user_}); });
+    thoughtful.content = assistant_.content;
+    settle(traits_.reasoning_beside_content, [&] { return shows({user_, thoughtful, result()}); });
+  }
+
+  void probe_parts() {
+    const std::vector<Message> plain = {
+        say("system", "Psystem"), user_, calling(), result(), assistant_, user_};
+    for (const size_t index : {0, 1, 3, 4}) {
+      std::vector<Message> messages = plain;
+      messages[index].content = {{"Pfirst"}, {"Psecond"}};
+      const auto role = traits_.roles_with_parts.insert(messages[index].role).first;
+      if (!shows(messages, {"Pfirst", "Psecond"}, {"Pfirst'", "Pfirst\""})) {
+        traits_.roles_with_parts.erase(role);
+      }
+    }
+    const Message thinking{.role = "assistant", .content = {{"Pfirst", true}, {"Psecond"}}};
+    traits_.thinking_parts = true;
+    traits_.thinking_parts = shows({user_, thinking}, {"Pfirst", "Psecond"});
+  }
+
+  const Render& render_;
+  const Message user_ = say("user", "Puser"), assistant_ = say("assistant", "Passistant");
+  std::vector<jinja::Value> tools_;
+  TemplateTraits traits_;
+};
+
+}  // namespace
+
+bool quotes(std::string_view source, std::string_view word) {
+  return source.find(str("'{}'", word)) != source.npos ||
+         source.find(str("\"{}\"", word)) != source.npos;
+}
+
+TemplateTraits probe(std::string_view source, const Render& render) {
+  return Prober(render).run(source);
+}
+
+}  // namespace lanner

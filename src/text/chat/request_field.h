@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/json_fwd.h"
+
+namespace lanner {
+
+// A place in a request, which may be empty; null counts as absent. A value of the wrong type throws
+// an InvalidRequest that names the place.
+class RequestField {
+ public:
+  explicit RequestField(const Json& request) : value_(&request) {}
+
+  explicit operator bool() const { return value_ != nullptr; }
+  RequestField operator[](std::string_view key) const;
+
+  bool is_string() const;
+  const std::string& string() const;
+  std::string string_or_empty() const { return value_ ? string() : ""; }
+  bool flag(bool fallback) const;
+  const Json& object() const;
+  std::vector<RequestField> items() const;  // none if absent
+
+  std::string name() const { return path_.empty() ? "the request" : path_; }
+  [[noreturn]] void reject(std::string_view problem) const;
+
+ private:
+  RequestField(const Json* value, std::string path);
+
+  const Json* value_;
+  std::string path_;
+};
+
+}  // namespace lanner

@@ -1,0 +1,1 @@
+lanner_driver(chat lanner_chat)
