@@ -31,6 +31,8 @@ ModelPlan plan_model(const EngineOptions& options);
 class Engine {
  public:
   explicit Engine(const EngineOptions& options);
+  // On a device that the caller has opened, instead of the one that the options name.
+  Engine(const EngineOptions& options, std::unique_ptr<Backend> backend);
   ~Engine();
 
   // Renders, tokenizes and checks the request on the caller's thread, and queues it. Throws

@@ -12,6 +12,7 @@ namespace lanner {
 // What an engine takes of its device.
 struct MemoryPlan {
   Limits limits;
+  int chunk_rows = 0;  // of prompts, in a step
   int page_tokens = 0;
   std::vector<int> pages;  // in each cache group
   Footprint footprint;

@@ -9,12 +9,14 @@
 
 namespace lanner {
 
+inline constexpr int kMaxThreads = 1024;
+inline constexpr int kMaxContext = 1 << 24;
 inline constexpr int kMaxBatch = 4096;
 inline constexpr int kMaxPrefillChunk = 65536;
 
 // How much of the device an engine takes, unless the options below say otherwise.
 enum class Workload : uint8_t {
-  Single,  // one sequence at a time, and a cache that holds one context
+  Single,  // one sequence at a time, and a cache that holds its context
   Many,    // a full batch, and a cache that may take most of the free memory
 };
 
@@ -35,6 +37,9 @@ struct EngineOptions {
   Workload workload = Workload::Many;
   int max_waiting = 4096;  // sequences in the queue; past it, submit throws Overloaded
 };
+
+// Throws if a number is out of range, or a file is missing.
+void check_options(const EngineOptions& options);
 
 // "f32", "f16", "bf16" or "q8".
 std::string_view kv_type_name(KvType type);

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "engine/job.h"
+#include "engine/request.h"
+#include "program/backend.h"
+
+namespace lanner {
+
+// Does a request's slow work on its caller's thread: checking, rendering, tokenizing and compiling
+// its grammar. Any number of threads may share one.
+class JobMaker {
+ public:
+  // `text` must outlive this and its jobs.
+  JobMaker(const ModelText& text, int vocabulary_size, const Limits& limits);
+
+  // Throws InvalidRequest.
+  std::shared_ptr<Job> make(Request request);
+
+ private:
+  void check(const Request& request) const;
+  void check_tokens(std::span<const Token> tokens, std::string_view field) const;
+  Sampling resolve(const SamplingOptions& options) const;
+  int set_prompt(Job& job, Request& request) const;
+  SequenceSpec make_spec(const Job& job, const Request& request) const;
+
+  const ModelText& text_;
+  int vocabulary_size_;
+  Limits limits_;
+  std::vector<Token> eos_tokens_;
+  GrammarVocabulary grammar_vocabulary_;
+  std::atomic<uint64_t> families_ = 0;
+};
+
+}  // namespace lanner

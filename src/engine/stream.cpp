@@ -1,0 +1,154 @@
+#include "engine/stream.h"
+
+#include <utility>
+
+#include "engine/stream_reader.h"
+
+namespace lanner {
+
+std::string_view finish_reason_name(FinishReason reason) {
+  constexpr std::string_view kNames[] = {"stop", "length", "tool_calls", "cancelled"};
+  return kNames[static_cast<size_t>(reason)];
+}
+
+void Completion::add(Event event) {
+  if (std::ssize(choices) <= event.choice) choices.resize(event.choice + 1);
+  Choice& choice = choices[event.choice];
+  switch (event.kind) {
+    case Event::Kind::PromptToken: prompt.push_back(std::move(event.token)); break;
+    case Event::Kind::OutputToken: choice.tokens.push_back(std::move(event.token)); break;
+    case Event::Kind::Text: choice.text += event.text; break;
+    case Event::Kind::Reasoning: choice.reasoning += event.text; break;
+    case Event::Kind::ToolCall: choice.tool_calls.push_back({.name = std::move(event.text)}); break;
+    case Event::Kind::Arguments: choice.tool_calls[event.call].arguments += event.text; break;
+    case Event::Kind::Finish:
+      choice.reason = event.reason;
+      choice.stop_string = std::move(event.text);
+      break;
+  }
+}
+
+Stream::Reader::Reader(Loop& running_on, std::shared_ptr<Job> submitted)
+    : loop(running_on), job(std::move(submitted)), unfinished(job->choices), replies_(unfinished) {
+  if (!job->reply) return;
+  for (Reply& reply : replies_) reply.parser = job->reply->make_parser();
+}
+
+Stream::Reader::~Reader() {
+  if (unfinished > 0) cancel();
+}
+
+void Stream::Reader::cancel() {
+  job->mailbox.cancel();
+  loop.revisit(job);
+}
+
+std::vector<Event> Stream::Reader::poll(Clock::time_point deadline) {
+  std::vector<Event> events;
+  if (unfinished == 0) return events;
+  const Mailbox::State state = job->mailbox.take(mail_, deadline);
+  for (Event& event : mail_) translate(std::move(event), events);
+  mail_.clear();
+
+  if (state == Mailbox::State::Failed && events.empty()) job->mailbox.rethrow_failure();
+  if (state == Mailbox::State::Cancelled) {
+    for (int choice = 0; choice < job->choices; ++choice) {
+      if (replies_[choice].finished) continue;
+      finish({.kind = Event::Kind::Finish, .choice = choice, .reason = FinishReason::Cancelled},
+             events);
+    }
+  }
+  if (job->rows_ahead > 0 && job->horizon != kNoHorizon) {
+    const int horizon = scored_tokens_ + job->rows_ahead;
+    job->horizon = horizon < std::ssize(job->prompt) ? horizon : kNoHorizon;
+    loop.revisit(job);
+  }
+  return events;
+}
+
+void Stream::Reader::translate(Event event, std::vector<Event>& out) {
+  if (event.kind == Event::Kind::Finish) return finish(std::move(event), out);
+  const int choice = event.choice;
+  const bool is_output = event.kind == Event::Kind::OutputToken;
+  std::string text = std::exchange(event.text, {});
+  scored_tokens_ += event.kind == Event::Kind::PromptToken;
+  if (event.kind != Event::Kind::Text) out.push_back(std::move(event));
+  add_text(choice, std::move(text), out);
+  output_tokens += is_output;
+  reasoning_tokens += is_output && replies_[choice].reasoning;
+}
+
+void Stream::Reader::add_text(int choice, std::string text, std::vector<Event>& out) {
+  if (text.empty()) return;
+  if (const auto& parser = replies_[choice].parser) {
+    add_parsed(choice, parser->push(text), out);
+  } else {
+    out.push_back({.kind = Event::Kind::Text, .choice = choice, .text = std::move(text)});
+  }
+}
+
+void Stream::Reader::add_parsed(int choice, std::vector<ReplyEvent> parsed,
+                                std::vector<Event>& out) {
+  Reply& reply = replies_[choice];
+  for (ReplyEvent& part : parsed) {
+    Event event{.choice = choice, .text = std::move(part.text)};
+    switch (part.kind) {
+      case ReplyEvent::Kind::Content: event.kind = Event::Kind::Text; break;
+      case ReplyEvent::Kind::Reasoning: event.kind = Event::Kind::Reasoning; break;
+      case ReplyEvent::Kind::ToolCall:
+        event.kind = Event::Kind::ToolCall;
+        event.call = reply.calls++;
+        break;
+      case ReplyEvent::Kind::Arguments:
+        event.kind = Event::Kind::Arguments;
+        event.call = reply.calls - 1;
+        break;
+    }
+    reply.reasoning = event.kind == Event::Kind::Reasoning;
+    out.push_back(std::move(event));
+  }
+}
+
+void Stream::Reader::finish(Event event, std::vector<Event>& out) {
+  Reply& reply = replies_[event.choice];
+  if (reply.parser) add_parsed(event.choice, reply.parser->finish(), out);
+  if (event.reason == FinishReason::Stop && reply.calls > 0) event.reason = FinishReason::ToolCalls;
+  reply.finished = true;
+  --unfinished;
+  out.push_back(std::move(event));
+}
+
+Stream::Stream(std::unique_ptr<Reader> reader) : reader_(std::move(reader)) {}
+Stream::Stream(Stream&&) noexcept = default;
+Stream& Stream::operator=(Stream&&) noexcept = default;
+Stream::~Stream() = default;
+
+std::vector<Event> Stream::poll(std::chrono::milliseconds timeout) {
+  return reader_->poll(deadline_after(timeout));
+}
+
+bool Stream::finished() const { return reader_->unfinished == 0; }
+
+Completion Stream::collect() {
+  Completion completion{.choices = std::vector<Choice>(reader_->job->choices)};
+  while (!finished()) {
+    for (Event& event : poll(std::chrono::hours(1))) completion.add(std::move(event));
+  }
+  return completion;
+}
+
+void Stream::cancel() { reader_->cancel(); }
+
+std::span<const Token> Stream::prompt() const { return reader_->job->prompt; }
+
+Usage Stream::usage() const {
+  const Job& job = *reader_->job;
+  return {.prompt_tokens = static_cast<int>(job.prompt.size()),
+          .cached_tokens = job.cached_tokens,
+          .output_tokens = reader_->output_tokens,
+          .reasoning_tokens = reader_->reasoning_tokens,
+          .seconds_to_first_token = job.seconds_to_first_token,
+          .seconds_to_last_token = job.seconds_to_last_token};
+}
+
+}  // namespace lanner
