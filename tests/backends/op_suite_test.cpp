@@ -1,0 +1,217 @@
+// Every case of suite/ on every backend, against the reference. Tests are named BACKEND.CASE:
+//
+//   backends_test --gtest_filter='cuda.attend_*'
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+
+#include "backends/cpu/cpu_backend.h"
+#include "backends/cuda/cuda_backend.h"
+#include "backends/reference/reference_backend.h"
+#include "backends/suite/cases.h"
+#include "backends/suite/compare.h"
+#include "base/error.h"
+#include "program/printer.h"
+
+namespace lanner::suite {
+namespace {
+
+// The relative error allowed in a row, by Arithmetic: about twice what the stated rounding makes in
+// the worst of a few hundred rows. Rounding one operand to bf16 makes an error of 0.0017, and to
+// int8 in blocks 0.005 to 0.008. Attention's scores multiply those of queries and keys.
+struct Tolerances {
+  double float32, lookup, float_product, quantized_product, attention, attention_q8;
+
+  double of(Arithmetic arithmetic, KvType kv_type) const {
+    switch (arithmetic) {
+      case Arithmetic::Float32: return float32;
+      case Arithmetic::Lookup: return lookup;
+      case Arithmetic::FloatProduct: return float_product;
+      case Arithmetic::QuantizedProduct: return quantized_product;
+      case Arithmetic::Attention: return kv_type == KvType::Q8 ? attention_q8 : attention;
+    }
+    __builtin_unreachable();
+  }
+};
+
+// Products in bf16 or f32; int8 activations for quantized weights.
+[[maybe_unused]] constexpr Tolerances kCpu{2e-5, 2e-5, 7e-3, 1.8e-2, 1.5e-2, 4e-2};
+// Weights, activations, Q, K, V and probabilities in bf16; sums in f32.
+[[maybe_unused]] constexpr Tolerances kCuda{2e-5, 5e-3, 7e-3, 8e-3, 1.5e-2, 4e-2};
+
+struct Target {
+  const char* name;
+  std::unique_ptr<Backend> (*make)(const BackendOptions&);
+  Tolerances tolerances;
+  bool deterministic;  // and so held to the same bits in any batch
+  bool (*available)() = [] { return true; };
+  const char* variable = nullptr;  // set in the environment while the backend is made and used
+  const char* value = nullptr;
+};
+
+#ifdef LANNER_WITH_CUDA
+bool has_card() { return count_cuda_devices() > 0; }
+#endif
+
+const Target kTargets[] = {
+    {"reference", make_reference_backend, {}, true},
+#ifdef LANNER_WITH_CPU
+#ifdef __x86_64__
+    {"cpu_avx512", make_cpu_backend, kCpu, true,
+     [] { return __builtin_cpu_supports("avx512vnni") != 0; }, "LANNER_CPU", "avx512"},
+    {"cpu_avx2", make_cpu_backend, kCpu, true, [] { return __builtin_cpu_supports("avx2") != 0; },
+     "LANNER_CPU", "avx2"},
+#else
+    {"cpu", make_cpu_backend, kCpu, true},
+#endif
+    {"cpu_portable", make_cpu_backend, kCpu, true, [] { return true; }, "LANNER_CPU", "portable"},
+#endif
+#ifdef LANNER_WITH_CUDA
+    {"cuda", make_cuda_backend, kCuda, false, has_card},
+    {"cuda_portable", make_cuda_backend, kCuda, false, has_card, "LANNER_CUDA_PORTABLE", "1"},
+    {"cuda_deterministic", make_cuda_backend, kCuda, true, has_card},
+#endif
+};
+
+constexpr std::pair<const char*, KvType> kKvTypes[] = {
+    {"f32", KvType::F32}, {"f16", KvType::F16}, {"bf16", KvType::BF16}, {"q8", KvType::Q8}};
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
+// A case and the reference's answer, made once for all backends.
+struct Solved {
+  Scenario scenario;
+  Trace expected;
+};
+
+const Solved& solve(const Case& test) {
+  static const auto reference = make_reference_backend({.threads = 2});
+  static std::map<std::string, Solved> solved;
+  if (!solved.contains(test.name)) {
+    Scenario scenario = test.make();
+    // Where logits are rounded, they tell which other tokens are as good.
+    Trace expected = play(*reference, scenario.program, scenario, scenario.schedule, KvType::F32,
+                          scenario.return_logits || scenario.arithmetic != Arithmetic::Float32);
+    solved.emplace(test.name, Solved{std::move(scenario), std::move(expected)});
+  }
+  return solved.at(test.name);
+}
+
+Backend& backend_of(const Target& target, int threads) {
+  // Never destroyed, since a device's runtime may shut down before static objects do.
+  static auto& backends = *new std::map<std::pair<const Target*, int>, std::unique_ptr<Backend>>;
+  auto& backend = backends[{&target, threads}];
+  if (!backend) backend = target.make({.threads = threads, .deterministic = target.deterministic});
+  return *backend;
+}
+
+class OpTest : public testing::Test {
+ public:
+  OpTest(const Target& target, const Case& test, std::optional<KvType> kv_type)
+      : target_(target), case_(test), kv_type_(kv_type) {}
+
+ private:
+  void SetUp() override {
+    if (target_.variable) setenv(target_.variable, target_.value, 1);
+  }
+  void TearDown() override {
+    if (target_.variable) unsetenv(target_.variable);
+  }
+
+  void TestBody() override {
+    Backend& backend = backend_of(target_, 2);
+    if (!kv_type_) kv_type_ = backend.info().kv_type;
+    const Scenario& scenario = solve(case_).scenario;
+    const Program fused = fuse(scenario.program, backend.info().fusions);
+    const Trace trace = expect_agreement("fused", fused);
+    if (print_program(fused) != print_program(scenario.program)) {
+      expect_agreement("unfused", scenario.program);
+    }
+    if (!target_.deterministic || !(case_.traits & kInvariance)) return;
+    if (!kSanitized)
+      expect_same_bits("each row alone", fused, split(scenario.schedule, 1), 1, trace);
+    expect_same_bits("in chunks of 23", fused, split(scenario.schedule, 23), 2, trace);
+    expect_same_bits("on 3 threads", fused, scenario.schedule, 3, trace);
+  }
+
+  Trace run(const Program& program, const Schedule& schedule, int threads) const {
+    const Scenario& scenario = solve(case_).scenario;
+    return play(backend_of(target_, threads), program, scenario, schedule, *kv_type_,
+                scenario.return_logits);
+  }
+
+  Trace expect_agreement(const char* form, const Program& program) const {
+    const auto& [scenario, expected] = solve(case_);
+    Trace trace = run(program, scenario.schedule, 2);
+    const double tolerance = scenario.depth * target_.tolerances.of(scenario.arithmetic, *kv_type_);
+    const Comparison comparison = compare(trace, expected, tolerance);
+    // For --gtest_output=json, to see how near each case comes to its tolerance.
+    RecordProperty(form, str("{:.3g} of {:.3g}", comparison.worst, tolerance));
+    report(str("{}, it differs from the reference", form), comparison.faults, program);
+    return trace;
+  }
+
+  void expect_same_bits(const char* how, const Program& program, const Schedule& schedule,
+                        int threads, const Trace& batched) const {
+    report(str("{}, it differs from itself", how),
+           compare_bits(run(program, schedule, threads), batched), program);
+  }
+
+  static void report(const std::string& heading, const std::string& faults,
+                     const Program& program) {
+    if (faults.empty()) return;
+    const bool show_program = !HasFailure() && program.ops.size() <= 10;
+    ADD_FAILURE() << heading << ":\n" << faults << (show_program ? print_program(program) : "");
+  }
+
+  const Target& target_;
+  const Case& case_;
+  std::optional<KvType> kv_type_;
+};
+
+class Unavailable : public testing::Test {
+  void TestBody() override { GTEST_SKIP() << "this machine cannot run the backend"; }
+};
+
+void add_test(const Target& target, const std::string& name, std::function<testing::Test*()> make) {
+  testing::RegisterTest(target.name, name.c_str(), nullptr, nullptr, __FILE__, __LINE__,
+                        std::move(make));
+}
+
+void add_tests(const Target& target, const Cases& cases) {
+  if (!target.available()) return add_test(target, "all", [] { return new Unavailable; });
+  // The reference is its own oracle, so only its invariance is in question.
+  const bool is_reference = target.make == make_reference_backend;
+  for (const Case& test : cases) {
+    if ((kSanitized || is_reference) && (test.traits & kLarge)) continue;
+    if (is_reference && !(test.traits & kInvariance)) continue;
+    if (is_reference || !(test.traits & kEveryKvType)) {
+      add_test(target, test.name, [&] { return new OpTest(target, test, std::nullopt); });
+      continue;
+    }
+    for (const auto& [name, kv_type] : kKvTypes) {
+      add_test(target, str("{}_kv_{}", test.name, name),
+               [&] { return new OpTest(target, test, kv_type); });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lanner::suite
+
+int main(int argc, char** argv) {
+  using namespace lanner::suite;
+  testing::InitGoogleTest(&argc, argv);
+  Cases cases;
+  for (const auto add : {add_row_cases, add_linear_cases, add_experts_cases, add_attention_cases,
+                         add_model_cases, add_sampling_cases}) {
+    add(cases);
+  }
+  for (const Target& target : kTargets) add_tests(target, cases);
+  return RUN_ALL_TESTS();
+}

@@ -1,0 +1,192 @@
+#include <cmath>
+
+#include "backends/suite/cases.h"
+#include "base/error.h"
+
+namespace lanner::suite {
+namespace {
+
+struct Shape {
+  int heads = 4, kv_heads = 2;
+  int key_size = 64, value_size = key_size;
+  int window = 0;
+  int cache_window = window;
+  float softcap = 0;
+  bool slopes = false, sinks = false, mask = false, causal = true;
+  int rope_pairs = 0;
+  bool norms = false;
+  bool keys_as_values = false;
+  bool picked = false;  // only picked rows have queries
+  bool donor = false;   // a second layer reads the same cache, on all rows and on picked ones
+};
+
+constexpr int kMaskWidth = 150;
+
+// Prefills, later chunks, mixed steps and decodes that cross pages. Sequence 4 gets used pages.
+Schedule short_sequences() {
+  Schedule schedule = {{{0, 70, 3}, {1, 1}, {2, 33, 0}},
+                       {{0, 150, 20}, {1, 1}, {3, 17}},
+                       {{2, 9, 0}},
+                       {{0, 1}, {2, 85, 2}, {1, 1}, {3, 8, 8}}};
+  schedule.insert(schedule.end(), 9, decodes(0, 4));
+  schedule.insert(schedule.end(), 2, decodes(1, 1));
+  schedule.push_back({{4, 3}});
+  schedule.push_back({{4, 130}});
+  schedule.push_back(decodes(4, 1));
+  return schedule;
+}
+
+// One sequence reaches `tokens` in uneven chunks, then decodes alone and beside short ones.
+Schedule long_sequence(int tokens) {
+  Schedule schedule = {{{1, 300, 5}}};
+  for (int done = 0; done < tokens; done += 531) {
+    schedule.push_back({{0, std::min(531, tokens - done), 9}, {1, 1}});
+  }
+  schedule.insert(schedule.end(), 3, decodes(0, 1));
+  schedule.insert(schedule.end(), 3, decodes(0, 3));
+  schedule.push_back({{2, 40}, {0, 1}, {1, 1}});
+  schedule.push_back({{0, 5, 5}});
+  return schedule;
+}
+
+Schedule many_sequences() {
+  Schedule schedule(1);
+  for (int sequence = 0; sequence < 70; ++sequence) {
+    schedule[0].push_back({sequence, 1 + sequence * 7 % 19});
+  }
+  for (const int count : {70, 33, 17, 9, 8, 70}) schedule.push_back(decodes(70 - count, count));
+  return schedule;
+}
+
+// A third of the rows see only themselves among this step's keys.
+void fill_mask(const InputRow& row) {
+  if (row.input != 1) return;
+  for (int j = 0; j < kMaskWidth; ++j) {
+    const bool hidden = row.place.position % 3 == 0 || row.random.below(3) == 0;
+    if (hidden && j != row.row_in_chunk) row.values[j] = -INFINITY;
+  }
+}
+
+Program attention_program(const Shape& shape) {
+  Sketch b;
+  const int query_width = shape.heads * shape.key_size, key_width = shape.kv_heads * shape.key_size;
+  const int value_width = shape.kv_heads * shape.value_size;
+  const Value x = b.input("qkv", query_width + key_width + value_width);
+  const std::optional<RopeSpec> rope =
+      shape.rope_pairs != 0 ? std::optional(b.rope_spec(shape.rope_pairs, 1.1F)) : std::nullopt;
+  const auto prepare = [&](Value heads) {
+    if (shape.norms) heads = b.rms_norm(heads, shape.key_size);
+    return rope ? b.rope(heads, shape.key_size, *rope) : heads;
+  };
+
+  const Value keys = x.columns(query_width, key_width);
+  Value values = shape.keys_as_values ? keys : x.columns(query_width + key_width, value_width);
+  if (shape.norms) values = b.norm(values, kGainless, shape.value_size);
+  // Scores with a deviation near 1.5 are peaked enough that a missing key shows.
+  Attend op{.cache = b.write_cache(prepare(keys), values, shape.kv_heads, shape.cache_window),
+            .scale = (rope ? 1.2F : 1.5F) / std::sqrt(static_cast<float>(shape.key_size)),
+            .softcap = shape.softcap,
+            .window = shape.window,
+            .causal = shape.causal};
+  if (shape.slopes) {
+    std::vector<float> slopes(shape.heads);
+    for (int h = 0; h < shape.heads; ++h) slopes[h] = std::exp2(-8.0F * (h + 1) / shape.heads);
+    op.slopes = b.floats(slopes);
+  }
+  if (shape.sinks) op.sinks = b.vector(shape.heads, 1.5F, 3);
+  if (shape.mask) op.mask = b.input("mask", kMaskWidth);
+
+  const auto attend = [&](std::string name, Value queries, bool picked) {
+    Attend layer = op;
+    layer.queries = prepare(picked ? b.pick_rows(queries) : queries);
+    if (picked && op.mask) layer.mask = b.pick_rows(*op.mask);
+    b.output(std::move(name), b.attend(layer));
+  };
+  attend("out", x.columns(0, query_width), shape.picked);
+  if (shape.donor) {
+    const Value queries = b.input("later queries", query_width);
+    attend("donor", queries, false);
+    attend("donor picked", queries, true);
+  }
+  return std::move(b).finish();
+}
+
+}  // namespace
+
+void add_attention_cases(Cases& cases) {
+  const auto add = [&](std::string_view name, int traits, const Shape& shape,
+                       const Schedule& schedule = short_sequences()) {
+    cases.push_back({str("attend_{}", name), traits, [=] {
+                       Scenario scenario{attention_program(shape), schedule, Arithmetic::Attention};
+                       if (shape.mask) scenario.edit_input = fill_mask;
+                       return scenario;
+                     }});
+  };
+  constexpr int kThorough = kEveryKvType | kInvariance;
+  add("plain", kThorough, {});
+  add("window", kThorough, {.window = 37});
+  add("window_of_1", 0, {.window = 1});
+  add("window_in_full_cache", 0, {.window = 64, .cache_window = 0});
+  add("softcap", kEveryKvType, {.softcap = 2});
+  add("alibi", kEveryKvType, {.heads = 6, .kv_heads = 6, .slopes = true});
+  add("sinks", kEveryKvType, {.heads = 8, .kv_heads = 1, .sinks = true});
+  add("mask", kEveryKvType, {.mask = true});
+  add("mask_picked", 0, {.mask = true, .picked = true});
+  add("bidirectional", kEveryKvType, {.causal = false});
+  add("bidirectional_variants", 0, {.window = 20, .slopes = true, .mask = true, .causal = false});
+  add("all_variants", kThorough,
+      {.window = 128, .softcap = 3, .slopes = true, .sinks = true, .rope_pairs = 32});
+  add("rope", kEveryKvType, {.key_size = 128, .rope_pairs = 64});
+  add("partial_rope", 0, {.key_size = 80, .rope_pairs = 10});
+  add("norms", 0, {.norms = true});
+  add("norms_and_rope", kThorough, {.key_size = 128, .rope_pairs = 64, .norms = true});
+  add("keys_as_values", 0,
+      {.heads = 2,
+       .kv_heads = 1,
+       .key_size = 256,
+       .rope_pairs = 128,
+       .norms = true,
+       .keys_as_values = true});
+  add("donor", kThorough, {.window = 50, .rope_pairs = 32, .norms = true, .donor = true});
+  add("picked", kEveryKvType, {.rope_pairs = 32, .norms = true, .picked = true});
+
+  for (const int group : {1, 4, 7, 16}) {
+    add(str("group_{}", group), group == 7 ? kInvariance : 0,
+        {.heads = group == 16 ? 16 : 2 * group, .kv_heads = group == 16 ? 1 : 2});
+  }
+  add("group_40", 0, {.heads = 40, .kv_heads = 1, .key_size = 32});
+  for (const auto& [key_size, value_size] : {std::pair{16, 16},
+                                             {25, 13},
+                                             {40, 72},
+                                             {96, 96},
+                                             {192, 128},
+                                             {256, 256},
+                                             {300, 260},
+                                             {512, 512}}) {
+    const bool wide = key_size > 200;
+    add(str("head_{}_{}", key_size, value_size),
+        kEveryKvType | (wide ? kLarge : 0) | (key_size == 25 ? kInvariance : 0),
+        {.heads = wide ? 2 : 6,
+         .kv_heads = wide ? 1 : 3,
+         .key_size = key_size,
+         .value_size = value_size,
+         .rope_pairs = key_size / 2});
+  }
+  add("many_sequences", kThorough, {.heads = 8, .rope_pairs = 32}, many_sequences());
+
+  add("long", kLarge | kEveryKvType, {.heads = 2, .kv_heads = 1}, long_sequence(2100));
+  add("long_head_128", kLarge | kInvariance,
+      {.heads = 2, .kv_heads = 1, .key_size = 128, .rope_pairs = 64}, long_sequence(2100));
+  add("long_window", kLarge | kInvariance,
+      {.heads = 2, .kv_heads = 1, .window = 700, .softcap = 4, .sinks = true}, long_sequence(2300));
+  add("long_alibi", kLarge, {.heads = 2, .key_size = 32, .slopes = true}, long_sequence(2050));
+  // With queries only on picked rows, real head counts and far longer contexts stay cheap.
+  add("long_picked", kLarge | kEveryKvType,
+      {.heads = 8, .key_size = 128, .sinks = true, .picked = true}, long_sequence(4500));
+  add("long_picked_head_512", kLarge, {.kv_heads = 1, .key_size = 512, .picked = true},
+      long_sequence(2100));
+  add("long_picked_group_16", kLarge | kInvariance, {.heads = 16, .kv_heads = 1, .picked = true},
+      long_sequence(9000));
+}
+
+}  // namespace lanner::suite

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "backends/suite/scenario.h"
+
+namespace lanner::suite {
+
+enum Trait : uint8_t {
+  kEveryKvType = 1,  // else only the backend's default
+  kInvariance = 2,   // also run a row at a time, in other chunks and on other threads
+  kLarge = 4,        // too slow for a sanitizer's build
+};
+
+struct Case {
+  std::string name;
+  int traits;
+  std::function<Scenario()> make;
+};
+
+using Cases = std::vector<Case>;
+
+void add_row_cases(Cases& cases);
+void add_linear_cases(Cases& cases);
+void add_experts_cases(Cases& cases);
+void add_attention_cases(Cases& cases);
+void add_model_cases(Cases& cases);
+void add_sampling_cases(Cases& cases);
+
+// Steps of 1 to 300 rows, on both sides of where kernels change, then steps of decodes.
+Schedule row_counts();
+
+// Gives some rows of the first input channels past fp16's range, makes some tiny, and some zero.
+void plant_outliers(const InputRow& row);
+
+// A case of one program on row_counts(). `write` names the outputs.
+Case simple_case(std::string name, int traits, Arithmetic arithmetic, float depth,
+                 std::function<void(Sketch&)> write,
+                 std::function<void(const InputRow&)> edit_input = {});
+
+}  // namespace lanner::suite

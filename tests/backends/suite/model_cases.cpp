@@ -1,0 +1,69 @@
+#include "backends/suite/cases.h"
+#include "backends/suite/toy_models.h"
+#include "base/error.h"
+
+namespace lanner::suite {
+namespace {
+
+// A server's steps: some have no outputs, some score a prompt, and decodes continue from samples.
+Schedule serving() {
+  const auto next = [](int sequence) { return Chunk{sequence, 1, 1, true, true}; };
+  Schedule schedule = {{{0, 40, 0}}, {{0, 9}}, {next(0)}, {next(0)}, {next(0), {1, 150, 0}}};
+  schedule.push_back({next(0), {1, 20, 12}, {2, 1}, {3, 129, 3}});
+  schedule.insert(schedule.end(), 10, {next(0), next(1), next(2), next(3)});
+  schedule.push_back({next(3), next(1)});
+  schedule.push_back({{4, 1, 0}});
+  schedule.push_back(decodes(4, 20));
+  schedule.insert(schedule.end(), 3, {next(2)});
+  return schedule;
+}
+
+// Rounding could change a sampled token, and all that follows it, so a bias decides the tokens.
+Scenario served(Program program, Arithmetic arithmetic, float depth) {
+  Scenario scenario{.program = std::move(program),
+                    .schedule = serving(),
+                    .arithmetic = arithmetic,
+                    .depth = depth,
+                    .vocabulary = kToyVocabulary,
+                    .return_logits = true};
+  scenario.edit_output = [](Place place, StepOutput& output) {
+    output.top_logprobs = 2;
+    if (output.score != kNoToken) return;
+    output.logit_bias = {{(place.position * 31 + place.sequence * 7) % kToyVocabulary, 100}};
+  };
+  return scenario;
+}
+
+}  // namespace
+
+void add_model_cases(Cases& cases) {
+  using enum Format;
+  const auto add = [&](std::string_view name, int traits, Format format, float depth,
+                       std::function<Program()> make) {
+    cases.push_back({str("model_{}_{}", name, info(format).name), traits,
+                     [=] { return served(make(), product_of(format), depth); }});
+  };
+  add("llama", kInvariance, BF16, 3, [] { return toy_llama(BF16, BF16, 2, false); });
+  add("llama", kInvariance | kLarge, Q4_K, 3, [] { return toy_llama(Q4_K, Q6_K, 2, false); });
+  add("qwen3", kEveryKvType | kLarge, Q4_0, 3, [] { return toy_llama(Q4_0, Q8_0, 2, true); });
+  add("gpt2", kInvariance | kLarge, F32, 3, [] { return toy_gpt2(F32, 2); });
+  add("gpt2", kLarge, Q5_0, 3, [] { return toy_gpt2(Q5_0, 2); });
+  add("gpt_oss", kInvariance, MXFP4, 3, toy_gpt_oss);
+  add("gemma", kInvariance, Q8_0, 8, [] { return toy_gemma(Q8_0, false); });
+  add("gemma_experts", kInvariance | kLarge, F16, 8, [] { return toy_gemma(F16, true); });
+
+  // The usual request: greedy, with nothing but the token coming back.
+  cases.push_back({"model_greedy", kLarge, [] {
+                     Scenario scenario{.program = toy_llama(Q4_K, Q6_K, 1, false),
+                                       .schedule = {{{0, 30}, {1, 5}}},
+                                       .arithmetic = Arithmetic::QuantizedProduct,
+                                       .depth = 3,
+                                       .vocabulary = kToyVocabulary};
+                     for (const int count : {1, 1, 2, 2, 9, 1}) {
+                       scenario.schedule.push_back(decodes(0, count));
+                     }
+                     return scenario;
+                   }});
+}
+
+}  // namespace lanner::suite
