@@ -54,7 +54,7 @@ void add_model_cases(Cases& cases) {
 
   // The usual request: greedy, with nothing but the token coming back.
   cases.push_back({"model_greedy", kLarge, [] {
-                     Scenario scenario{.program = toy_llama(Q4_K, Q6_K, 1, false),
+                     Scenario scenario{.program = toy_gpt_oss(),
                                        .schedule = {{{0, 30}, {1, 5}}},
                                        .arithmetic = Arithmetic::QuantizedProduct,
                                        .depth = 3,

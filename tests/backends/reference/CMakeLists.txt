@@ -1,0 +1,1 @@
+lanner_test(reference op_suite lanner_reference)

@@ -1,0 +1,1 @@
+lanner_test(program op_suite)
