@@ -1,0 +1,64 @@
+#include "backends/cpu/instruction_set.h"
+
+#include <sys/auxv.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <vector>
+
+#include "base/error.h"
+
+namespace lanner::cpu {
+
+namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace neon {
+extern const Kernels kKernels;
+}
+namespace portable {
+extern const Kernels kKernels;
+}
+
+namespace {
+
+constexpr std::array<std::string_view, 4> kWidestFirst = {"avx512", "avx2", "neon", "portable"};
+
+std::vector<InstructionSet> supported_sets() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("f16c")) {
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
+      const bool bf16 = __builtin_cpu_supports("avx512bf16");
+      sets.push_back(
+          {"avx512", bf16 ? "AVX-512 VNNI BF16" : "AVX-512 VNNI", avx512::kKernels, bf16});
+    }
+    sets.push_back({"avx2", "AVX2", avx2::kKernels});
+  }
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back({"neon", "NEON dotprod", neon::kKernels});
+#endif
+  sets.push_back({"portable", "portable kernels", portable::kKernels});
+  return sets;
+}
+
+}  // namespace
+
+InstructionSet choose_instruction_set() {
+  const char* setting = std::getenv("LANNER_CPU");
+  const std::string_view cap = setting && *setting ? setting : kWidestFirst[0];
+  const auto rank = [](std::string_view name) { return std::ranges::find(kWidestFirst, name); };
+  if (rank(cap) == kWidestFirst.end()) {
+    fail("LANNER_CPU is \"{}\", but must be avx512, avx2, neon or portable", cap);
+  }
+  const std::vector<InstructionSet> sets = supported_sets();
+  return *std::ranges::find_if(sets, [&](const auto& set) { return rank(set.name) >= rank(cap); });
+}
+
+}  // namespace lanner::cpu

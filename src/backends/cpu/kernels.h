@@ -1,0 +1,161 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "program/backend.h"
+#include "quant/format.h"
+
+// What the backend asks of an instruction set. The folder kernels/ is compiled once for each, and
+// fills in one table. No kernel knows of threads, and none lets a row's result depend on the rows
+// beside it; docs/cpu.md has the recipes.
+
+// A function that baseline code shares with the kernels must never be emitted on its own: the
+// linker could pick the copy with wide instructions.
+#define LANNER_INLINE [[gnu::always_inline]] inline
+
+namespace lanner::cpu {
+
+inline constexpr int kLineBytes = 64;
+inline constexpr int kMaxLanes = 16;
+
+// Floats in memory. With a stride of 0, every row is the same one.
+struct FloatRows {
+  float* data = nullptr;
+  int64_t stride = 0;
+
+  LANNER_INLINE float* operator[](int64_t row) const { return data + row * stride; }
+  LANNER_INLINE FloatRows from(int64_t row, int64_t column) const {
+    return {data ? data + row * stride + column : nullptr, stride};
+  }
+};
+
+// out = (f(in + bias, up + up_bias) + residual) * scale, where all but `in` are optional. With no
+// activation, f is the product.
+struct Pointwise {
+  FloatRows in, bias, up, up_bias, residual, out;
+  const Activation* activation = nullptr;
+  float scale = 1;
+
+  LANNER_INLINE Pointwise from(int row, int column) const {
+    return {in.from(row, column),
+            bias.from(row, column),
+            up.from(row, column),
+            up_bias.from(row, column),
+            residual.from(row, column),
+            out.from(row, column),
+            activation,
+            scale};
+  }
+};
+
+struct Normalizer {
+  bool centered;
+  float epsilon;
+  const float* gain;  // either may be null
+  const float* bias;
+};
+
+// Products take their columns a group at a time, and keep a chunk of groups in the first cache.
+inline constexpr int kGroupColumns = 32;
+inline constexpr int kChunkGroups = 8;
+
+struct Int8Group {
+  int8_t codes[kGroupColumns];
+  float scale;
+  // Minus the sum of the codes, in the form of the instruction set's dot products.
+  int32_t negated_sum, negated_half_sums[2];
+};
+
+enum class InputType : uint8_t { F32, BF16, Int8 };
+
+LANNER_INLINE constexpr int64_t group_bytes(InputType type) {
+  return type == InputType::Int8 ? sizeof(Int8Group)
+                                 : kGroupColumns * (type == InputType::F32 ? 4 : 2);
+}
+
+// Rows made ready for a product: [chunk][row][group], so that a chunk of all rows is one stream.
+struct Inputs {
+  std::byte* data;
+  InputType type;
+  int rows;
+
+  LANNER_INLINE std::byte* at(int row, int group) const {
+    const int64_t chunk = group / kChunkGroups;
+    return data + ((chunk * rows + row) * kChunkGroups + group % kChunkGroups) * group_bytes(type);
+  }
+};
+
+// Weights in strips of as many rows as a vector has lanes (see packing.h). A panel is the few
+// strips that a kernel multiplies at once.
+struct Strips {
+  Format format;
+  const std::byte* data;
+  int64_t strip_bytes;
+  int groups;  // in a row
+};
+
+// Attention takes its keys in spans that start at multiples of kSpanTokens.
+inline constexpr int kPageTokens = 32;
+inline constexpr int kSpanPages = 8;
+inline constexpr int kSpanTokens = kSpanPages * kPageTokens;
+
+// One head's part of a page: keys [column][token], then values [token][column]. With Q8, each is
+// followed by a float scale for every group of columns, in the same order.
+struct HeadLayout {
+  KvType type;
+  int key_size, value_size;
+  int value_stride, value_groups;  // value_size in whole vectors, and in groups
+  int key_scales_at, values_at, value_scales_at, bytes;
+};
+
+struct Query {
+  const float* values;
+  int position;
+  int first_key, end_key;  // the positions that it sees
+  float slope;
+  const float* mask;  // null, or terms for the positions from Span::mask_position on
+};
+
+struct Span {
+  const HeadLayout* layout;
+  int position;  // of its first key
+  float scale, softcap;
+  int mask_position, mask_width;
+  const std::byte* pages[kSpanPages];       // the head's part; null where no query looks
+  const std::byte* next_pages[kSpanPages];  // likewise for the next span, to prefetch
+};
+
+// A query's softmax over some keys is a row of floats: the largest score, the sum of
+// exp(score - largest), and from kPartValues on, the values summed with those weights.
+inline constexpr int kPartLargest = 0, kPartTotal = 1, kPartValues = kMaxLanes;
+
+struct Kernels {
+  int lanes, panel_strips;
+
+  void (*pointwise)(const Pointwise& op, int rows, int columns);
+  void (*normalize)(const Normalizer& norm, const float* in, int width, float* out);
+  // Turns the first 2 * pairs columns in place. `turns` has the cosines, then the sines.
+  void (*rotate)(const float* turns, int pairs, float* head);
+  // sum = sum * keep + term * weight
+  void (*blend)(float* sum, float keep, const float* term, float weight, int width);
+
+  void (*prepare_input)(const float* in, int width, const Inputs& inputs, int row);
+  // These write sums [rows][panel_strips * lanes], aligned to a line. They multiply a whole panel,
+  // except that one row of quantized weights may ask for fewer strips.
+  void (*multiply_floats)(const Strips& panel, const Inputs& inputs, int first_row, int rows,
+                          float* sums);
+  void (*multiply_quantized)(const Strips& panel, int strips, const Inputs& inputs, int first_row,
+                             int rows, float* sums);
+
+  void (*store_key)(const HeadLayout& layout, const float* key, std::byte* head, int token);
+  void (*store_value)(const HeadLayout& layout, const float* value, std::byte* head, int token);
+  // Writes a part for each query.
+  void (*attend_span)(const Span& span, const Query* queries, int count, FloatRows parts);
+
+  // For the ceilings. The second returns the operations that it did.
+  void (*read_memory)(const std::byte* data, int64_t bytes);
+  int64_t (*repeat_dot_products)(int repeats);
+};
+
+}  // namespace lanner::cpu

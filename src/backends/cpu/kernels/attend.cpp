@@ -1,0 +1,263 @@
+// Attention over one span of one KV head. Keys lie with a token in each lane and values with a
+// column in each, so both products are the same tile of queries, and neither sums across lanes.
+
+#include "backends/cpu/kernels/entry_points.h"
+#include "backends/cpu/kernels/math.h"
+#include "backends/cpu/kernels/tiles.h"
+
+namespace lanner::cpu::LANNER_ISA {
+namespace {
+
+constexpr float kLowest = -3e38F, kLargestF16 = 65504;
+constexpr int kStepsPerFetch = 8;
+
+template <KvType T>
+constexpr int kElementBytes = T == KvType::F32  ? 4
+                              : T == KvType::Q8 ? 1
+                                                : 2;
+
+template <class Visit>
+LANNER_INLINE void with_type(KvType type, Visit visit) {
+  switch (type) {
+    case KvType::F32: return visit.template operator()<KvType::F32>();
+    case KvType::F16: return visit.template operator()<KvType::F16>();
+    case KvType::BF16: return visit.template operator()<KvType::BF16>();
+    case KvType::Q8: return visit.template operator()<KvType::Q8>();
+  }
+}
+
+template <KvType T>
+LANNER_INLINE Floats widen(const std::byte* elements) {
+  if constexpr (T == KvType::F32) return load(elements);
+  if constexpr (T == KvType::F16) return load_f16(elements);
+  if constexpr (T == KvType::BF16) return as<Floats>(load_uint16(elements) << 16);
+  return to_floats(load_int8(elements));
+}
+
+// Writes a group's elements. Returns their scale, which only Q8 has.
+template <KvType T>
+LANNER_INLINE float narrow(const Group& group, std::byte* out) {
+  Ints codes[Group::kVectors];
+  const float scale = T == KvType::Q8 ? group.quantize(codes) : 1;
+  LANNER_UNROLL for (int v = 0; v < Group::kVectors; ++v, out += kLanes * kElementBytes<T>) {
+    if constexpr (T == KvType::F32) store(group.vectors[v], out);
+    if constexpr (T == KvType::F16) store_f16(clamp(group.vectors[v], kLargestF16), out);
+    if constexpr (T == KvType::BF16) store_bf16(group.vectors[v], out);
+    if constexpr (T == KvType::Q8) store_int8(codes[v], out);
+  }
+  return scale;
+}
+
+// Element i goes to elements[i * stride], and the scale of group g to scales[g * stride].
+template <KvType T>
+void store_strided(const float* in, int width, std::byte* elements, std::byte* scales, int stride) {
+  constexpr int kBytes = kElementBytes<T>;
+  for (int first = 0; first < width; first += kGroupColumns) {
+    std::byte narrowed[kGroupColumns * kBytes];
+    const float scale = narrow<T>(Group(in + first, width - first), narrowed);
+    if (T == KvType::Q8) store(scale, scales + first / kGroupColumns * stride * sizeof scale);
+    const int count = min(kGroupColumns, width - first);
+    if (stride == 1 && count == kGroupColumns) {
+      __builtin_memcpy(elements + first * kBytes, narrowed, sizeof narrowed);
+      continue;
+    }
+    for (int i = 0; i < count; ++i) {
+      __builtin_memcpy(elements + (first + i) * stride * kBytes, narrowed + i * kBytes, kBytes);
+    }
+  }
+}
+
+// Fetches the same bytes of each of a span's pages, at the pace at which others are used.
+class PagePrefetcher {
+ public:
+  PagePrefetcher() = default;
+  PagePrefetcher(const std::byte* const* pages, int begin, int end)
+      : page_(pages), pages_end_(pages + kSpanPages), begin_(begin), end_(end), at_(begin) {
+    while (page_ != pages_end_ && !*page_) ++page_;
+  }
+
+  template <int Bytes>
+  LANNER_INLINE void step() {
+    if (page_ == pages_end_ || !*page_) return;
+    LANNER_UNROLL for (int i = 0; i < Bytes; i += kLineBytes) prefetch(*page_ + at_ + i);
+    at_ += Bytes;
+    if (at_ >= end_) {
+      at_ = begin_;
+      ++page_;
+    }
+  }
+
+ private:
+  const std::byte* const* page_ = nullptr;
+  const std::byte* const* pages_end_ = nullptr;
+  int begin_ = 0, end_ = 0, at_ = 0;
+};
+
+// Tokens, counted from the start of the span.
+struct Range {
+  int begin, end;
+};
+
+using Scores = float[kSpanTokens];
+
+// Scores kPanelColumns keys from `first` on. Those outside `seen` get any value.
+template <KvType T, int Rows>
+[[gnu::noinline]] void score_keys(const Span& span, const Query* queries, int first, Range seen,
+                                  Scores* scores, PagePrefetcher& prefetcher) {
+  constexpr int kColumnBytes = kPageTokens * kElementBytes<T>;
+  const HeadLayout& layout = *span.layout;
+  const std::byte *keys[kPanelStrips], *scales[kPanelStrips];
+  LANNER_UNROLL for (int v = 0; v < kPanelStrips; ++v) {
+    const int token = min(max(first + v * kLanes, seen.begin), seen.end - 1) / kLanes * kLanes;
+    const std::byte* page = span.pages[token / kPageTokens];
+    keys[v] = page + token % kPageTokens * kElementBytes<T>;
+    scales[v] = page + layout.key_scales_at + token % kPageTokens * sizeof(float);
+  }
+  FloatTile<Rows, kPanelStrips> tile;
+  tile.clear();
+  for (int64_t column = 0; column < layout.key_size;) {
+    prefetcher.step<kStepsPerFetch * kPanelColumns * kElementBytes<T>>();
+    const int64_t scales_at = column / kGroupColumns * kPageTokens * sizeof(float);
+    const int64_t end = min<int64_t>(column + kStepsPerFetch, layout.key_size);
+    do {
+      tile.add(
+          [&](int v) {
+            const Floats key = widen<T>(keys[v] + column * kColumnBytes);
+            return T == KvType::Q8 ? key * load(scales[v] + scales_at) : key;
+          },
+          [&](int r) { return queries[r].values[column]; });
+    } while (++column < end);
+  }
+  const float scale = span.scale;
+  tile.for_each(
+      [&](Floats sum, int r, int v) { store(sum * scale, scores[r] + first + v * kLanes); });
+}
+
+// Turns the scores in `seen` into weights, which are 0 for keys that this query does not see.
+void weigh_scores(const Span& span, const Query& query, Range seen, float* scores, float* part) {
+  const int begin = seen.begin / kLanes * kLanes, end = (seen.end + kLanes - 1) / kLanes * kLanes;
+  if (span.softcap != 0) {
+    for (int i = begin; i < end; i += kLanes)
+      store(softcap(load(scores + i), span.softcap), scores + i);
+  }
+  if (query.slope != 0) {
+    for (int i = begin; i < end; i += kLanes) {
+      const Floats distance = to_floats(lane_indices() + (span.position + i - query.position));
+      store(mul_add(splat(query.slope), distance, load(scores + i)), scores + i);
+    }
+  }
+  if (query.mask) {
+    const int origin = span.mask_position - span.position;
+    for (int i = max(begin, origin); i < min(end, origin + span.mask_width); ++i) {
+      scores[i] += query.mask[i - origin];
+    }
+  }
+  const Range own = {query.first_key - span.position, query.end_key - span.position};
+  Floats largest = splat(kLowest);
+  for (int i = begin; i < end; i += kLanes) {
+    Floats score = load(scores + i);
+    if (i < own.begin || i + kLanes > own.end) {
+      const Ints token = lane_indices() + i;
+      score = (token >= own.begin) & (token < own.end) ? score : splat(-__builtin_inff());
+      store(score, scores + i);
+    }
+    largest = max(largest, score);
+  }
+  const float top = max_lane(largest);
+  Floats total = {};
+  for (int i = begin; i < end; i += kLanes) {
+    const Floats weight = exp(load(scores + i) - top);
+    total += weight;
+    store(weight, scores + i);
+  }
+  part[kPartLargest] = top;
+  part[kPartTotal] = sum_lanes(total);
+}
+
+// Sums `Vectors` vectors of the values' columns, from `column` on.
+template <KvType T, int Rows, int Vectors>
+[[gnu::noinline]] void sum_values(const Span& span, const Scores* weights, Range seen, int column,
+                                  FloatRows parts, PagePrefetcher& prefetcher) {
+  const HeadLayout& layout = *span.layout;
+  const int64_t stride = layout.value_stride * kElementBytes<T>;
+  FloatTile<Rows, Vectors> tile;
+  tile.clear();
+  for (int64_t token = seen.begin; token < seen.end;) {
+    prefetcher.step<kStepsPerFetch * Vectors * kLanes * kElementBytes<T>>();
+    const std::byte* page = span.pages[token / kPageTokens];
+    const int64_t slot = token % kPageTokens;
+    const std::byte* values = page + layout.values_at + slot * stride + column * kElementBytes<T>;
+    const auto* scales = reinterpret_cast<const float*>(page + layout.value_scales_at) +
+                         slot * layout.value_groups + column / kGroupColumns;
+    const int64_t end = min<int64_t>((token | (kStepsPerFetch - 1)) + 1, seen.end);
+    do {
+      tile.add(
+          [&](int v) {
+            const Floats value = widen<T>(values + v * kLanes * kElementBytes<T>);
+            return T == KvType::Q8 ? value * scales[v * kLanes / kGroupColumns] : value;
+          },
+          [&](int r) { return weights[r][token]; });
+      values += stride;
+      scales += layout.value_groups;
+    } while (++token < end);
+  }
+  tile.for_each(
+      [&](Floats sum, int r, int v) { store(sum, parts[r] + kPartValues + column + v * kLanes); });
+}
+
+// The first tile of queries finds the span in memory, and the others in the cache. So the first
+// fetches the values while it scores the keys, and the next span's keys while it sums the values.
+template <KvType T, int Rows>
+void attend_tile(const Span& span, const Query* queries, FloatRows parts, bool first_tile) {
+  const HeadLayout& layout = *span.layout;
+  Range seen = {kSpanTokens, 0};
+  for (int r = 0; r < Rows; ++r) {
+    const int begin = max(queries[r].first_key - span.position, 0);
+    const int end = min(queries[r].end_key - span.position, kSpanTokens);
+    if (begin < end) seen = {min(seen.begin, begin), max(seen.end, end)};
+  }
+  alignas(kLineBytes) Scores scores[Rows];
+  PagePrefetcher prefetcher;
+  if (first_tile) prefetcher = {span.pages, layout.values_at, layout.bytes};
+  for (int first = seen.begin / kPanelColumns * kPanelColumns; first < seen.end;
+       first += kPanelColumns) {
+    score_keys<T, Rows>(span, queries, first, seen, scores, prefetcher);
+  }
+  for (int r = 0; r < Rows; ++r) weigh_scores(span, queries[r], seen, scores[r], parts[r]);
+  if (first_tile) prefetcher = {span.next_pages, 0, layout.values_at};
+  int column = 0;
+  for (; column + kPanelColumns <= layout.value_stride; column += kPanelColumns) {
+    sum_values<T, Rows, kPanelStrips>(span, scores, seen, column, parts, prefetcher);
+  }
+  for (; column < layout.value_stride; column += kLanes) {
+    sum_values<T, Rows, 1>(span, scores, seen, column, parts, prefetcher);
+  }
+}
+
+}  // namespace
+
+void store_key(const HeadLayout& layout, const float* key, std::byte* head, int token) {
+  with_type(layout.type, [&]<KvType T> {
+    store_strided<T>(key, layout.key_size, head + token * kElementBytes<T>,
+                     head + layout.key_scales_at + token * sizeof(float), kPageTokens);
+  });
+}
+
+void store_value(const HeadLayout& layout, const float* value, std::byte* head, int token) {
+  with_type(layout.type, [&]<KvType T> {
+    store_strided<T>(value, layout.value_size,
+                     head + layout.values_at + token * layout.value_stride * kElementBytes<T>,
+                     head + layout.value_scales_at + token * layout.value_groups * sizeof(float),
+                     1);
+  });
+}
+
+void attend_span(const Span& span, const Query* queries, int count, FloatRows parts) {
+  with_type(span.layout->type, [&]<KvType T> {
+    for_each_tile<kFloatTileRows>(count, [&](int first, auto rows) {
+      attend_tile<T, rows.kValue>(span, queries + first, parts.from(first, 0), first == 0);
+    });
+  });
+}
+
+}  // namespace lanner::cpu::LANNER_ISA

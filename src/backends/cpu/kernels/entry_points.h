@@ -1,0 +1,25 @@
+#pragma once
+
+#include <type_traits>
+
+#include "backends/cpu/kernels.h"
+
+// One instruction set's functions; `Kernels` says what each does.
+
+namespace lanner::cpu::LANNER_ISA {
+
+template <auto Member>
+using Entry = std::remove_pointer_t<std::remove_cvref_t<decltype(Kernels{}.*Member)>>;
+
+Entry<&Kernels::pointwise> pointwise;
+Entry<&Kernels::normalize> normalize;
+Entry<&Kernels::rotate> rotate;
+Entry<&Kernels::blend> blend;
+Entry<&Kernels::prepare_input> prepare_input;
+Entry<&Kernels::multiply_floats> multiply_floats;
+Entry<&Kernels::multiply_quantized> multiply_quantized;
+Entry<&Kernels::store_key> store_key;
+Entry<&Kernels::store_value> store_value;
+Entry<&Kernels::attend_span> attend_span;
+
+}  // namespace lanner::cpu::LANNER_ISA

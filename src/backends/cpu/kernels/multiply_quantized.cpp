@@ -1,0 +1,196 @@
+// Products of quantized weights and 8-bit inputs. One row is bound by memory, so it decodes the
+// weights in registers. More rows unpack a chunk of the panel to bytes, once for all of them. Both
+// add each group's exact integer product to the sum in the same way, in add_group.
+
+#include "backends/cpu/kernels/entry_points.h"
+#include "backends/cpu/kernels/strip_formats.h"
+#include "backends/cpu/kernels/tiles.h"
+
+namespace lanner::cpu::LANNER_ISA {
+namespace {
+
+constexpr int kTileRows = 4;
+constexpr int kQuads = kGroupColumns / 4;
+// Far enough ahead to cover the latency of memory.
+constexpr int kStreamAheadBytes = 4096;
+
+// Formats with a scale for every 16 weights take an input's group in two parts.
+template <class Codes>
+constexpr int kParts = kGroupColumns / Codes::kGroup;
+
+template <class Codes>
+LANNER_INLINE Ints negated_sum(const Int8Group& input, int part) {
+  return splat(kParts<Codes> == 1 ? input.negated_sum : input.negated_half_sums[part]);
+}
+
+// Starting from here takes the zero out of every code.
+template <class Codes>
+LANNER_INLINE Ints dot_start(const Int8Group& input, int part) {
+  if constexpr (Codes::kZero == 0) return Ints{};
+  return dot_shift(negated_sum<Codes>(input, part), __builtin_ctz(Codes::kZero));
+}
+
+LANNER_INLINE Ints quad_of(const Int8Group& input, int quad) {
+  return splat(load<int32_t>(input.codes + 4 * quad));
+}
+
+struct Scaling {
+  Floats scale, offset;
+};
+
+template <Format F>
+LANNER_INLINE Scaling scaling_of(Block block, int g) {
+  if constexpr (Traits<F>::kHasOffset) {
+    return {StripFormat<F>::scale(block, g), StripFormat<F>::offset(block, g)};
+  }
+  return {StripFormat<F>::scale(block, g), Floats{}};
+}
+
+template <class Codes>
+LANNER_INLINE Floats add_group(Floats sum, Ints dot, const Scaling& weights, const Int8Group& input,
+                               int part) {
+  Floats term = to_floats(dot_total<Codes::kWide>(dot)) * weights.scale;
+  if constexpr (Codes::kHasOffset) {
+    const Floats inputs = to_floats(dot_total<false>(negated_sum<Codes>(input, part)));
+    term = mul_add(inputs, weights.offset, term);
+  }
+  return mul_add(term, splat(input.scale), sum);
+}
+
+template <Format F>
+struct Blocks {
+  using Codes = StripFormat<F>::Codes;
+  static constexpr int kGroups = FormatTag<F>::kBlockWeights / kGroupColumns;
+  static constexpr int kBytes = FormatTag<F>::kBlockBytes * kLanes;
+};
+
+template <Format F>
+void multiply_row(const std::byte* strip, int groups, const Inputs& inputs, int row, float* out) {
+  using Codes = Blocks<F>::Codes;
+  constexpr int kGroups = Blocks<F>::kGroups, kGroupBytes = Blocks<F>::kBytes / kGroups;
+  Floats sum = {};
+  for (int first = 0; first < groups; first += kChunkGroups) {
+    const auto* input = reinterpret_cast<const Int8Group*>(inputs.at(row, first));
+    for (const Int8Group* end = input + min(kChunkGroups, groups - first); input < end;) {
+      const Block block{strip};
+      LANNER_UNROLL for (int g = 0; g < kGroups; ++g, ++input) {
+        LANNER_UNROLL for (int at = 0; at < kGroupBytes; at += kLineBytes) {
+          __builtin_prefetch(strip + kStreamAheadBytes + g * kGroupBytes + at);
+        }
+        LANNER_UNROLL for (int part = 0; part < kParts<Codes>; ++part) {
+          Ints dot = dot_start<Codes>(*input, part);
+          LANNER_UNROLL for (int q = 0; q < Codes::kGroup / 4; ++q) {
+            const int quad = part * kQuads / 2 + q;
+            const Words codes = StripFormat<F>::codes(block, g * kGroupColumns + 4 * quad);
+            dot = dot_add<Codes::kWide>(dot, codes, quad_of(*input, quad));
+          }
+          const Scaling scaling = scaling_of<F>(block, g * kParts<Codes> + part);
+          sum = add_group<Codes>(sum, dot, scaling, *input, part);
+        }
+      }
+      strip += Blocks<F>::kBytes;
+    }
+  }
+  store(sum, out);
+}
+
+struct UnpackedGroup {
+  Words codes[kQuads][kPanelStrips];
+  Scaling scalings[2][kPanelStrips];
+};
+
+template <Format F>
+void unpack(const std::byte* __restrict strip, int s, int groups, UnpackedGroup* __restrict out) {
+  using Codes = Blocks<F>::Codes;
+  for (const UnpackedGroup* end = out + groups; out < end; strip += Blocks<F>::kBytes) {
+    const Block block{strip};
+    LANNER_UNROLL for (int g = 0; g < Blocks<F>::kGroups; ++g, ++out) {
+      LANNER_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        out->codes[quad][s] = StripFormat<F>::codes(block, g * kGroupColumns + 4 * quad);
+      }
+      LANNER_UNROLL for (int part = 0; part < kParts<Codes>; ++part) {
+        const Scaling scaling = scaling_of<F>(block, g * kParts<Codes> + part);
+        out->scalings[part][s].scale = scaling.scale;
+        if constexpr (Codes::kHasOffset) out->scalings[part][s].offset = scaling.offset;
+      }
+    }
+  }
+}
+
+// The registers go to the integer products. The float sums are touched once a group, and stay in
+// the first cache.
+template <class Codes, int Rows>
+[[gnu::noinline]] void multiply_tile(const UnpackedGroup* __restrict weights, int groups,
+                                     const Int8Group* __restrict inputs, float* sums,
+                                     ChunkPrefetcher& prefetcher) {
+  for (const UnpackedGroup* end = weights + groups; weights < end; ++weights, ++inputs) {
+    prefetcher.step();
+    LANNER_UNROLL for (int part = 0; part < kParts<Codes>; ++part) {
+      Ints dots[Rows][kPanelStrips];
+      LANNER_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Ints start = dot_start<Codes>(inputs[r * kChunkGroups], part);
+        LANNER_UNROLL for (Ints& dot : dots[r]) dot = start;
+      }
+      LANNER_UNROLL for (int q = 0; q < Codes::kGroup / 4; ++q) {
+        const int quad = part * kQuads / 2 + q;
+        LANNER_UNROLL for (int r = 0; r < Rows; ++r) {
+          const Ints x = quad_of(inputs[r * kChunkGroups], quad);
+          LANNER_UNROLL for (int s = 0; s < kPanelStrips; ++s) {
+            dots[r][s] = dot_add<Codes::kWide>(dots[r][s], weights->codes[quad][s], x);
+          }
+        }
+      }
+      LANNER_UNROLL for (int r = 0; r < Rows; ++r) {
+        LANNER_UNROLL for (int s = 0; s < kPanelStrips; ++s) {
+          float* sum = sums + r * kPanelColumns + s * kLanes;
+          store(add_group<Codes>(load(sum), dots[r][s], weights->scalings[part][s],
+                                 inputs[r * kChunkGroups], part),
+                sum);
+        }
+      }
+      asm("" ::: "memory");  // or GCC moves the sums to registers, and spills the products
+    }
+  }
+}
+
+using Unpack = void(const std::byte* strip, int s, int groups, UnpackedGroup* out);
+
+template <class Codes>
+void multiply_panel(const Strips& panel, Unpack* unpack_strip, const Inputs& inputs, int first_row,
+                    int rows, float* sums) {
+  const int64_t chunk_bytes = panel.strip_bytes * kChunkGroups / panel.groups;
+  const int tiles = (rows + kTileRows - 1) / kTileRows;
+  UnpackedGroup unpacked[kChunkGroups];
+  __builtin_memset(sums, 0, sizeof(float) * rows * kPanelColumns);
+  for (int first = 0; first < panel.groups; first += kChunkGroups) {
+    const int groups = min(kChunkGroups, panel.groups - first);
+    const int64_t offset = first / kChunkGroups * chunk_bytes;
+    for (int s = 0; s < kPanelStrips; ++s) {
+      unpack_strip(panel.data + s * panel.strip_bytes + offset, s, groups, unpacked);
+    }
+    ChunkPrefetcher prefetcher(panel, offset, chunk_bytes, tiles * groups);
+    for_each_tile<kTileRows>(rows, [&](int row, auto count) {
+      const auto* input = reinterpret_cast<const Int8Group*>(inputs.at(first_row + row, first));
+      multiply_tile<Codes, count.kValue>(unpacked, groups, input, sums + row * kPanelColumns,
+                                         prefetcher);
+    });
+  }
+}
+
+}  // namespace
+
+void multiply_quantized(const Strips& panel, int strips, const Inputs& inputs, int first_row,
+                        int rows, float* sums) {
+  with_block_format(panel.format, [&]<Format F>(FormatTag<F>) {
+    if (rows > 1) {
+      using Codes = Blocks<F>::Codes;
+      return multiply_panel<Codes>(panel, unpack<F>, inputs, first_row, rows, sums);
+    }
+    for (int s = 0; s < strips; ++s) {
+      multiply_row<F>(panel.data + s * panel.strip_bytes, panel.groups, inputs, first_row,
+                      sums + s * kLanes);
+    }
+  });
+}
+
+}  // namespace lanner::cpu::LANNER_ISA

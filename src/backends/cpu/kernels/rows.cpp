@@ -1,0 +1,149 @@
+// The kernels that pass over rows once, and the table of all kernels.
+
+#include "backends/cpu/kernels/entry_points.h"
+#include "backends/cpu/kernels/math.h"
+
+namespace lanner::cpu::LANNER_ISA {
+namespace {
+
+LANNER_INLINE Floats activate(const Activation& activation, Floats x, Floats up) {
+  switch (activation.kind) {
+    case Activation::Kind::Silu: return x * sigmoid(x) * up;
+    case Activation::Kind::GeluTanh:
+      return x * sigmoid(x * mul_add(x * x, splat(0.0713548163F), splat(1.59576912F))) * up;
+    case Activation::Kind::GeluErf: return x * cumulative_normal(x) * up;
+    case Activation::Kind::Softcap: return softcap(x, activation.limit) * up;
+    case Activation::Kind::ClampedSwiglu:
+      x = min(splat(activation.limit), x);
+      return x * sigmoid(activation.alpha * x) * (clamp(up, activation.limit) + 1);
+  }
+  __builtin_unreachable();
+}
+
+LANNER_INLINE void quantize_input(const Group& group, Int8Group& out) {
+  Ints codes[Group::kVectors], halves[2] = {};
+  out.scale = group.quantize(codes);
+  LANNER_UNROLL for (int v = 0; v < Group::kVectors; ++v) {
+    store_int8(codes[v], out.codes + v * kLanes);
+    halves[v * 2 / Group::kVectors] -= codes[v];
+  }
+  out.negated_sum = dot_constant(halves[0] + halves[1]);
+  out.negated_half_sums[0] = dot_constant(halves[0]);
+  out.negated_half_sums[1] = dot_constant(halves[1]);
+}
+
+void read_memory(const std::byte* data, int64_t bytes) {
+  Words seen = {};
+  for (int64_t at = 0; at < bytes; at += kLineBytes) {
+    __builtin_prefetch(data + at + 4096);
+    seen |= load<Words>(data + at);
+  }
+  [[maybe_unused]] const volatile Words kept = seen;
+}
+
+int64_t repeat_dot_products(int repeats) {
+  constexpr int kChains = 12;
+  const volatile int32_t unknown = 1;
+  Ints sums[kChains], x = splat(unknown);
+  LANNER_UNROLL for (Ints& sum : sums) sum = splat(unknown);
+  for (int i = 0; i < repeats; ++i) {
+    LANNER_UNROLL for (Ints& sum : sums) sum = dot_add<false>(sum, as<Words>(sum), x);
+  }
+  LANNER_UNROLL for (const Ints sum : sums) x ^= sum;
+  [[maybe_unused]] const volatile Ints kept = x;
+  return int64_t{repeats} * kChains * kVectorBytes * 2;
+}
+
+}  // namespace
+
+void pointwise(const Pointwise& given, int rows, int columns) {
+  const Pointwise op = given;  // a copy, which no store can change
+  for (int row = 0; row < rows; ++row) {
+    for (int i = 0; i < columns; i += kLanes) {
+      const int left = columns - i;
+      Floats x = load_up_to(op.in[row] + i, left);
+      if (op.bias.data) x += load_up_to(op.bias[row] + i, left);
+      Floats up = op.up.data ? load_up_to(op.up[row] + i, left) : splat(1.F);
+      if (op.up_bias.data) up += load_up_to(op.up_bias[row] + i, left);
+      x = op.activation ? activate(*op.activation, x, up) : x * up;
+      if (op.residual.data) x += load_up_to(op.residual[row] + i, left);
+      store_up_to(x * op.scale, op.out[row] + i, left);
+    }
+  }
+}
+
+void normalize(const Normalizer& norm, const float* in, int width, float* out) {
+  float mean = 0;
+  if (norm.centered) {
+    Floats sum = {};
+    for (int i = 0; i < width; i += kLanes) sum += load_up_to(in + i, width - i);
+    mean = sum_lanes(sum) / static_cast<float>(width);
+  }
+  Floats squares = {};
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats x = lane_indices() < width - i ? load_up_to(in + i, width - i) - mean : Floats{};
+    squares = mul_add(x, x, squares);
+  }
+  const float factor =
+      1 / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(width) + norm.epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    Floats x = (load_up_to(in + i, width - i) - mean) * factor;
+    if (norm.gain) x *= load_up_to(norm.gain + i, width - i);
+    if (norm.bias) x += load_up_to(norm.bias + i, width - i);
+    store_up_to(x, out + i, width - i);
+  }
+}
+
+void rotate(const float* turns, int pairs, float* head) {
+  for (int i = 0; i < pairs; i += kLanes) {
+    const int left = pairs - i;
+    const Floats cos = load_up_to(turns + i, left), sin = load_up_to(turns + pairs + i, left);
+    const Floats x = load_up_to(head + i, left), y = load_up_to(head + pairs + i, left);
+    store_up_to(x * cos - y * sin, head + i, left);
+    store_up_to(y * cos + x * sin, head + pairs + i, left);
+  }
+}
+
+void blend(float* sum, float keep, const float* term, float weight, int width) {
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats kept = load_up_to(sum + i, width - i) * keep;
+    store_up_to(mul_add(load_up_to(term + i, width - i), splat(weight), kept), sum + i, width - i);
+  }
+}
+
+void prepare_input(const float* in, int width, const Inputs& inputs, int row) {
+  for (int i = 0; i < width; i += kGroupColumns) {
+    const Group group(in + i, width - i);
+    std::byte* out = inputs.at(row, i / kGroupColumns);
+    if (inputs.type == InputType::Int8) {
+      quantize_input(group, *reinterpret_cast<Int8Group*>(out));
+      continue;
+    }
+    LANNER_UNROLL for (int v = 0; v < Group::kVectors; ++v) {
+      if (inputs.type == InputType::F32) {
+        store(group.vectors[v], out + v * kVectorBytes);
+      } else {
+        store_bf16(group.vectors[v], out + v * kVectorBytes / 2);
+      }
+    }
+  }
+}
+
+extern constinit const Kernels kKernels = {
+    .lanes = kLanes,
+    .panel_strips = kPanelStrips,
+    .pointwise = pointwise,
+    .normalize = normalize,
+    .rotate = rotate,
+    .blend = blend,
+    .prepare_input = prepare_input,
+    .multiply_floats = multiply_floats,
+    .multiply_quantized = multiply_quantized,
+    .store_key = store_key,
+    .store_value = store_value,
+    .attend_span = attend_span,
+    .read_memory = read_memory,
+    .repeat_dot_products = repeat_dot_products,
+};
+
+}  // namespace lanner::cpu::LANNER_ISA

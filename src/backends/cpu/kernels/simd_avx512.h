@@ -1,0 +1,55 @@
+#pragma once
+
+#include <immintrin.h>
+
+// AVX-512 with VNNI; see simd.h.
+
+namespace lanner::cpu::avx512 {
+
+inline constexpr int kWideZero = 128;
+inline constexpr bool kWideDotDiffers = false;
+
+LANNER_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+LANNER_INLINE Floats load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+LANNER_INLINE void store_f16(Floats value, void* to) {
+  store(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT), to);
+}
+
+LANNER_INLINE Ints load_int8(const void* from) {
+  return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+}
+
+LANNER_INLINE void store_int8(Ints value, void* to) {
+  store(_mm512_cvtepi32_epi8(as<__m512i>(value)), to);
+}
+
+LANNER_INLINE Words load_uint16(const void* from) {
+  return as<Words>(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+}
+
+LANNER_INLINE Words look_up(const ByteTable& table, Words codes) {
+  return as<Words>(
+      _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(&table)), as<__m512i>(codes)));
+}
+
+template <bool Wide>
+LANNER_INLINE Ints dot_add(Ints sum, Words w, Ints x) {
+  return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(w), as<__m512i>(x)));
+}
+
+template <bool Wide>
+LANNER_INLINE Ints dot_total(Ints sum) {
+  return sum;
+}
+
+LANNER_INLINE int32_t dot_constant(Ints terms) { return sum_lanes(terms); }
+LANNER_INLINE Ints dot_shift(Ints sum, int bits) { return sum << bits; }
+
+// Adds the products of each lane's two bf16 values. Only some processors have it.
+LANNER_INLINE Floats dot_add_bf16(Floats sum, Words w, Ints x) {
+  return _mm512_dpbf16_ps(sum, as<__m512bh>(w), as<__m512bh>(x));
+}
+
+}  // namespace lanner::cpu::avx512

@@ -1,0 +1,69 @@
+#include <array>
+
+#include "backends/cpu/products.h"
+
+namespace lanner::cpu {
+namespace {
+
+// The forms of the input that the parts need, each once. There is nearly always just one.
+struct Forms {
+  std::array<Inputs, 3> inputs;
+  int count = 0;
+
+  Forms(const Linear& op, const Setup& setup, int rows) {
+    for (const Projection& part : op.parts) {
+      const InputType type = setup.set.input_type(setup.weights.matrix(part.weight).format());
+      if (find(type) == inputs.data() + count) inputs[count++] = {nullptr, type, rows};
+    }
+  }
+
+  std::span<Inputs> all() { return {inputs.data(), inputs.data() + count}; }
+  Inputs* find(InputType type) {
+    return std::ranges::find(inputs.data(), inputs.data() + count, type, &Inputs::type);
+  }
+};
+
+}  // namespace
+
+Temporaries temporaries(const Linear& op, const Setup& setup) {
+  int64_t bytes = Carver::bytes<Product>(std::ssize(op.parts));
+  Forms forms(op, setup, setup.max_rows(op.out));
+  for (const Inputs& form : forms.all()) bytes += input_bytes(form.type, form.rows, op.in.width);
+  return {bytes, product_thread_bytes(op.in.width)};
+}
+
+Work run(const Linear& op, const Pass& pass) {
+  const Weights& weights = pass.setup.weights;
+  const int rows = pass.row_count(op.out), width = op.in.width;
+  if (rows == 0) return {};
+  Carver shared(pass.shared_memory);
+  Forms forms(op, pass.setup, rows);
+  for (Inputs& form : forms.all()) {
+    form.data = shared.take<std::byte>(input_bytes(form.type, rows, width));
+  }
+  pass.for_each_row(rows, width, [&](int row, int thread) {
+    prepare_row(pass, thread, pass[op.in][row], width, op.norm, forms.all(), row);
+  });
+
+  const std::span products(shared.take<Product>(std::ssize(op.parts)),
+                           op.gated ? 1 : op.parts.size());
+  for (int part = 0, column = 0; part < std::ssize(products); ++part) {
+    const PackedMatrix& weight = weights.matrix(op.parts[part].weight);
+    products[part] = {.weight = &weight,
+                      .inputs = *forms.find(pass.setup.set.input_type(weight.format())),
+                      .rows = rows,
+                      .finish = {.bias = {weights.floats(op.parts[part].bias)},
+                                 .up = pass[op.up],
+                                 .residual = pass[op.residual],
+                                 .out = pass[op.out].from(0, column),
+                                 .activation = op.activation ? &*op.activation : nullptr}};
+    column += weight.rows();
+  }
+  if (op.gated) {
+    products[0].up = &weights.matrix(op.parts[1].weight);
+    products[0].finish.up_bias = {weights.floats(op.parts[1].bias)};
+  }
+  return multiply(pass, products);
+}
+
+}  // namespace lanner::cpu

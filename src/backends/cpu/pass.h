@@ -1,0 +1,125 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backends/cpu/instruction_set.h"
+#include "backends/cpu/kv_cache.h"
+#include "backends/cpu/weights.h"
+#include "base/sizes.h"
+#include "program/host_executor.h"
+
+// What an op has to work with, and the ops: each shares its work among the threads, and calls the
+// kernels.
+
+namespace lanner::cpu {
+
+// What is known before any memory is taken.
+struct Setup {
+  InstructionSet set;
+  Limits limits;
+  int threads;
+  std::vector<Buffer> buffers;
+  Weights weights;
+  KvCache cache;
+
+  int max_rows(Value value) const {
+    return buffers[value.buffer].rows == Rows::All ? limits.rows : limits.outputs;
+  }
+};
+
+// Scratch memory that lasts while one op runs.
+struct Temporaries {
+  int64_t shared_bytes = 0, thread_bytes = 0;
+};
+
+// Cuts arrays from scratch memory, each starting a line.
+class Carver {
+ public:
+  explicit Carver(std::byte* memory) : next_(memory) {}
+
+  template <class T>
+  static int64_t bytes(int64_t count) {
+    return round_up<int64_t>(count * sizeof(T), kLineBytes);
+  }
+  template <class T>
+  T* take(int64_t count) {
+    return reinterpret_cast<T*>(std::exchange(next_, next_ + bytes<T>(count)));
+  }
+
+ private:
+  std::byte* next_;
+};
+
+// The cosines and sines of a step's positions, which every layer with the same rope shares.
+struct Turns {
+  RopeSpec spec;
+  Rows rows;
+  bool current = false;
+  std::vector<float> table;  // [rows][2 * pairs]
+};
+
+// The least that an op must do, for the profile.
+struct Work {
+  double bytes = 0, operations = 0;
+};
+
+struct Pass {
+  const Setup& setup;
+  const Kernels& kernels;
+  ThreadPool& pool;
+  const Step& step;
+  const StepRows& step_rows;
+  std::span<const FloatRows> buffers;
+  std::vector<Turns>& turns;
+  std::byte* thread_memory;
+  int64_t thread_bytes;
+  std::byte* shared_memory = nullptr;
+
+  FloatRows operator[](const std::optional<Value>& value) const {
+    return value ? buffers[value->buffer].from(0, value->offset) : FloatRows{};
+  }
+  std::span<const RowInfo> rows(Value value) const {
+    return step_rows[setup.buffers[value.buffer].rows];
+  }
+  int row_count(Value value) const { return static_cast<int>(rows(value).size()); }
+  Carver scratch(int thread) const { return Carver(thread_memory + thread * thread_bytes); }
+  Normalizer normalizer(const NormSpec& spec) const {
+    return {spec.kind == NormSpec::Kind::Layer, spec.epsilon, setup.weights.floats(spec.gain),
+            setup.weights.floats(spec.bias)};
+  }
+
+  // Calls body(row, thread), in tasks large enough to be worth another thread's while.
+  template <class Body>
+  void for_each_row(int count, int width, const Body& body) const {
+    const int batch = ceil_div(8192, width);
+    pool.for_each(ceil_div(count, batch), [&](int task, int thread) {
+      const int end = std::min((task + 1) * batch, count);
+      for (int row = task * batch; row < end; ++row) body(row, thread);
+    });
+  }
+};
+
+Work run(const Embed& op, const Pass& pass);
+Work run(const Norm& op, const Pass& pass);
+Work run(const Activate& op, const Pass& pass);
+Work run(const Combine& op, const Pass& pass);
+Work run(const Linear& op, const Pass& pass);
+Work run(const Rope& op, const Pass& pass);
+Work run(const KvWrite& op, const Pass& pass);
+Work run(const Attend& op, const Pass& pass);
+Work run(const Route& op, const Pass& pass);
+Work run(const Experts& op, const Pass& pass);
+Work run(const PickRows& op, const Pass& pass);
+Work run(const NormResidual& op, const Pass& pass);
+Work run(const PrepareAttention& op, const Pass& pass);
+
+Temporaries temporaries(const Linear& op, const Setup& setup);
+Temporaries temporaries(const Attend& op, const Setup& setup);
+Temporaries temporaries(const Experts& op, const Setup& setup);
+Temporaries temporaries(const PrepareAttention& op, const Setup& setup);
+Temporaries temporaries(const auto&, const Setup&) { return {}; }
+
+}  // namespace lanner::cpu

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "backends/cpu/pass.h"
+
+// Matrix products, as Linear and Experts share them.
+
+namespace lanner::cpu {
+
+// Some rows of `inputs` times a weight, and what is then done to the sums.
+struct Product {
+  const PackedMatrix* weight;
+  const PackedMatrix* up = nullptr;  // of a gated activation
+  int expert = 0;
+  Inputs inputs;
+  int first_row = 0, rows;
+  Pointwise finish;  // from first_row on; the sums become its `in`, and when gated its `up`
+
+  // Set by multiply().
+  int first_task, task_rows, task_strips;
+};
+
+int64_t input_bytes(InputType type, int64_t rows, int columns);
+// What a thread needs for prepare_row and multiply.
+int64_t product_thread_bytes(int columns);
+
+// Normalizes a row if asked, and makes it row `row` of each of `targets`.
+void prepare_row(const Pass& pass, int thread, const float* in, int width,
+                 const std::optional<NormSpec>& norm, std::span<const Inputs> targets, int row);
+
+// Runs all the products as one loop, with one barrier.
+Work multiply(const Pass& pass, std::span<Product> products);
+
+}  // namespace lanner::cpu

@@ -1,0 +1,114 @@
+#include "backends/cpu/weights.h"
+
+#include <algorithm>
+
+#include "base/sizes.h"
+
+namespace lanner::cpu {
+namespace {
+
+// What a thread reads at a time stays in its second cache until it has been permuted.
+constexpr int64_t kPackBytes = 384 << 10;
+
+}  // namespace
+
+Weights::Weights(const Program& program, const Kernels& kernels) {
+  for (const Weight& weight : program.weights) entries_.push_back({.source = weight});
+  for (const Op& op : program.ops) note_uses(op, kernels);
+  const auto reserve = [&](int64_t bytes) {
+    return std::exchange(bytes_, bytes_ + round_up(bytes, kLineBytes));
+  };
+  for (Entry& entry : entries_) {
+    if (entry.matrix) entry.matrix_at = reserve(entry.matrix->bytes());
+    if (entry.as_floats) entry.floats_at = reserve(entry.source.rows * entry.source.cols * 4);
+  }
+}
+
+void Weights::note_uses(const Op& op, const Kernels& kernels) {
+  const auto floats = [&](std::optional<WeightId> id) {
+    if (id) entries_[*id].as_floats = true;
+  };
+  const auto norm = [&](const std::optional<NormSpec>& spec) {
+    if (!spec) return;
+    floats(spec->gain);
+    floats(spec->bias);
+  };
+  const auto projection = [&](const Projection& part, int experts) {
+    entries_[part.weight].matrix.emplace(entries_[part.weight].source, experts, kernels);
+    floats(part.bias);
+  };
+  if (const auto* embed = std::get_if<Embed>(&op)) {
+    entries_[embed->table].as_table = true;
+  } else if (const auto* plain = std::get_if<Norm>(&op)) {
+    norm(plain->spec);
+  } else if (const auto* with_residual = std::get_if<NormResidual>(&op)) {
+    norm(with_residual->spec);
+  } else if (const auto* linear = std::get_if<Linear>(&op)) {
+    norm(linear->norm);
+    for (const Projection& part : linear->parts) projection(part, 1);
+  } else if (const auto* rope = std::get_if<Rope>(&op)) {
+    floats(rope->spec.frequencies);
+  } else if (const auto* attend = std::get_if<Attend>(&op)) {
+    floats(attend->slopes);
+    floats(attend->sinks);
+  } else if (const auto* route = std::get_if<Route>(&op)) {
+    floats(route->expert_scales);
+  } else if (const auto* experts = std::get_if<Experts>(&op)) {
+    norm(experts->norm);
+    for (const Projection& part : {experts->gate, experts->up, experts->down}) {
+      projection(part, experts->experts);
+    }
+  } else if (const auto* prepare = std::get_if<PrepareAttention>(&op)) {
+    for (const auto& spec : {prepare->query_norm, prepare->key_norm, prepare->value_norm})
+      norm(spec);
+    if (prepare->rope) floats(prepare->rope->frequencies);
+  }
+}
+
+void Weights::load(ThreadPool& pool) {
+  struct Piece {
+    const Entry* entry;
+    int first_strip = 0, end_strip = 0;  // none for floats
+  };
+  std::vector<Piece> pieces;
+  std::byte* data = memory_.emplace(bytes_).data();
+  for (Entry& entry : entries_) {
+    if (entry.matrix) {
+      entry.matrix->place(data + entry.matrix_at);
+      const int strips = entry.matrix->strip_count();
+      const auto step = static_cast<int>(ceil_div(kPackBytes, entry.matrix->strip_bytes()));
+      for (int first = 0; first < strips; first += step) {
+        pieces.push_back({&entry, first, std::min(first + step, strips)});
+      }
+    }
+    if (entry.as_floats) {
+      entry.floats = reinterpret_cast<float*>(data + entry.floats_at);
+      pieces.push_back({&entry});
+    }
+  }
+  std::vector<std::vector<std::byte>> scratch(pool.threads());
+  pool.for_each(static_cast<int>(pieces.size()), [&](int task, int thread) {
+    const auto& [entry, first, end] = pieces[task];
+    const Weight& source = entry->source;
+    if (first < end) return entry->matrix->pack(source, first, end, scratch[thread]);
+    source.decode_rows(0, {entry->floats, entry->floats + source.rows * source.cols});
+  });
+  // A source may own a copy of its bytes.
+  for (Entry& entry : entries_) {
+    if (entry.as_table && !entry.matrix) continue;
+    entry.source.read = nullptr;
+    entry.source.stored = {};
+  }
+}
+
+void Weights::look_up(WeightId table, int row, std::span<float> out) const {
+  const Entry& entry = entries_[table];
+  const Weight& source = entry.source;
+  if (row < 0 || row >= source.rows) {
+    fail("{} has {} rows, so it has no row {}", source.name, source.rows, row);
+  }
+  if (entry.matrix) return entry.matrix->decode_row(row, out);
+  source.decode_rows(row, out);
+}
+
+}  // namespace lanner::cpu

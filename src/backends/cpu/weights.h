@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "backends/cpu/memory.h"
+#include "backends/cpu/packing.h"
+#include "base/thread_pool.h"
+#include "program/program.h"
+
+namespace lanner::cpu {
+
+// A program's weights, each held once, as its ops need it: packed for a product, as floats for a
+// gain or a bias, or left where it is for a table that is only looked up.
+class Weights {
+ public:
+  // Reads nothing yet.
+  Weights(const Program& program, const Kernels& kernels);
+
+  int64_t bytes() const { return bytes_; }
+  void load(ThreadPool& pool);
+
+  const PackedMatrix& matrix(WeightId id) const { return *entries_[id].matrix; }
+  float* floats(std::optional<WeightId> id) const { return id ? entries_[*id].floats : nullptr; }
+  int columns(WeightId id) const { return static_cast<int>(entries_[id].source.cols); }
+  void look_up(WeightId table, int row, std::span<float> out) const;
+
+ private:
+  struct Entry {
+    Weight source;
+    std::optional<PackedMatrix> matrix;
+    bool as_floats = false, as_table = false;
+    int64_t matrix_at = 0, floats_at = 0;
+    float* floats = nullptr;
+  };
+
+  void note_uses(const Op& op, const Kernels& kernels);
+
+  std::vector<Entry> entries_;
+  int64_t bytes_ = 0;
+  std::optional<Memory> memory_;
+};
+
+}  // namespace lanner::cpu
