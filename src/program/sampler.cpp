@@ -1,9 +1,11 @@
 #include "program/sampler.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "program/noise.h"
 
@@ -17,27 +19,49 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kBeyondNoise = kMaxNoise + 3;
 // A million tokens this far under the best have less mass than float32 can add to it.
 constexpr float kMassless = 32;
+constexpr size_t kLanes = 64, kBlock = 2048;
 
-// Independent lanes are what lets the compiler vectorize a maximum. NaNs are passed over.
-float largest(Logits logits) {
-  constexpr size_t kLanes = 32;
-  float lanes[kLanes];
-  std::ranges::fill(lanes, -kInfinity);
+Logits block_at(Logits logits, size_t first) {
+  return logits.subspan(first, std::min(kBlock, logits.size() - first));
+}
+
+// Folds logit i into lane i % kLanes. Independent lanes are what lets the compiler vectorize.
+template <class Fold>
+std::array<float, kLanes> fold_lanes(Logits logits, float initial, const Fold& fold) {
+  std::array<float, kLanes> lanes;
+  lanes.fill(initial);
   size_t i = 0;
   for (; i + kLanes <= logits.size(); i += kLanes) {
-#pragma GCC unroll 1
-    for (size_t j = 0; j < kLanes; ++j) lanes[j] = std::max(lanes[j], logits[i + j]);
+#pragma GCC unroll 1  // unrolled first, it would be left scalar
+    for (size_t j = 0; j < kLanes; ++j) lanes[j] = fold(lanes[j], logits[i + j]);
   }
-  for (; i < logits.size(); ++i) lanes[0] = std::max(lanes[0], logits[i]);
-  return std::ranges::max(lanes);
+  for (size_t j = 0; i + j < logits.size(); ++j) lanes[j] = fold(lanes[j], logits[i + j]);
+  return lanes;
+}
+
+// NaNs are passed over.
+float largest(Logits logits) {
+  return std::ranges::max(
+      fold_lanes(logits, -kInfinity, [](float top, float x) { return x > top ? x : top; }));
+}
+
+// For x from -kMassless to 0, within 3e-7. Calls to std::exp would not vectorize.
+float exp_of_negative(float x) {
+  constexpr float kRounder = 0x1.8p23F;  // adding it leaves an integer in the low bits
+  const float shifted = x * std::numbers::log2e_v<float> + kRounder, power = shifted - kRounder;
+  const float rest = x - power * 0x1.63p-1F + power * 2.1219444e-4F;  // ln 2, in two parts
+  float series = 1.0F / 720;
+  for (const float term : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = series * rest + term;
+  }
+  return series * std::bit_cast<float>((std::bit_cast<uint32_t>(shifted) + 127) << 23);
 }
 
 Token best_token(Logits logits) {
-  constexpr size_t kBlock = 2048;
   size_t best_block = 0;
   float best = -kInfinity;
   for (size_t first = 0; first < logits.size(); first += kBlock) {
-    const float value = largest(logits.subspan(first, std::min(kBlock, logits.size() - first)));
+    const float value = largest(block_at(logits, first));
     if (value > best) {
       best = value;
       best_block = first;
@@ -71,8 +95,14 @@ float kth_largest(Logits logits, size_t k) {
 double mass_from(Logits logits, float floor, float best) {
   floor = std::max(floor, best - kMassless);
   double mass = 0;
-  for (const float logit : logits) {
-    if (logit >= floor) mass += std::exp(logit - best);
+  const auto add = [=](float sum, float logit) {
+    const float term = exp_of_negative(logit - best);
+    return sum + (logit >= floor ? term : 0);
+  };
+  for (size_t first = 0; first < logits.size(); first += kBlock) {
+    const Logits block = block_at(logits, first);
+    if (largest(block) < floor) continue;
+    for (const float lane : fold_lanes(block, 0, add)) mass += lane;
   }
   return mass;
 }

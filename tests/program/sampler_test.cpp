@@ -124,6 +124,18 @@ TEST(Sampler, LogprobsIgnoreBiasMaskAndTemperature) {
   }
 }
 
+TEST(Sampler, LogprobsOfALargeVocabularyMatchDoublePrecision) {
+  std::vector<float> logits(150001);
+  for (const float deviation : {0.01F, 3.0F, 20.0F}) {
+    suite::Random(2).fill(logits, deviation);
+    logits[5] = -INFINITY;
+    const Token best = run_once({}, logits).token;
+    double total = 0;
+    for (const double logit : logits) total += std::exp(logit - logits[best]);
+    EXPECT_NEAR(run_once({.score = best}, logits).logprob, -std::log(total), 1e-6);
+  }
+}
+
 TEST(Sampler, ScoringLeavesTheSlotAlone) {
   Sampler sampler(2, 1);
   run(sampler, {}, {0, 1});
