@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,12 +16,19 @@ class RequestField {
   explicit RequestField(const Json& request) : value_(&request) {}
 
   explicit operator bool() const { return value_ != nullptr; }
-  RequestField operator[](std::string_view key) const;
+  RequestField operator[](std::string_view key) const;  // absent if this is
+  const RequestField& required() const;
+  const Json& json() const;  // null if absent
 
   bool is_string() const;
+  bool is_list() const;
   const std::string& string() const;
   std::string string_or_empty() const { return value_ ? string() : ""; }
   bool flag(bool fallback) const;
+  std::optional<float> number() const;
+  std::optional<int> integer(int min, int max) const;
+  // A count that is only an upper bound, so that a huge one is as good as the largest int.
+  std::optional<int> limit(int min) const;
   const Json& object() const;
   std::vector<RequestField> items() const;  // none if absent
 
