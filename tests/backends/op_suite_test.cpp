@@ -17,7 +17,7 @@
 namespace lanner::suite {
 namespace {
 
-// The relative error allowed in a row, by Arithmetic: about twice what the stated rounding makes in
+// The relative error allowed in a row, by Arithmetic: up to twice what the stated rounding makes in
 // the worst of a few hundred rows. Rounding one operand to bf16 makes an error of 0.0017, and to
 // int8 in blocks 0.005 to 0.008. Attention's scores multiply those of queries and keys.
 struct Tolerances {
@@ -36,7 +36,7 @@ struct Tolerances {
 };
 
 // Products in bf16 or f32; int8 activations for quantized weights.
-[[maybe_unused]] constexpr Tolerances kCpu{2e-5, 2e-5, 7e-3, 1.8e-2, 1.5e-2, 4e-2};
+constexpr Tolerances kCpu{2e-5, 2e-5, 7e-3, 1.8e-2, 1.5e-2, 4e-2};
 // Weights, activations, Q, K, V and probabilities in bf16; sums in f32.
 [[maybe_unused]] constexpr Tolerances kCuda{2e-5, 5e-3, 7e-3, 8e-3, 1.5e-2, 4e-2};
 
@@ -56,7 +56,6 @@ bool has_card() { return count_cuda_devices() > 0; }
 
 const Target kTargets[] = {
     {"reference", make_reference_backend, {}, true},
-#ifdef LANNER_WITH_CPU
 #ifdef __x86_64__
     {"cpu_avx512", make_cpu_backend, kCpu, true,
      [] { return __builtin_cpu_supports("avx512vnni") != 0; }, "LANNER_CPU", "avx512"},
@@ -66,7 +65,6 @@ const Target kTargets[] = {
     {"cpu", make_cpu_backend, kCpu, true},
 #endif
     {"cpu_portable", make_cpu_backend, kCpu, true, [] { return true; }, "LANNER_CPU", "portable"},
-#endif
 #ifdef LANNER_WITH_CUDA
     {"cuda", make_cuda_backend, kCuda, false, has_card},
     {"cuda_portable", make_cuda_backend, kCuda, false, has_card, "LANNER_CUDA_PORTABLE", "1"},
