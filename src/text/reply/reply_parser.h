@@ -12,7 +12,7 @@ struct ReplyEvent {
     Content,
     Reasoning,
     ToolCall,   // begins a call; the text is the function's whole name
-    Arguments,  // more of the latest call's arguments, which add up to a JSON object
+    Arguments,  // more of the latest call's JSON arguments, which a cut reply leaves unfinished
   };
 
   Kind kind = Kind::Content;

@@ -1,0 +1,1 @@
+lanner_library(reply lanner_chat lanner_grammar)
