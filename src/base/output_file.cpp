@@ -50,6 +50,8 @@ void OutputFile::clear() {
   size_ = 0;
 }
 
+void OutputFile::discard() { unlink(path_.c_str()); }
+
 void OutputFile::require_room(int64_t bytes) const {
   std::error_code unknown;
   const fs::space_info space = fs::space(path_.parent_path(), unknown);

@@ -22,6 +22,7 @@ class OutputFile {
   void append(std::span<const std::byte> bytes);
   void append(std::string_view text) { append(std::as_bytes(std::span(text))); }
   void clear();
+  void discard();  // removes the file
 
   // Throws, with the numbers, unless the disk has room for the file to grow to `bytes`.
   void require_room(int64_t bytes) const;

@@ -1,7 +1,9 @@
 #include "checkpoint/checkpoint.h"
 
-#include "base/json.h"
+#include <cstring>
+
 #include "base/log.h"
+#include "base/sizes.h"
 #include "checkpoint/gguf_config.h"
 #include "checkpoint/gguf_file.h"
 #include "checkpoint/layout.h"
@@ -13,15 +15,36 @@ namespace {
 
 Config folder_config(const ModelFiles& files) {
   const std::string source = files.name_of("config.json");
-  if (const auto text = files.read("config.json")) {
-    return standard_config({parse_json(*text, source), source});
-  }
+  if (files.read("config.json")) return standard_config(files.read_json("config.json"));
   for (const auto& entry : std::filesystem::directory_iterator(files.path())) {
     if (entry.path().extension() != ".gguf") continue;
     fail("{} is missing; to run a GGUF, give the file itself, such as {}", source,
          entry.path().string());
   }
   fail("{} is missing, so this is not a model's folder", source);
+}
+
+bool same_weights(const Weight& a, const Weight& b) {
+  if (a.format != b.format || a.rows != b.rows || a.cols != b.cols) return false;
+  const int64_t piece_rows = ceil_div<int64_t>(256 << 10, a.row_bytes());
+  std::vector<std::byte> of_a, of_b;
+  for (int64_t first = 0; first < a.rows; first += piece_rows) {
+    of_a.resize(std::min(piece_rows, a.rows - first) * a.row_bytes());
+    of_b.resize(of_a.size());
+    a.read(first, of_a);
+    b.read(first, of_b);
+    if (std::memcmp(of_a.data(), of_b.data(), of_a.size()) != 0) return false;
+  }
+  return true;
+}
+
+// Some tied models store their embedding twice, which can be a fifth of their size.
+void drop_copied_head(Tensors& tensors, const Config& config) {
+  if (!config.flag("tie_word_embeddings")) return;
+  const auto head = tensors.find("lm_head.weight");
+  const auto table = tensors.find(*dialect_of(config).standard_name("token_embd.weight"));
+  if (head == tensors.end() || table == tensors.end()) return;
+  if (same_weights(head->second, table->second)) tensors.erase(head);
 }
 
 Checkpoint open_checkpoint(const ModelFiles& files) {
@@ -40,6 +63,7 @@ Checkpoint open_checkpoint(const ModelFiles& files) {
   } catch (const Error& error) {
     fail("{}: {}", source, error.what());
   }
+  drop_copied_head(stored, config);
   return {std::move(config), std::move(stored), source};
 }
 
@@ -59,9 +83,7 @@ Weight Checkpoint::tensor(std::string_view name) const {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) {
     std::optional<std::string> own_name;
-    if (is_gguf_) {
-      own_name = dialect_of_model_type(config_.string("model_type"), source_).gguf_name(name);
-    }
+    if (is_gguf_) own_name = dialect_of(config_).gguf_name(name);
     fail("{}: the tensor {} is missing", source_, own_name.value_or(std::string(name)));
   }
   used_.emplace(name);

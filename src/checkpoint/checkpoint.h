@@ -21,6 +21,7 @@
 //   - A norm's weight is the whole gain: Gemma 2 and 3's has had 1 added.
 //   - Experts are stacked, gate and up apart, as `layers.N.mlp.experts.{gate,up,down}_proj.weight`
 //     [experts * outputs, inputs] and `.bias` [experts, outputs]. (Gemma 4 has no `mlp.` there.)
+//   - A tied model has no `lm_head.weight`, unless its file has one unlike the embedding.
 //   - A GGUF may have `rope_freqs.weight`: divisors of the full-attention layers' frequencies.
 //
 // The config has Transformers' keys, of the text model, with the family's defaults filled in. These
@@ -41,7 +42,7 @@ using Tensors = std::map<std::string, Weight, std::less<>>;
 
 class Checkpoint {
  public:
-  // Reads headers only. Refuses an unknown family or format, and a cut or inconsistent file.
+  // Refuses an unknown family or format, and a cut or inconsistent file.
   explicit Checkpoint(const ModelFiles& files);
   // For tensors and a config that are already as described above.
   Checkpoint(Config config, Tensors tensors, std::string source)

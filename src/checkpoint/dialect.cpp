@@ -229,6 +229,10 @@ const Dialect& dialect_of_architecture(std::string_view architecture, std::strin
   return find_dialect(&Dialect::gguf_architecture, architecture, source);
 }
 
+const Dialect& dialect_of(const Config& standard) {
+  return dialect_of_model_type(standard.string("model_type"), standard.source());
+}
+
 std::optional<int> layer_of(std::string_view tensor_name) {
   const std::string_view rest = tensor_name.substr(tensor_name.find('.') + 1);
   int layer = 0;

@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "checkpoint/config.h"
+
 namespace lanner {
 
 // A tensor's name in a GGUF and in a Checkpoint. `#` stands for the layer. A pair without a final
@@ -31,6 +33,7 @@ struct Dialect {
 // Each throws, naming `source` and the family, if lanner lacks it.
 const Dialect& dialect_of_model_type(std::string_view model_type, std::string_view source);
 const Dialect& dialect_of_architecture(std::string_view architecture, std::string_view source);
+const Dialect& dialect_of(const Config& standard);
 
 // The 12 of "layers.12.mlp.up_proj.weight".
 std::optional<int> layer_of(std::string_view tensor_name);

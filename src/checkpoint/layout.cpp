@@ -7,10 +7,6 @@
 namespace lanner {
 namespace {
 
-const Dialect& dialect_of(const Config& config) {
-  return dialect_of_model_type(config.string("model_type"), config.source());
-}
-
 std::optional<Weight> take(Tensors& tensors, const std::string& name) {
   auto node = tensors.extract(name);
   return node ? std::optional(std::move(node.mapped())) : std::nullopt;
@@ -149,17 +145,12 @@ Tensors from_gguf_layout(const Tensors& stored, const Config& config) {
   return tensors;
 }
 
-Tensors to_gguf_layout(const Tensors& standard, const Config& config) {
-  const Dialect& dialect = dialect_of(config);
-  Tensors tensors;
-  for (const auto& [name, weight] : standard) {
-    const auto gguf_name = dialect.gguf_name(name);
-    if (!gguf_name) continue;
-    tensors[*gguf_name] = dialect.gguf_interleaves_rope && is_query_or_key(name)
-                              ? swap_output_axes(weight, 2, config.size("head_dim") / 2, 1)
-                              : weight;
+Tensors in_gguf_row_order(Tensors standard, const Config& config) {
+  if (!dialect_of(config).gguf_interleaves_rope) return standard;
+  for (auto& [name, weight] : standard) {
+    if (is_query_or_key(name)) weight = swap_output_axes(weight, 2, config.size("head_dim") / 2, 1);
   }
-  return tensors;
+  return standard;
 }
 
 }  // namespace lanner

@@ -8,9 +8,10 @@ namespace lanner {
 
 Tensors from_safetensors_layout(Tensors stored, const Config& config);
 
-// These two also rename. A tensor whose name is unknown keeps it when read, and is left out when
-// written.
+// This also renames; a tensor whose name is unknown keeps it.
 Tensors from_gguf_layout(const Tensors& stored, const Config& config);
-Tensors to_gguf_layout(const Tensors& standard, const Config& config);
+
+// Names stay as they are.
+Tensors in_gguf_row_order(Tensors standard, const Config& config);
 
 }  // namespace lanner

@@ -46,11 +46,8 @@ GenerationDefaults gguf_defaults(const GgufMetadata& metadata) {
 }
 
 GenerationDefaults folder_defaults(const ModelFiles& files) {
-  const auto open = [&](std::string_view name) {
-    const std::string source = files.name_of(name);
-    return Config(parse_json(files.read(name).value_or("{}"), source), source);
-  };
-  const Config generation = open("generation_config.json"), model = open("config.json");
+  const Config generation = files.read_json("generation_config.json");
+  const Config model = files.read_json("config.json");
   GenerationDefaults defaults;
   for (const Config& config : {generation, model, model.section("text_config")}) {
     add_eos(defaults, config.integers("eos_token_id"));
@@ -86,6 +83,10 @@ std::optional<std::string> ModelFiles::read(std::string_view name) const {
   // A link to nowhere is an error, not an absence.
   if (gguf_ || !fs::exists(fs::symlink_status(path_ / name, ignored))) return std::nullopt;
   return read_file(path_ / name, kMaxSideFileBytes);
+}
+
+Config ModelFiles::read_json(std::string_view name) const {
+  return {parse_json(read(name).value_or("{}"), name_of(name)), name_of(name)};
 }
 
 GenerationDefaults ModelFiles::generation_defaults() const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/token.h"
+#include "checkpoint/config.h"
 #include "checkpoint/gguf_metadata.h"
 
 namespace lanner {
@@ -35,6 +36,8 @@ class ModelFiles {
 
   // The contents of a folder's file, such as "tokenizer.json". A GGUF has none.
   std::optional<std::string> read(std::string_view name) const;
+  // The same for a JSON object; an absent file gives an empty one.
+  Config read_json(std::string_view name) const;
   // How to name that file in a message.
   std::string name_of(std::string_view name) const { return (path_ / name).string(); }
 

@@ -161,7 +161,7 @@ void refuse_other_overrides(const Config& given) {
 
 Config standard_config(const Config& written) {
   const Config given = with_defaults(written);
-  const Dialect& dialect = dialect_of_model_type(given.string("model_type"), given.source());
+  const Dialect& dialect = dialect_of(given);
   const int hidden = given.size("hidden_size"), heads = given.size("num_attention_heads");
   const int layers = given.size("num_hidden_layers");
   if (layers > kMaxLayers) given.reject("num_hidden_layers", str("must be at most {}", kMaxLayers));

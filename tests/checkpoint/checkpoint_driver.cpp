@@ -2,6 +2,7 @@
 //
 //   locate MODEL [text]        prints its path
 //   dump MODEL FLOATS [MIX]    prints its config and tensors, and writes their values to FLOATS
+//   quantize MODEL OUT MIX     writes a GGUF
 
 #include <fstream>
 #include <iostream>
@@ -10,6 +11,7 @@
 #include "base/json.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/hub.h"
+#include "checkpoint/quantize.h"
 
 namespace lanner {
 namespace {
@@ -43,8 +45,11 @@ void run(const std::vector<std::string>& arguments) {
     return;
   }
   const ModelFiles files(locate_model(model));
+  if (command == "quantize")
+    return write_quantized_gguf(files, arguments.at(3), 2, arguments.at(2));
   const Checkpoint checkpoint(files);
-  dump(files, checkpoint, arguments.at(2));
+  dump(files, arguments.size() > 3 ? quantized(checkpoint, arguments[3], 3) : checkpoint,
+       arguments.at(2));
 }
 
 }  // namespace

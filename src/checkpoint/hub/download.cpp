@@ -54,7 +54,7 @@ class Downloader {
       intact = is_intact();
     }
     if (!intact) {
-      discard();
+      file_.discard();
       fail("{} arrived damaged: its SHA-256 checksum is not the published one; try again",
            job_.label);
     }
@@ -66,11 +66,6 @@ class Downloader {
   bool has_enough() const { return job_.beginning_only && inspected_; }
   bool is_done() const { return file_.size() == job_.bytes || has_enough(); }
   bool is_intact() { return job_.sha256.empty() || has_enough() || hash_.finish() == job_.sha256; }
-
-  void discard() {
-    std::error_code ignored;
-    std::filesystem::remove(file_.path(), ignored);
-  }
 
   void start_over() {
     file_.clear();
@@ -92,7 +87,7 @@ class Downloader {
     try {
       inspected_ = !job_.inspect || job_.inspect(MappedFile(file_.path()).text());
     } catch (const Error&) {
-      discard();
+      file_.discard();
       throw;
     }
     next_inspection_bytes_ = 2 * file_.size();
@@ -150,7 +145,7 @@ class Downloader {
 
   void store(std::string_view piece) {
     if (std::ssize(piece) > job_.bytes - file_.size()) {
-      discard();
+      file_.discard();
       fail("{} is longer than the {} bytes that the server announced", job_.label, job_.bytes);
     }
     file_.append(piece);

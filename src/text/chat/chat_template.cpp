@@ -5,8 +5,8 @@
 
 #include "base/log.h"
 #include "checkpoint/model_files.h"
+#include "checkpoint/template_sources.h"
 #include "text/chat/adaptation.h"
-#include "text/chat/template_sources.h"
 #include "text/jinja/template.h"
 #include "text/tokenizer/tokenizer.h"
 #include "text/tokenizer/utf8.h"

@@ -1,4 +1,4 @@
-#include "text/chat/template_sources.h"
+#include "checkpoint/template_sources.h"
 
 #include "base/error.h"
 #include "base/json.h"

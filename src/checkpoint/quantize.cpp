@@ -1,0 +1,114 @@
+#include "checkpoint/quantize.h"
+
+#include <atomic>
+#include <cmath>
+
+#include "base/progress.h"
+#include "base/sizes.h"
+#include "base/thread_pool.h"
+#include "checkpoint/dialect.h"
+#include "checkpoint/mix.h"
+#include "quant/encode.h"
+
+namespace lanner {
+namespace {
+
+constexpr int64_t kTaskWeights = 16 << 10;  // a few hundred microseconds of work
+
+// What the views of one checkpoint share.
+class Encoder {
+ public:
+  Encoder(int threads, std::string label, int64_t total_bytes)
+      : pool_(threads), progress_(std::move(label), total_bytes) {}
+
+  void read(const Weight& source, Format format, int64_t first, std::span<std::byte> out) {
+    const int64_t row_bytes = bytes_for(format, source.cols), rows = std::ssize(out) / row_bytes;
+    const int64_t task_rows = ceil_div(kTaskWeights, source.cols);
+    const auto run_task = [&](int task, int) {
+      const int64_t row = task * task_rows, count = std::min(task_rows, rows - row);
+      encode_rows(source, format, first + row, out.subspan(row * row_bytes, count * row_bytes));
+    };
+    const auto tasks = static_cast<int>(ceil_div(rows, task_rows));
+    const std::unique_ptr<std::atomic<int>, Leave> reading(&readers_);
+    if (readers_++ == 0) {
+      pool_.for_each(tasks, run_task);
+    } else {
+      for (int task = 0; task < tasks; ++task) run_task(task, 0);
+    }
+  }
+
+ private:
+  struct Leave {
+    void operator()(std::atomic<int>* readers) const { --*readers; }
+  };
+
+  void encode_rows(const Weight& source, Format format, int64_t first, std::span<std::byte> out) {
+    std::vector<float> values(std::ssize(out) / bytes_for(format, source.cols) * source.cols);
+    source.decode_rows(first, values);
+    for (const float value : values) {
+      if (!(std::abs(value) <= kLargestEncodable)) {
+        fail("cannot quantize {}: it holds the value {}", source.name, value);
+      }
+    }
+    encode(format, values, out);
+    progress_.advance(std::ssize(out));
+  }
+
+  ThreadPool pool_;
+  Progress progress_;
+  std::atomic<int> readers_ = 0;
+};
+
+// Gemma 4 may store K and V weights for layers that read another's cache.
+bool is_never_read(std::string_view gguf_name, const Config& config) {
+  const int own_layers = config.size("num_hidden_layers") - config.size("num_kv_shared_layers", 0);
+  return layer_of(gguf_name).value_or(0) >= own_layers &&
+         (gguf_name.ends_with(".attn_k.weight") || gguf_name.ends_with(".attn_v.weight"));
+}
+
+}  // namespace
+
+std::vector<std::string> mix_names() {
+  std::vector<std::string> names;
+  for (const Mix& mix : kMixes) names.emplace_back(mix.name);
+  return names;
+}
+
+Checkpoint quantized(const Checkpoint& checkpoint, std::string_view mix_name, int threads) {
+  const Mix& mix = find_mix(mix_name);
+  const Config& config = checkpoint.config();
+  Tensors tensors;
+  std::vector<std::pair<Weight*, Format>> changes;
+  int64_t total_bytes = 0;
+  for (const auto& [name, source] : checkpoint.tensors()) {
+    if (is_quantized(source.format) && source.format != Format::Q8_0 &&
+        source.format != Format::MXFP4) {
+      fail(
+          "{} is quantized already ({} is {}), and doing so twice loses much; start from the "
+          "16-bit model",
+          checkpoint.source(), source.name, info(source.format).name);
+    }
+    const auto gguf_name = dialect_of(config).gguf_name(name);
+    if (gguf_name && is_never_read(*gguf_name, config)) continue;
+    Weight& weight = tensors[name] = source;
+    if (!gguf_name) continue;
+    const Format format =
+        mix.format_for(*gguf_name, weight, config, !checkpoint.has("lm_head.weight"));
+    if (format == weight.format) continue;
+    changes.emplace_back(&weight, format);
+    total_bytes += weight.rows * bytes_for(format, weight.cols);
+  }
+
+  const auto encoder =
+      std::make_shared<Encoder>(threads, str("Quantizing to {}", mix.name), total_bytes);
+  for (const auto& [weight, format] : changes) {
+    weight->read = [encoder, source = *weight, format](int64_t first, std::span<std::byte> out) {
+      encoder->read(source, format, first, out);
+    };
+    weight->format = format;
+    weight->stored = {};
+  }
+  return checkpoint.with_tensors(std::move(tensors));
+}
+
+}  // namespace lanner

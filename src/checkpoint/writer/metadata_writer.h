@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/gguf_metadata.h"
+
+namespace lanner {
+
+// Appends a value in GGUF's encoding.
+template <class T>
+void put_number(std::string& bytes, T value) {
+  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+void put_string(std::string& bytes, std::string_view text);
+
+// The keys of a GGUF that is being written. Setting a key again replaces its value.
+class MetadataWriter {
+ public:
+  void set(std::string_view key, const GgufValue& value);
+  void set_string(std::string_view key, std::string_view text);
+  void set_strings(std::string_view key, std::span<const std::string> texts);
+  // `type` is U32, I32, F32 or Bool.
+  void set_number(std::string_view key, GgufType type, double value);
+  void set_numbers(std::string_view key, GgufType type, std::span<const double> values);
+
+  // A header that is complete once the entries of `tensor_count` tensors follow it.
+  std::string header(int64_t tensor_count) const;
+
+ private:
+  std::map<std::string, std::string> entries_;
+};
+
+}  // namespace lanner

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "quant/format.h"
+
+namespace lanner {
+
+// Blocks keep their scales in f16.
+inline constexpr float kLargestEncodable = 65504;
+
+// The inverse of decode, for all formats but Q4_1, Q2_K, Q3_K and MXFP4. `values` are a whole
+// number of blocks, finite and within kLargestEncodable. A block's bytes depend only on its own
+// values, and are the same on every processor.
+void encode(Format format, std::span<const float> values, std::span<std::byte> blocks);
+
+}  // namespace lanner
