@@ -1,0 +1,19 @@
+# Enables CUDA if nvcc is here, and else turns LANNER_CUDA off for this run.
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
+if(NOT CMAKE_CUDA_COMPILER)
+  if(EXISTS /dev/nvidiactl OR EXISTS /proc/driver/nvidia)
+    message(WARNING "This machine has an NVIDIA card but no nvcc, so lanner will use only the CPU. "
+                    "Install the CUDA toolkit, then run `make clean all`.")
+  endif()
+  set(LANNER_CUDA OFF)
+  return()
+endif()
+
+set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+# Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for newer cards.
+set(CMAKE_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "The cards to compile for")
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+find_package(CUDAToolkit 12.4 REQUIRED)

@@ -1,0 +1,5 @@
+lanner_library(cuda lanner_program)
+target_link_libraries(lanner_cuda PRIVATE CUDA::cudart_static)
+# No contraction, as on the host: every variant of a kernel must round alike.
+target_compile_options(lanner_cuda PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-fmad=false>")

@@ -1,0 +1,141 @@
+#include "backends/cuda/cuda_backend.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+
+#include "backends/cuda/executor.h"
+#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/probes.h"
+#include "backends/cuda/runtime.h"
+#include "base/error.h"
+
+namespace lanner {
+namespace cuda {
+namespace {
+
+void require_driver() {
+  int version = 0;
+  if (cudaDriverGetVersion(&version) != cudaSuccess || version == 0) {
+    fail("no NVIDIA driver is installed (libcuda.so.1 was not found)");
+  }
+  constexpr int kMajor = CUDART_VERSION / 1000;
+  if (version / 1000 < kMajor) {
+    fail(
+        "the NVIDIA driver supports CUDA {}.{}, and this lanner needs CUDA {}.0{}: update the "
+        "driver",
+        version / 1000, version % 1000 / 10, kMajor,
+        kMajor == 13   ? " (driver 580 or later)"
+        : kMajor == 12 ? " (driver 525 or later)"
+                       : "");
+  }
+}
+
+bool portable_only() {
+  const char* setting = std::getenv("LANNER_CUDA_PORTABLE");
+  return setting && *setting && std::string_view(setting) != "0";
+}
+
+// The seconds of the fastest of a few runs.
+template <class Launch>
+double fastest(cudaStream_t stream, Launch launch) {
+  const Event start = make_event(cudaEventDefault), end = make_event(cudaEventDefault);
+  float least = INFINITY;
+  for (int run = 0; run < 8; ++run) {
+    check(cudaEventRecord(start.get(), stream), "timing");
+    launch();
+    check(cudaEventRecord(end.get(), stream), "timing");
+    check(cudaEventSynchronize(end.get()), "timing");
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "timing");
+    least = std::min(least, milliseconds);
+  }
+  return least / 1e3;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const BackendOptions& options) : deterministic_(options.deterministic) {
+    require_driver();
+    int count = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    if (status != cudaErrorNoDevice) check(status, "looking for GPUs");
+    if (options.device_index >= count) {
+      fail("the NVIDIA driver sees {} GPUs, so there is no cuda:{}", count, options.device_index);
+    }
+    check(cudaGetDeviceProperties(&properties_, options.device_index), "describing the GPU");
+    if (properties_.major < 8) {
+      fail("the {} has compute capability {}.{}, and lanner needs 8.0 or later", properties_.name,
+           properties_.major, properties_.minor);
+    }
+    card_ = {.index = options.device_index,
+             .multiprocessors = properties_.multiProcessorCount,
+             .shared_bytes = static_cast<int>(properties_.sharedMemPerBlockOptin)};
+    choose_device();
+    card_.hopper = runs_hopper_code() && !portable_only();
+  }
+
+  DeviceInfo info() const override {
+    return {.name = str("cuda:{}", card_.index),
+            .description =
+                str("{}, compute capability {}.{}, {} kernels", properties_.name, properties_.major,
+                    properties_.minor, card_.hopper ? "Hopper" : "portable"),
+            .host_memory = false,
+            .page_tokens = kPageTokens,
+            // Longer steps are a little faster, and need working memory in proportion.
+            .step_rows = properties_.totalGlobalMem > size_t{30} << 30 ? 4096 : 1024,
+            .kv_type = KvType::BF16,
+            .fusions = Fusions::all()};
+  }
+
+  int64_t free_bytes() const override {
+    choose_device();
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking for the free memory");
+    return static_cast<int64_t>(free);
+  }
+
+  Ceilings measure_ceilings() override {
+    const int64_t bytes = std::min(free_bytes() / 2, int64_t{4} << 30);
+    const DeviceMemory memory = allocate_device(bytes, "a bandwidth test");
+    const Stream stream = make_stream();
+    Queue queue(stream.get(), card_, false);
+    double operations = 0;
+    const double reading =
+        fastest(stream.get(), [&] { launch_read_probe(queue, memory.get(), bytes); });
+    const double multiplying =
+        fastest(stream.get(), [&] { operations = launch_product_probe(queue, memory.get()); });
+    return {static_cast<double>(bytes) / reading, operations / multiplying};
+  }
+
+  Footprint footprint(const Program& program, const Limits& limits) const override {
+    return footprint_of(program, limits);
+  }
+
+  std::unique_ptr<Executor> compile(const Program& program, const Limits& limits,
+                                    std::span<const int> pages) override {
+    choose_device();
+    return make_executor(card_, deterministic_, program, limits, pages);
+  }
+
+ private:
+  void choose_device() const { check(cudaSetDevice(card_.index), "choosing the GPU"); }
+
+  bool deterministic_;
+  cudaDeviceProp properties_{};
+  Card card_{};
+};
+
+}  // namespace
+}  // namespace cuda
+
+int count_cuda_devices() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
+  return std::make_unique<cuda::CudaBackend>(options);
+}
+
+}  // namespace lanner

@@ -1,0 +1,378 @@
+// Attention for decode. Reads each key and value once for all of its query heads, straight from
+// memory into the registers that the tensor cores want, and is bound by that.
+//
+// A block takes one row, one KV head and a span of keys; its warps take turns at tiles of the span,
+// each with an online softmax, and merge at the end. A long context has several spans, which a
+// second kernel merges. Tiles and spans depend only on the row's position and on `spread`.
+
+#include <algorithm>
+
+#include "backends/cuda/kernels/kv.cuh"
+
+namespace lanner::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kHeadsInBlock = 8;  // the width of one product
+constexpr int kMergeDims = 128, kMergeWarps = 16;
+
+// How a cache is read: as it is, as bytes with scales, or through a conversion.
+enum class Reading { Bf16, Q8, Converted };
+
+struct Arguments {
+  RowAttention task;
+  int first;   // of the rows in this launch
+  int spread;  // the spans for each row that would fill the card
+  int spans;   // the most that any row has
+};
+
+// A merge costs as much as a few hundred keys. A very long row is split even in a full batch, or
+// the others would wait for it.
+constexpr int span_count(int keys, int spread) {
+  if (keys <= 512) return 1;
+  return std::min(ceil_div(keys, 256), std::max(spread, std::min(ceil_div(keys, 2048), 32)));
+}
+
+LANNER_DEVICE int row_at(const Arguments& p, int index) {
+  return p.task.row_list ? p.task.row_list[p.first + index] : p.first + index;
+}
+
+// A span's weighted values, then the largest score and the sum that they are relative to.
+LANNER_DEVICE float* partial_of(const Arguments& p, int index, int head, int span) {
+  const Heads& heads = p.task.attention.heads;
+  return p.task.partials +
+         (int64_t{index * heads.query_heads + head} * p.spans + span) * (heads.cache.size + 2);
+}
+
+// One warp's online softmax. With g = lane / 4 and t = lane % 4, a lane has the scores of head g,
+// and the sums of heads 2t and 2t + 1. The order of a head's elements is free, so a lane reads
+// whole pieces: of keys, pieces t, t + 4...; of values, pieces g, g + 8...
+template <int Size, Reading R>
+class Accumulator {
+ public:
+  // Bytes are half as large, so a tile of them is twice as long.
+  static constexpr int kTileKeys = std::max(16, (R == Reading::Q8 ? 4096 : 2048) / Size);
+
+  float largest = -kInfinity, total = 0;
+  float sums[Size / 16][4] = {};  // [4i + j]: elements 64i + 8g + 2j, then the next
+
+  template <class Score>
+  LANNER_DEVICE void add_tile(const KvCache& cache, int64_t block, int first_token,
+                              const uint4* queries, Score score) {
+    const int g = lane_id() / 4, t = lane_id() % 4;
+    const int64_t first_piece = (block * kPageTokens + first_token) * (Size / 8);
+    const auto load = [&](const KvPool& pool, int token, int piece) {
+      const int at = piece_index<Size>(token, piece);
+      if constexpr (R == Reading::Converted) {
+        return load_converted(cache.type, pool.data, first_piece + at);
+      } else {
+        return __ldcg(reinterpret_cast<const Piece*>(pool.data) + first_piece + at);
+      }
+    };
+    Piece keys[kRuns][kSlab / 32], values[kRuns][2][kSlab / 64];
+    const auto load_keys = [&](int slab) {
+#pragma unroll
+      for (int i = 0; i < kRuns * kSlab / 32; ++i) {
+        const int run = i / (kSlab / 32), at = i % (kSlab / 32);
+        keys[run][at] = load(cache.keys, run * 8 + g, slab * kSlab / 8 + at * 4 + t);
+      }
+    };
+    const auto load_values = [&](int slab) {
+#pragma unroll
+      for (int i = 0; i < kRuns * kSlab / 32; ++i) {
+        const int run = i / (kSlab / 32), odd = i / (kSlab / 64) % 2, at = i % (kSlab / 64);
+        values[run][odd][at] =
+            load(cache.values, run * 8 + 2 * t + odd, slab * kSlab / 8 + at * 8 + g);
+      }
+    };
+    const auto scales = [&](const KvPool& pool, int run) {
+      if constexpr (R != Reading::Q8) return float2{1, 1};
+      return __ldcg(
+          reinterpret_cast<const float2*>(pool.scales + block * kPageTokens + first_token) +
+          run * 4 + t);
+    };
+
+    float dots[kRuns][4] = {};
+    float2 key_scales[kRuns], value_scales[kRuns];
+#pragma unroll
+    for (int slab = 0; slab < Size / kSlab; ++slab) {
+      load_keys(slab);
+      if (slab == 0) {
+        if (kLoadsTogether) load_values(0);
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+          key_scales[run] = scales(cache.keys, run), value_scales[run] = scales(cache.values, run);
+        }
+      }
+#pragma unroll
+      for (int at = 0; at < kSlab / 32; ++at) {
+        const uint4 q = queries[slab * kSlab / 8 + at * 4 + t];
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+          const uint4 k = as_bf16(keys[run][at]);
+          mma(dots[run], {q.x, 0, q.y, 0}, k.x, k.y);
+          mma(dots[run], {q.z, 0, q.w, 0}, k.z, k.w);
+        }
+      }
+    }
+
+    float next = largest;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      dots[run][0] = score(dots[run][0] * key_scales[run].x, run * 8 + 2 * t);
+      dots[run][1] = score(dots[run][1] * key_scales[run].y, run * 8 + 2 * t + 1);
+      next = fmaxf(next, fmaxf(dots[run][0], dots[run][1]));
+    }
+    const float base = raise_largest(warp_max<4>(next));
+    uint32_t weights[kRuns];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const float even = fast_exp2(dots[run][0] - base), odd = fast_exp2(dots[run][1] - base);
+      total += even + odd;
+      weights[run] = to_bf16_pair(even * value_scales[run].x, odd * value_scales[run].y);
+    }
+
+#pragma unroll
+    for (int slab = 0; slab < Size / kSlab; ++slab) {
+      if (!kLoadsTogether) load_values(slab);
+#pragma unroll
+      for (int i = 0; i < kRuns / 2 * kSlab / 64; ++i) {
+        const int run = i / (kSlab / 64) * 2, at = i % (kSlab / 64);
+        const uint4 v[4] = {as_bf16(values[run][0][at]), as_bf16(values[run][1][at]),
+                            as_bf16(values[run + 1][0][at]), as_bf16(values[run + 1][1][at])};
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {  // transposes, so that a register has two keys of one element
+          const auto word = [&](int key) { return (&v[key].x)[j]; };
+          mma(sums[(slab * kSlab / 64 + at) * 4 + j],
+              {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+               __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)},
+              weights[run], weights[run + 1]);
+        }
+      }
+    }
+  }
+
+  // Rescales what has been summed. Returns what to subtract from scores.
+  LANNER_DEVICE float raise_largest(float next) {
+    const float base = next == -kInfinity ? 0 : next, factor = fast_exp2(largest - base);
+    largest = next;
+    total *= factor;
+    const float even = __shfl_sync(kAllLanes, factor, lane_id() % 4 * 8);
+    const float odd = __shfl_sync(kAllLanes, factor, lane_id() % 4 * 8 + 4);
+#pragma unroll
+    for (auto& four : sums) four[0] *= even, four[1] *= odd, four[2] *= even, four[3] *= odd;
+    return base;
+  }
+
+ private:
+  using Piece = std::conditional_t<R == Reading::Q8, uint2, uint4>;
+  static constexpr int kRuns = kTileKeys / 8;
+  // The elements that fit in registers at once.
+  static constexpr int kSlab = std::min(Size, R == Reading::Converted ? 64 : 256);
+  static constexpr bool kLoadsTogether = kSlab == Size && R != Reading::Converted;
+
+  static LANNER_DEVICE uint4 as_bf16(Piece piece) {
+    if constexpr (R == Reading::Q8) {
+      return widen(piece);
+    } else {
+      return piece;
+    }
+  }
+};
+
+template <int Size, Reading R>
+__global__ void __launch_bounds__(kWarps * 32, Size <= 128 ? 2 : 1)
+    attend_kernel(const __grid_constant__ Arguments arguments, Stamp stamp) {
+  using Softmax = Accumulator<Size, R>;
+  constexpr int kTileKeys = Softmax::kTileKeys, kPassDims = std::min(Size, kMergeDims);
+  __shared__ uint4 queries[kHeadsInBlock][Size / 8 + 4];
+  __shared__ float2 turns[Size / 2];
+  __shared__ float largest[kWarps][kHeadsInBlock], totals[kWarps][kHeadsInBlock];
+  __shared__ float2 exchange[kWarps][kHeadsInBlock][kPassDims / 2 + 1];
+  const Attention& p = arguments.task.attention;
+  const KvCache& cache = p.heads.cache;
+  let_next_kernel_start();
+
+  const int warp = warp_id(), g = lane_id() / 4, t = lane_id() % 4, span = blockIdx.y;
+  const int group = p.heads.query_heads / cache.heads, shares = ceil_div(group, kHeadsInBlock);
+  const int kv_head = blockIdx.x / shares, first_in_group = blockIdx.x % shares * kHeadsInBlock;
+  const int first_head = kv_head * group + first_in_group;
+  const int heads = min(kHeadsInBlock, group - first_in_group);
+  const int row = row_at(arguments, blockIdx.z);
+  const RowInfo info = p.heads.rows[row];
+  const KeyRange keys = visible_keys(p, info);
+  const int spans = span_count(keys.end - keys.first, arguments.spread);
+  if (span >= spans) return;
+  const int tiles = ceil_div(keys.end, kTileKeys) - keys.first / kTileKeys;
+  const int end_tile = keys.first / kTileKeys + tiles * (span + 1) / spans;
+  int tile = keys.first / kTileKeys + tiles * span / spans + warp;
+  const auto block_at = [&](int tile) {
+    return block_of(cache, info, min(tile, end_tile - 1) * kTileKeys, kv_head);
+  };
+
+  int64_t block = block_at(tile);
+  const int64_t last_block = block_at(end_tile);
+  if (tile < end_tile) {
+    const int key_bytes = Size * element_bytes(cache.type);
+    const int64_t first_byte = (block * kPageTokens + tile * kTileKeys % kPageTokens) * key_bytes;
+    for (int at = lane_id() * 64; at < kTileKeys * key_bytes; at += 32 * 64) {
+      prefetch_to_l2(cache.keys.data + first_byte + at);
+      prefetch_to_l2(cache.values.data + first_byte + at);
+    }
+  }
+  const int own = min(g, heads - 1);  // spare lanes repeat the last head
+  const float slope = p.slopes ? p.slopes[first_head + own] : 0;
+  compute_turns(p.heads.rope, info.position, turns);
+  __syncthreads();
+  wait_for_inputs(stamp);
+
+  // The last span holds the new key, and its block writes that before reading it back.
+  const int writes = p.heads.keys.data && span == spans - 1 ? 2 : 0;
+  for (int i = warp; i < heads + writes; i += kWarps) {
+    if (i < writes) {
+      write_head<Size>(p.heads, i, row, kv_head, last_block, info.position, turns);
+    } else {
+      query_head<Size>(p.heads, row, first_head + i - writes, turns)
+          .store_bf16(reinterpret_cast<uint16_t*>(queries[i - writes]));
+    }
+  }
+  __syncthreads();
+
+  Softmax softmax;
+  const bool plain = has_plain_scores(p);
+  for (; tile < end_tile; tile += kWarps) {
+    const int64_t next_block = block_at(tile + kWarps);
+    const int first_key = tile * kTileKeys;
+    softmax.add_tile(cache, block, first_key % kPageTokens, queries[own], [&](float dot, int i) {
+      const int key = first_key + i;
+      const float score = plain ? dot * p.scale : full_score(p, dot, info, row, slope, key);
+      return key >= keys.first && key < keys.end ? score * kLog2E : -kInfinity;
+    });
+    block = next_block;
+  }
+
+  const float total = warp_sum<4>(softmax.total);
+  if (t == 0) largest[warp][g] = softmax.largest, totals[warp][g] = total;
+  // From here warp w finishes head w.
+  float weights[kWarps], overall = -kInfinity, sum = 0;
+#pragma unroll
+  for (int pass = 0; pass < Size / kPassDims; ++pass) {
+    if (pass > 0) __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kPassDims / 16; ++i) {
+      const float* four = softmax.sums[pass * kPassDims / 16 + i];
+      const int pair = i / 4 * 32 + g * 4 + i % 4;
+      if (2 * t < heads) exchange[warp][2 * t][pair] = {four[0], four[2]};
+      if (2 * t + 1 < heads) exchange[warp][2 * t + 1][pair] = {four[1], four[3]};
+    }
+    __syncthreads();
+    if (warp >= heads) continue;
+    if (pass == 0) {
+#pragma unroll
+      for (int from = 0; from < kWarps; ++from) overall = fmaxf(overall, largest[from][warp]);
+#pragma unroll
+      for (int from = 0; from < kWarps; ++from) {
+        weights[from] = overall == -kInfinity ? 0 : fast_exp2(largest[from][warp] - overall);
+        sum = fmaf(weights[from], totals[from][warp], sum);
+      }
+    }
+    const int head = first_head + warp;
+    float2* partial = reinterpret_cast<float2*>(partial_of(arguments, blockIdx.z, head, span));
+    const float factor = softmax_factor(p, head, overall, sum);
+#pragma unroll
+    for (int i = 0; i < kPassDims / 64; ++i) {
+      float2 y = {0, 0};
+#pragma unroll
+      for (int from = 0; from < kWarps; ++from) {
+        const float2 x = exchange[from][warp][i * 32 + lane_id()];
+        y = {fmaf(weights[from], x.x, y.x), fmaf(weights[from], x.y, y.y)};
+      }
+      const int pair = pass * kPassDims / 2 + i * 32 + lane_id();
+      if (spans == 1) {
+        store_attended(p, row, head, 2 * pair, {y.x * factor, y.y * factor});
+      } else {
+        partial[pair] = y;
+        if (pair == 0) partial[Size / 2] = {overall, sum};
+      }
+    }
+  }
+}
+
+// A block merges the spans of 64 elements of one head.
+__global__ void __launch_bounds__(kMergeWarps * 32)
+    merge_kernel(const __grid_constant__ Arguments arguments, Stamp stamp) {
+  __shared__ float4 exchange[kMergeWarps][32];
+  const Attention& p = arguments.task.attention;
+  let_next_kernel_start();
+  const int head = blockIdx.x, pair = blockIdx.y * 32 + lane_id();
+  const int row = row_at(arguments, blockIdx.z);
+  const KeyRange keys = visible_keys(p, p.heads.rows[row]);
+  const int spans = span_count(keys.end - keys.first, arguments.spread);
+  wait_for_inputs(stamp);
+  if (spans == 1) return;
+
+  // Two weighted values, the largest score, and the sum.
+  const auto merged = [](float4 a, float4 b) {
+    const float largest = fmaxf(a.z, b.z), base = largest == -kInfinity ? 0 : largest;
+    const float u = fast_exp2(a.z - base), v = fast_exp2(b.z - base);
+    return float4{fmaf(a.x, u, b.x * v), fmaf(a.y, u, b.y * v), largest, fmaf(a.w, u, b.w * v)};
+  };
+  constexpr float4 kNothing = {0, 0, -kInfinity, 0};
+  float4 state = kNothing;
+  for (int first = threadIdx.x / 32; first < spans; first += 4 * kMergeWarps) {
+    float4 parts[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int span = first + i * kMergeWarps;
+      parts[i] = kNothing;
+      if (span >= spans) continue;
+      const auto* partial =
+          reinterpret_cast<float2*>(partial_of(arguments, blockIdx.z, head, span));
+      const float2 y = partial[pair], scale = partial[p.heads.cache.size / 2];
+      parts[i] = {y.x, y.y, scale.x, scale.y};
+    }
+    state = merged(state, merged(merged(parts[0], parts[1]), merged(parts[2], parts[3])));
+  }
+  exchange[threadIdx.x / 32][lane_id()] = state;
+  __syncthreads();
+  if (threadIdx.x >= 32) return;
+  const auto four = [&](int i) {
+    return merged(merged(exchange[i][lane_id()], exchange[i + 1][lane_id()]),
+                  merged(exchange[i + 2][lane_id()], exchange[i + 3][lane_id()]));
+  };
+  state = merged(merged(four(0), four(4)), merged(four(8), four(12)));
+  const float factor = softmax_factor(p, head, state.z, state.w);
+  store_attended(p, row, head, 2 * pair, {state.x * factor, state.y * factor});
+}
+
+}  // namespace
+
+void launch_row_attention(Queue& queue, const RowAttention& task, const Work& work) {
+  const Heads& heads = task.attention.heads;
+  const KvCache& cache = heads.cache;
+  const int units = cache.heads * ceil_div(heads.query_heads / cache.heads, kHeadsInBlock);
+  const int resident = queue.card().multiprocessors * (cache.size <= 128 ? 2 : 1);
+  const int spread = std::clamp(resident / units / (queue.deterministic() ? 1 : task.rows), 1, 128);
+  const int window = task.attention.causal ? task.attention.window : 0;
+  const int spans = span_count(window ? std::min(window, task.longest) : task.longest, spread);
+
+  void (*kernel)(Arguments, Stamp) = nullptr;
+  with_head_size(cache.size, [&](auto size) {
+    kernel = cache.type == KvType::BF16 ? attend_kernel<size, Reading::Bf16>
+             : cache.type == KvType::Q8 ? attend_kernel<size, Reading::Q8>
+                                        : attend_kernel<size, Reading::Converted>;
+  });
+  const int rows_at_once = spans == 1 ? 1 << 15 : kAttentionSplits / spans;
+  for (int first = 0; first < task.rows; first += rows_at_once) {
+    const int rows = std::min(rows_at_once, task.rows - first);
+    const Arguments arguments{task, first, spread, spans};
+    queue.launch(kernel, {dim3(units, spans, rows), kWarps * 32}, arguments,
+                 first == 0 ? work : Work{work.name});
+    if (spans > 1) {
+      queue.launch(merge_kernel, {dim3(heads.query_heads, cache.size / 64, rows), kMergeWarps * 32},
+                   arguments, {"attention merge"});
+    }
+  }
+}
+
+}  // namespace lanner::cuda

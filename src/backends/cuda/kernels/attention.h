@@ -1,0 +1,117 @@
+#pragma once
+
+#include "backends/cuda/kernels/queue.h"
+#include "backends/cuda/kernels/values.h"
+#include "program/backend.h"
+
+// Queries, keys, values and probabilities are bf16 on the tensor cores. The rest is float32.
+
+namespace lanner::cuda {
+
+inline constexpr int kPageTokens = 64;
+
+// Heads are padded with zeros to a size that has kernels.
+constexpr int padded_head_size(int size) {
+  return size <= 64 ? 64 : size <= 128 ? 128 : size <= 256 ? 256 : kMaxHeadSize;
+}
+
+constexpr int element_bytes(KvType type) {
+  return type == KvType::F32 ? 4 : type == KvType::Q8 ? 1 : 2;
+}
+
+// Keys or values, as [page][head] blocks of kPageTokens x size. A block is already in the swizzled
+// form that tensor cores read, so one plain copy brings it to shared memory. Every element is
+// finite, even in unused pages, so a kernel may read past a sequence's end and weigh it by zero.
+struct KvPool {
+  uint8_t* data;
+  float* scales;  // for Q8: [page][head][token]
+};
+
+struct KvCache {
+  KvPool keys, values;
+  const int* pages;  // the groups' tables, interleaved
+  int groups;
+  KvType type;
+  int heads, size;
+  int key_size, value_size;  // without padding
+};
+
+struct RopeTable {
+  const float* frequencies = nullptr;
+  int pairs = 0;
+  float factor = 1;
+};
+
+// Projections on their way to attention. Any of the three may be absent.
+struct Heads {
+  const RowInfo* rows;
+  Floats queries, keys, values;
+  int query_heads;
+  RmsNorm query_norm, key_norm, value_norm;
+  RopeTable rope;
+  KvCache cache;
+  uint16_t* ready_queries;  // bf16 [row][head][size], for the tile kernels; may be null
+};
+
+// Normalizes and turns the heads, writes the cache and fills ready_queries.
+void launch_prepare_heads(Queue& queue, const Heads& heads, int rows);
+
+// A Rope op on its own.
+struct Rotation {
+  const RowInfo* rows;
+  Floats in, out;
+  int width, head_size;
+  RopeTable rope;
+};
+void launch_rotation(Queue& queue, const Rotation& rotation, int rows);
+
+// Consecutive rows of one sequence.
+inline constexpr int kQueryTileRows = 128;
+struct QueryTile {
+  int first_row, rows;
+};
+
+struct Attention {
+  Heads heads;
+  float scale, softcap;
+  int window;
+  bool causal;
+  const float *slopes, *sinks;
+  Floats mask;
+  Target out;  // an operand only with no norm and no padding
+};
+
+// A block for each row and KV head: for decode, and for any row that must not depend on its batch.
+// Prepares its own queries, and if keys are given, which needs one row a sequence, writes them too.
+struct RowAttention {
+  Attention attention;
+  const int* row_list;  // null for every row
+  int rows;
+  int longest;      // no row sees more keys
+  float* partials;  // kAttentionSplits * query heads * (size + 2) floats
+};
+inline constexpr int kAttentionSplits = 1024;
+void launch_row_attention(Queue& queue, const RowAttention& attention, const Work& work);
+
+// A block for each tile and query head: for prefill.
+struct TileAttention {
+  Attention attention;
+  const QueryTile* tiles;
+  int tile_count;
+};
+void launch_tile_attention_portable(Queue& queue, const TileAttention& attention, const Work& work);
+// For a bf16 cache with heads of at most 256.
+void launch_tile_attention_hopper(Queue& queue, const TileAttention& attention, const Work& work);
+
+// Calls visit(std::integral_constant<int, size>).
+template <class Visit>
+void with_head_size(int size, Visit&& visit) {
+  switch (size) {
+    case 64: return visit(std::integral_constant<int, 64>{});
+    case 128: return visit(std::integral_constant<int, 128>{});
+    case 256: return visit(std::integral_constant<int, 256>{});
+    default: return visit(std::integral_constant<int, kMaxHeadSize>{});
+  }
+}
+
+}  // namespace lanner::cuda

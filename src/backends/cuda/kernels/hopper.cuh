@@ -1,0 +1,141 @@
+#pragma once
+
+#include "backends/cuda/kernels/device.cuh"
+
+// Hopper's own instructions: bulk copies that signal a barrier, and products by a warpgroup (four
+// warps) that run asynchronously. Kernels that use them are empty when compiled for other cards.
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define LANNER_HOPPER
+
+namespace lanner::cuda {
+
+// Swizzled tiles repeat every 1024 bytes, and must start at such a boundary.
+LANNER_DEVICE uint8_t* align_for_swizzle(uint8_t* memory) {
+  return memory + (-shared_address(memory) & 1023);
+}
+
+struct Barrier {
+  uint64_t state;
+
+  LANNER_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
+  }
+  LANNER_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  LANNER_DEVICE void arrive_expecting(int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
+  // For the end of the phase with this parity. A new barrier counts as having ended an odd one.
+  LANNER_DEVICE void wait(int parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Lets the copy engine and tensor cores see this thread's writes to shared memory.
+LANNER_DEVICE void fence_shared_writes() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+LANNER_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+template <int Count>
+LANNER_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+template <int Count>
+LANNER_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// A matrix in shared memory, made of swizzled atoms of 8 rows by 128 bytes. `row_stride` bytes lie
+// between atoms 8 rows apart; atoms side by side are contiguous. Adding n moves it on by 16n bytes.
+LANNER_DEVICE uint64_t describe_matrix(const void* start, int row_stride) {
+  return (shared_address(start) & 0x3ffff) >> 4 | uint64_t{1024 >> 4} << 16 |
+         static_cast<uint64_t>(row_stride >> 4) << 32 | uint64_t{1} << 62;
+}
+
+LANNER_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+LANNER_DEVICE void commit_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int Pending>
+LANNER_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from moving work on these registers past a begin or a wait.
+template <int N>
+LANNER_DEVICE void pin(float (&registers)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+template <int N>
+LANNER_DEVICE void pin(uint32_t (&registers)[N][4]) {
+#pragma unroll
+  for (int i = 0; i < N * 4; ++i) asm volatile("" : "+r"(registers[i / 4][i % 4])::"memory");
+}
+
+// clang-format off
+#define LANNER_NAMES_32 \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define LANNER_NAMES_64 LANNER_NAMES_32 "," \
+  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define LANNER_NAMES_128 LANNER_NAMES_64 "," \
+  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
+  "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95," \
+  "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
+  "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define LANNER_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define LANNER_SUMS_16(i) \
+  LANNER_SUMS_4(i), LANNER_SUMS_4(i + 4), LANNER_SUMS_4(i + 8), LANNER_SUMS_4(i + 12)
+#define LANNER_SUMS_32(i) LANNER_SUMS_16(i), LANNER_SUMS_16(i + 16)
+#define LANNER_SUMS_64(i) LANNER_SUMS_32(i), LANNER_SUMS_32(i + 32)
+#define LANNER_SUMS_128(i) LANNER_SUMS_64(i), LANNER_SUMS_64(i + 64)
+
+// sums[64 x N] += a[64 x 16] * b, each warp holding 16 rows as mma() does. b has N rows of 16
+// columns, or if `BIsRowMajor`, 16 rows of N. In the second form `a` too is in shared memory, and
+// the sums start from zero unless `Accumulate`. The numbers name the operands after the sums.
+#define LANNER_DEFINE_WGMMA(N, COUNT, P0, P1, P2, P3, P4, P5)                                     \
+  template <bool BIsRowMajor>                                                                     \
+  LANNER_DEVICE void wgmma(float (&sums)[COUNT], const uint32_t (&a)[4], uint64_t b) {            \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {"                     \
+                 LANNER_NAMES_##COUNT "}, {%" #P0 ",%" #P1 ",%" #P2 ",%" #P3 "}, %" #P4           \
+                 ", 1, 1, 1, %" #P5 ";"                                                           \
+                 : LANNER_SUMS_##COUNT(0)                                                         \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{BIsRowMajor}));    \
+  }                                                                                               \
+  template <bool Accumulate>                                                                      \
+  LANNER_DEVICE void wgmma_shared(float (&sums)[COUNT], uint64_t a, uint64_t b) {                 \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {"                     \
+                 LANNER_NAMES_##COUNT "}, %" #P0 ", %" #P1 ", %" #P2 ", 1, 1, 0, 0;"              \
+                 : LANNER_SUMS_##COUNT(0)                                                         \
+                 : "l"(a), "l"(b), "n"(int{Accumulate}));                                         \
+  }
+LANNER_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
+LANNER_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
+LANNER_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
+// clang-format on
+
+}  // namespace lanner::cuda
+
+#endif

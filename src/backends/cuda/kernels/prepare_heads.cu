@@ -1,0 +1,69 @@
+// Norms, rope and the cache write: a block to a row and a warp to a head. Reads each projection
+// once and is bound by that. Decode does the same work inside its attention kernel.
+
+#include "backends/cuda/kernels/kv.cuh"
+
+namespace lanner::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+
+template <int Size>
+__global__ void __launch_bounds__(kWarps * 32)
+    prepare_kernel(const __grid_constant__ Heads p, Stamp stamp) {
+  __shared__ float2 turns[Size / 2];
+  let_next_kernel_start();
+  const int row = blockIdx.x;
+  const RowInfo info = p.rows[row];
+  compute_turns(p.rope, info.position, turns);
+  __syncthreads();
+  wait_for_inputs(stamp);
+  if (p.ready_queries) {
+    for (int head = warp_id(); head < p.query_heads; head += kWarps) {
+      query_head<Size>(p, row, head, turns)
+          .store_bf16(p.ready_queries + (int64_t{row} * p.query_heads + head) * Size);
+    }
+  }
+  if (!p.keys.data) return;
+  const int64_t block = block_of(p.cache, info, info.position, 0);
+  for (int i = warp_id(); i < 2 * p.cache.heads; i += kWarps) {
+    write_head<Size>(p, i % 2, row, i / 2, block + i / 2, info.position, turns);
+  }
+}
+
+__global__ void rotation_kernel(const Rotation p, Stamp stamp) {
+  extern __shared__ float2 turns[];
+  compute_turns(p.rope, p.rows[blockIdx.x].position, turns);
+  __syncthreads();
+  begin_kernel(stamp);
+  const float* in = row_of(p.in, blockIdx.x);
+  const int pairs = p.rope.pairs;
+  for (int column = threadIdx.x; column < p.width; column += blockDim.x) {
+    const int at = column % p.head_size;
+    float y = in[column];
+    if (at < pairs) {
+      y = fmaf(y, turns[at].x, -in[column + pairs] * turns[at].y);
+    } else if (at < 2 * pairs) {
+      y = fmaf(y, turns[at - pairs].x, in[column - pairs] * turns[at - pairs].y);
+    }
+    row_of(p.out, blockIdx.x)[column] = y;
+  }
+}
+
+}  // namespace
+
+void launch_prepare_heads(Queue& queue, const Heads& p, int rows) {
+  const int heads = (p.ready_queries ? p.query_heads : 0) + (p.keys.data ? 2 * p.cache.heads : 0);
+  if (heads == 0) return;
+  with_head_size(p.cache.size, [&](auto size) {
+    queue.launch(prepare_kernel<size>, {dim3(rows), kWarps * 32}, p,
+                 {"rope and cache write", 6.0 * rows * heads * size});
+  });
+}
+
+void launch_rotation(Queue& queue, const Rotation& p, int rows) {
+  queue.launch(rotation_kernel, {dim3(rows), 256, p.rope.pairs * 8}, p,
+               {"rope", 8.0 * rows * p.width});
+}
+
+}  // namespace lanner::cuda

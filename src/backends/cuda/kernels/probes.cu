@@ -1,0 +1,90 @@
+#include "backends/cuda/kernels/hopper.cuh"
+#include "backends/cuda/kernels/probes.h"
+#include "backends/cuda/runtime.h"
+
+namespace lanner::cuda {
+namespace {
+
+constexpr int kThreads = 256, kRounds = 20000;
+
+struct Probe {
+  uint4* memory;
+  size_t pieces;
+};
+
+__global__ void marker_kernel(int, Stamp stamp) { wait_for_inputs(stamp); }
+
+__global__ void read_kernel(const Probe p, Stamp stamp) {
+  wait_for_inputs(stamp);
+  uint32_t seen = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const size_t at = (size_t{blockIdx.x} * 8 + i) * kThreads + threadIdx.x;
+    const uint4 piece = at < p.pieces ? p.memory[at] : uint4{};
+    seen ^= piece.x ^ piece.y ^ piece.z ^ piece.w;
+  }
+  if (seen == 0x9e3779b9) p.memory->x = 0;
+}
+
+// Two bf16 of about 1 with varied bits: a card draws less power on constant data, and runs faster.
+LANNER_DEVICE uint32_t noise(uint32_t i) { return (i * 0x9e3779b9 & 0x80ff80ff) | 0x3f003f00; }
+
+// Each warp does 16 x 128 x 16 a round.
+template <bool Hopper>
+__global__ void __launch_bounds__(kThreads, 2) product_kernel(const Probe p, Stamp stamp) {
+  wait_for_inputs(stamp);
+  float sums[64] = {};
+  const uint32_t seed = threadIdx.x * 4;
+  const uint32_t a[4] = {noise(seed), noise(seed + 1), noise(seed + 2), noise(seed + 3)};
+  if constexpr (Hopper) {
+#ifdef LANNER_HOPPER
+    __shared__ __align__(1024) uint32_t b[4096];
+    for (int i = threadIdx.x; i < 4096; i += kThreads) b[i] = noise(i * i);
+    fence_shared_writes();
+    __syncthreads();
+    for (int round = 0; round < kRounds; round += 4) {
+      pin(sums);
+      begin_products();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) wgmma<false>(sums, a, describe_matrix(b, 1024) + 2 * i);
+      commit_products();
+      wait_for_products<0>();
+      pin(sums);
+    }
+#endif
+  } else {
+    for (int round = 0; round < kRounds; ++round) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) mma(sums + 4 * i, a, noise(seed + i), noise(seed - i));
+    }
+  }
+  float total = 0;
+#pragma unroll
+  for (const float sum : sums) total += sum;
+  p.memory->x = __float_as_uint(total);
+}
+
+}  // namespace
+
+bool runs_hopper_code() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, marker_kernel), "loading the kernels");
+  return attributes.ptxVersion == 90;
+}
+
+void launch_marker(Queue& queue) { queue.launch(marker_kernel, {dim3(1), 32}, 0, {kMarker}); }
+
+void launch_read_probe(Queue& queue, void* memory, size_t bytes) {
+  const Probe probe{static_cast<uint4*>(memory), bytes / 16};
+  queue.launch(read_kernel, {dim3(ceil_div(probe.pieces, 8 * kThreads)), kThreads}, probe,
+               {"read"});
+}
+
+double launch_product_probe(Queue& queue, void* memory) {
+  const int blocks = 2 * queue.card().multiprocessors;
+  queue.launch(queue.card().hopper ? product_kernel<true> : product_kernel<false>,
+               {dim3(blocks), kThreads}, Probe{static_cast<uint4*>(memory), 1}, {"products"});
+  return 2.0 * 16 * 128 * 16 * kRounds * (kThreads / 32) * blocks;
+}
+
+}  // namespace lanner::cuda

@@ -1,0 +1,111 @@
+#pragma once
+
+#include "backends/cuda/kernels/layout.h"
+#include "backends/cuda/kernels/queue.h"
+#include "backends/cuda/kernels/values.h"
+
+// Matrix products. Weights and inputs are bf16 when they reach the tensor cores; sums are float32.
+
+namespace lanner::cuda {
+
+// Packed weights. A gate and its up are one matrix, their rows alternating.
+struct Matrix {
+  const uint8_t* data;
+  const float* bias;  // [expert][tiles * 16], or null
+  Layout layout;
+  int rows;          // of one expert
+  int tiles;         // of one expert, padded so that the outputs fill whole chunks
+  int first_column;  // of the output
+};
+
+// Slots that go to one expert. A slot holds an assignment: row * chosen + rank.
+struct ExpertTile {
+  int expert, first_slot, slots;
+};
+
+// Assignments sorted by expert, each expert starting at a multiple of 8 slots.
+struct ExpertOrder {
+  int* tile_count = nullptr;
+  ExpertTile* tiles = nullptr;
+  int* assignment_of = nullptr;  // by slot
+  int* slot_of = nullptr;        // by assignment
+};
+
+struct Product {
+  enum class Kind : uint8_t {
+    Plain,
+    ExpertsIn,   // reads rows (or, if wide, slots) and writes slots
+    ExpertsOut,  // reads slots and writes assignments
+  };
+  Kind kind = Kind::Plain;
+  Matrix parts[kMaxLinearParts];
+  int part_count = 0;
+  Operand in;
+  int rows = 0;       // or assignments
+  int tile_rows = 0;  // the most that one block multiplies
+
+  Curve curve;
+  bool gated = false;
+  Floats up, residual;
+  Target out;
+
+  Routing routing;
+  ExpertOrder order;  // if empty, slot i holds assignment i and is a tile of its own
+
+  // Wide only: the columns are cut in segments, and segment i's sums go `split_stride` * i further.
+  int splits = 1;
+  int64_t split_stride = 0;
+
+  constexpr int chunks() const { return (in.width + kChunkColumns - 1) / kChunkColumns; }
+  // An upper bound for experts, whose tiles only the device knows.
+  constexpr int row_tiles() const {
+    if (kind == Kind::Plain) return (rows + tile_rows - 1) / tile_rows;
+    const int bound = rows / tile_rows + routing.experts;
+    return order.tiles && bound < rows ? bound : rows;
+  }
+  constexpr int blocks(int tiles_in_block) const {
+    int count = 0;
+    for (int i = 0; i < part_count; ++i) {
+      count += (parts[i].tiles + tiles_in_block - 1) / tiles_in_block;
+    }
+    return count;
+  }
+};
+
+// For few rows, where reading the weights is the cost. Does all that a Product can ask, and a
+// row's bits do not depend on the other rows.
+inline constexpr int kSkinnyRows = 16;
+int skinny_tile_rows(int rows);
+void launch_skinny(Queue& queue, const Product& product, const Work& work);
+
+// For many rows. Writes floats with their bias, or a sigmoid gate's operand, and nothing else.
+struct WideShape {
+  int tile_rows, weight_tiles;  // of one block
+  int resident;                 // blocks on the card at once
+};
+WideShape wide_shape(const Card& card, int tile_rows);
+void launch_wide_portable(Queue& queue, const Product& product, const Work& work);
+void launch_wide_hopper(Queue& queue, const Product& product, const Work& work);
+
+// out = table[token or position] * scale
+struct Lookup {
+  Matrix table;
+  int width;
+  const RowInfo* rows;
+  const int* last_sampled;  // by slot
+  bool by_position;
+  float scale;
+  Floats out;
+};
+void launch_lookup(Queue& queue, const Lookup& lookup, int rows);
+
+// Fills `order` with tiles of at most `tile_rows` slots.
+struct ExpertSort {
+  Routing routing;
+  int rows, tile_rows;
+  ExpertOrder order;
+  Operand in, gathered;  // if `gathered` is given, each slot gets a copy of its row
+};
+void launch_expert_sort(Queue& queue, const ExpertSort& sort);
+
+}  // namespace lanner::cuda

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <unordered_set>
+#include <vector>
+
+namespace lanner::cuda {
+
+// Where a profiled kernel notes the time at which its inputs were ready; else null.
+using Stamp = uint64_t*;
+
+struct Card {
+  int index;
+  int multiprocessors;
+  int shared_bytes;  // the most that one block may have
+  bool hopper;       // its own instructions are present and allowed
+};
+
+// What a launch must move and compute, for the profile.
+struct Work {
+  const char* name;
+  double bytes = 0, operations = 0;
+};
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+// Launches kernels in order on one stream. On Hopper a kernel starts while those before it still
+// run, and fetches its weights until wait_for_inputs() returns.
+class Queue {
+ public:
+  Queue(cudaStream_t stream, const Card& card, bool deterministic)
+      : stream_(stream), card_(card), deterministic_(deterministic) {}
+
+  const Card& card() const { return card_; }
+  // No choice that changes a row's bits may then depend on the other rows.
+  bool deterministic() const { return deterministic_; }
+
+  template <class Arguments>
+  void launch(void (*kernel)(Arguments, Stamp), const Grid& grid, const Arguments& arguments,
+              const Work& work) {
+    launch(reinterpret_cast<const void*>(kernel), grid, &arguments, work);
+  }
+
+  // The next kernel does not start early, so that it and all after it may read at any time what
+  // was written before.
+  void fence() { fenced_ = true; }
+
+  // From now on launch i stamps stamps[i], and log[i] describes it. Null ends that.
+  void record(uint64_t* stamps, std::vector<Work>* log) {
+    stamps_ = stamps;
+    log_ = log;
+  }
+  static constexpr size_t kMaxRecorded = 1 << 16;
+
+ private:
+  void launch(const void* kernel, const Grid& grid, const void* arguments, const Work& work);
+
+  cudaStream_t stream_;
+  Card card_;
+  bool deterministic_;
+  bool fenced_ = true;
+  std::unordered_set<const void*> configured_;
+  uint64_t* stamps_ = nullptr;
+  std::vector<Work>* log_ = nullptr;
+};
+
+int tune(const char* name, int fallback);
+
+}  // namespace lanner::cuda

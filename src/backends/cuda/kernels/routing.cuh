@@ -1,0 +1,61 @@
+#pragma once
+
+#include "backends/cuda/kernels/values.cuh"
+
+namespace lanner::cuda {
+
+struct Choice {
+  int expert = 0;
+  float logit = 0;
+};
+
+template <int PerLane>
+LANNER_DEVICE Choice choose_among(const float* logits, int experts, int count) {
+  uint32_t keys[PerLane];
+#pragma unroll
+  for (int i = 0; i < PerLane; ++i) {
+    const int expert = i * 32 + lane_id();
+    // 0 marks an expert as absent or taken, so even a NaN has to rank above it.
+    keys[i] = expert < experts ? max(sortable(__ldcg(logits + expert)), 1U) : 0;
+  }
+  Choice mine;
+#pragma unroll 1
+  for (int rank = 0; rank < count; ++rank) {
+    uint32_t best = 0;
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) best = max(best, keys[i]);
+    best = __reduce_max_sync(kAllLanes, best);
+    int expert = kMaxExperts;
+#pragma unroll
+    for (int i = PerLane - 1; i >= 0; --i) expert = keys[i] == best ? i * 32 + lane_id() : expert;
+    expert = __reduce_min_sync(kAllLanes, expert);
+#pragma unroll
+    for (int i = 0; i < PerLane; ++i) keys[i] = expert == i * 32 + lane_id() ? 0 : keys[i];
+    if (lane_id() == rank) mine = {expert, from_sortable(best)};
+  }
+  return mine;
+}
+
+// A whole warp calls this; lane r gets the expert of rank r, for r < count.
+LANNER_DEVICE Choice choose_experts(const Routing& routing, int row, int count) {
+  const float* logits = row_of(routing.logits, row);
+  return routing.experts <= 128 ? choose_among<4>(logits, routing.experts, count)
+                                : choose_among<kMaxExperts / 32>(logits, routing.experts, count);
+}
+
+// Likewise, that expert's weight.
+LANNER_DEVICE float expert_weight(const Routing& routing, int row) {
+  const Choice choice = choose_experts(routing, row, routing.chosen);
+  const float largest = __shfl_sync(kAllLanes, choice.logit, 0);
+  const float mass = lane_id() < routing.chosen ? expf(choice.logit - largest) : 0;
+  float total = mass;
+  if (!routing.renormalize) {
+    total = 0;
+    for (int expert = lane_id(); expert < routing.experts; expert += 32) {
+      total += expf(__ldcg(row_of(routing.logits, row) + expert) - largest);
+    }
+  }
+  return mass / warp_sum(total) * (routing.scales ? routing.scales[choice.expert] : 1);
+}
+
+}  // namespace lanner::cuda

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "backends/cuda/kernels/queue.h"
+#include "backends/cuda/kernels/values.h"
+
+// Work on one row at a time.
+
+namespace lanner::cuda {
+
+// A row must fit in shared memory to be normalized.
+inline constexpr int kMaxNormWidth = 24576;
+
+// Each step is optional:
+//   y = the sum of `terms` rows of `in`, times their experts' weights
+//   y = curve(y) * up, the up being the odd columns if `gated`
+//   y = (norm(y) + residual) * scale
+struct RowMap {
+  Floats in;
+  const RowInfo* picks = nullptr;  // which row of `in` each row reads
+  int width = 0;
+  int terms = 1;
+  int64_t term_stride = 0;
+  Routing routing;
+  Curve curve;
+  bool gated = false;
+  Floats up;
+  RmsNorm norm;
+  Floats residual;
+  float scale = 1;
+  Target out;
+};
+void launch_row_map(Queue& queue, const RowMap& map, int rows, const char* name);
+
+// Any Norm op.
+struct GroupNorm {
+  Floats in, out;
+  int group;
+  bool centered;
+  float epsilon;
+  const float *gain, *bias;
+};
+void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows, int groups);
+
+}  // namespace lanner::cuda

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "backends/cuda/kernels/device.cuh"
+#include "backends/cuda/kernels/values.h"
+
+namespace lanner::cuda {
+
+LANNER_DEVICE float* row_of(const Floats& floats, int row) {
+  return floats.data + int64_t{row} * floats.stride;
+}
+
+LANNER_DEVICE uint16_t* element_of(const Operand& operand, int row, unsigned column) {
+  return operand.data + (int64_t{column / 64} * operand.pitch + row) * 64 +
+         (column % 64 ^ (row & 7) * 8);
+}
+
+LANNER_DEVICE float rms_factor(float sum_of_squares, int width, float epsilon) {
+  return rsqrtf(sum_of_squares / static_cast<float>(width) + epsilon);
+}
+
+LANNER_DEVICE float sigmoid_curve(const Curve& curve, float x) {
+  x = fminf(x, curve.limit);
+  const float exponent = x * fmaf(x * x, -kLog2E * curve.cubic, -kLog2E * curve.linear);
+  return __fdividef(x, 1 + fast_exp2(exponent));
+}
+
+LANNER_DEVICE float sigmoid_gate(const Curve& curve, float x, float up) {
+  return sigmoid_curve(curve, x) * (fminf(fmaxf(up, -curve.limit), curve.limit) + curve.up_shift);
+}
+
+LANNER_DEVICE float activate(const Curve& curve, float x) {
+  switch (curve.kind) {
+    case Curve::Kind::Sigmoid: return sigmoid_curve(curve, x);
+    case Curve::Kind::Erf: return 0.5F * x * (1 + erff(x * 0.7071067812F));
+    case Curve::Kind::Softcap: return curve.limit * tanhf(__fdividef(x, curve.limit));
+    case Curve::Kind::None: break;
+  }
+  return x;
+}
+
+LANNER_DEVICE float gate(const Curve& curve, float x, float up) {
+  return curve.kind == Curve::Kind::Sigmoid ? sigmoid_gate(curve, x, up) : activate(curve, x) * up;
+}
+
+}  // namespace lanner::cuda

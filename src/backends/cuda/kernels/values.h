@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "program/ops.h"
+
+// The forms in which kernels hand values to each other.
+
+namespace lanner::cuda {
+
+// A row of the step, or a picked row.
+struct RowInfo {
+  int token, position, slot;
+  int first_page;                    // of its sequence, in each group's page table
+  int first_position, end_position;  // of its sequence's rows in this step
+  int row;                           // among all rows
+};
+
+struct Floats {
+  float* data = nullptr;
+  int stride = 0;
+};
+
+struct RmsNorm {
+  bool on = false;
+  float epsilon = 0;
+  const float* gain = nullptr;
+};
+
+// The input of a matrix product, in bf16, padded with zeros to whole chunks: [chunk][row][64], the
+// 16-byte pieces of a row swizzled as tensor cores read them. Any run of rows is thus one copy.
+//
+// Whichever kernel computes a value writes its operand too, normalized if need be. A kernel that
+// sees only part of a row cannot know the norm's factor. It applies the gain and leaves a sum of
+// squares for every 16 columns, and the product multiplies its results by the factor.
+struct Operand {
+  uint16_t* data = nullptr;
+  int pitch = 0;  // rows, a multiple of 8
+  int width = 0;
+  RmsNorm norm;
+  float* squares = nullptr;  // [row][padded width / 16], if the factor is left to the product
+};
+
+// Where a kernel puts its results: either form, or both.
+struct Target {
+  Floats floats;
+  Operand operand;
+};
+
+// SiLU, tanh GELU and the clamped gate are all x * sigmoid(x * (linear + cubic * x^2)).
+struct Curve {
+  enum class Kind : uint8_t { None, Sigmoid, Erf, Softcap };
+  Kind kind = Kind::None;
+  float linear = 0, cubic = 0;
+  float limit = __builtin_inff();
+  float up_shift = 0;
+};
+
+inline Curve curve_of(const std::optional<Activation>& activation) {
+  if (!activation) return {};
+  switch (activation->kind) {
+    case Activation::Kind::Silu: return {.kind = Curve::Kind::Sigmoid, .linear = 1};
+    case Activation::Kind::GeluTanh:
+      return {.kind = Curve::Kind::Sigmoid, .linear = 1.5957691216F, .cubic = 0.0713548163F};
+    case Activation::Kind::GeluErf: return {.kind = Curve::Kind::Erf};
+    case Activation::Kind::Softcap:
+      return {.kind = Curve::Kind::Softcap, .limit = activation->limit};
+    case Activation::Kind::ClampedSwiglu: break;
+  }
+  return {.kind = Curve::Kind::Sigmoid,
+          .linear = activation->alpha,
+          .limit = activation->limit,
+          .up_shift = 1};
+}
+
+inline constexpr int kMaxExperts = 512, kMaxChosenExperts = 32;
+
+// A Route op. Choosing is cheaper than a launch, so each kernel that needs the choice makes it.
+struct Routing {
+  Floats logits;
+  int experts = 0, chosen = 0;
+  bool renormalize = false;
+  const float* scales = nullptr;
+};
+
+}  // namespace lanner::cuda

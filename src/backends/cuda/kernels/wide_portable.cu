@@ -1,0 +1,96 @@
+// The product for prefill on any card. Bound by the tensor cores. A block multiplies 128 weight
+// rows by up to 128 input rows; a warp decodes two tiles in registers and uses them for half of the
+// rows.
+
+#include "backends/cuda/kernels/wide.cuh"
+
+namespace lanner::cuda {
+namespace {
+
+constexpr int kWeightTiles = 8, kThreads = 256, kStages = 3;
+
+template <int Rows>
+constexpr int kStageBytes = Rows * 128 + kWeightTiles * Chunk<Layout::Dense>::kBytes;
+
+template <Layout L, int Rows>
+LANNER_DEVICE void multiply(const Product& p, const WideJob& job, uint8_t* memory,
+                            float (&sums)[2][Rows / 4]) {
+  constexpr int kChunkBytes = Chunk<L>::kBytes, kWeightsAt = Rows * 128;
+  const int warp = warp_id();
+  const uint8_t* weights = job.weights(p, warp, kChunkBytes) + lane_id() * 16;
+  const auto start_copy = [&](int chunk) {
+    if (chunk < job.chunks) {
+      const uint32_t stage = shared_address(memory) + chunk % kStages * kStageBytes<Rows>;
+      copy_chunk_async<kChunkBytes>(stage + kWeightsAt + warp * kChunkBytes + lane_id() * 16,
+                                    weights + chunk * kChunkBytes);
+      const uint16_t* inputs = job.inputs(p, chunk);
+#pragma unroll
+      for (int i = 0; i < Rows * 8 / kThreads; ++i) {
+        const int piece = i * kThreads + threadIdx.x;
+        if (piece < job.rows * 8) copy16_async(stage + piece * 16, inputs + piece * 8);
+      }
+    }
+    commit_copies();
+  };
+
+#pragma unroll 1
+  for (int chunk = 0; chunk < kStages - 1; ++chunk) start_copy(chunk);
+#pragma unroll 1
+  for (int chunk = 0; chunk < job.chunks; ++chunk) {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();
+    start_copy(chunk + kStages - 1);
+    const uint8_t* stage = memory + chunk % kStages * kStageBytes<Rows>;
+    const uint8_t* own = stage + kWeightsAt + warp / 2 * 2 * kChunkBytes;
+    const Chunk<L> first(own), second(own + kChunkBytes);
+    const int row = warp % 2 * Rows / 2 + lane_id() / 16 * 8 + lane_id() % 8;
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      uint32_t a[2][4];
+      first.decode(step, a[0]);
+      second.decode(step, a[1]);
+      const int piece = (step * 2 + lane_id() / 8 % 2) ^ lane_id() % 8;
+#pragma unroll
+      for (int i = 0; i < Rows / 32; ++i) {
+        uint32_t b[4];
+        load_matrices(b, shared_address(stage) + (row + i * 16) * 128 + piece * 16);
+#pragma unroll
+        for (int tile = 0; tile < 2; ++tile) {
+          mma(sums[tile] + i * 8, a[tile], b[0], b[1]);
+          mma(sums[tile] + i * 8 + 4, a[tile], b[2], b[3]);
+        }
+      }
+    }
+  }
+}
+
+template <int Rows>
+__global__ void __launch_bounds__(kThreads, 2)
+    wide_kernel(const __grid_constant__ Product p, Stamp stamp) {
+  extern __shared__ __align__(128) uint8_t memory[];
+  wait_for_inputs(stamp);
+  const WideJobs<kWeightTiles> jobs(p);
+  if (blockIdx.x >= jobs.count()) return;
+  const WideJob job = jobs[blockIdx.x];
+  float sums[2][Rows / 4] = {};
+  with_layout(job.part->layout,
+              [&](auto tag) { multiply<decltype(tag)::kLayout, Rows>(p, job, memory, sums); });
+  const int warp = warp_id();
+#pragma unroll
+  for (int tile = 0; tile < 2; ++tile) {
+    store_wide<Rows / 2>(p, job, warp / 2 * 2 + tile, warp % 2 * Rows / 2, sums[tile]);
+  }
+}
+
+}  // namespace
+
+void launch_wide_portable(Queue& queue, const Product& p, const Work& work) {
+  const dim3 blocks(p.row_tiles() * p.blocks(kWeightTiles) * p.splits);
+  if (p.tile_rows == 64) {
+    queue.launch(wide_kernel<64>, {blocks, kThreads, kStages * kStageBytes<64>}, p, work);
+  } else {
+    queue.launch(wide_kernel<128>, {blocks, kThreads, kStages * kStageBytes<128>}, p, work);
+  }
+}
+
+}  // namespace lanner::cuda

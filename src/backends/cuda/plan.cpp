@@ -1,0 +1,104 @@
+#include "backends/cuda/plan.h"
+
+#include "base/error.h"
+
+namespace lanner::cuda {
+
+Placement Plan::nowhere() {
+  // Not null, which would read as "absent".
+  auto* somewhere = reinterpret_cast<uint8_t*>(uintptr_t{1} << 32);
+  return {.weights = somewhere, .scratch = somewhere, .kv = somewhere};
+}
+
+Plan::Plan(const Program& program, const Limits& limits, const Placement& placement)
+    : program_(program),
+      limits_(limits),
+      placement_(placement),
+      weights_(program, placement.weights),
+      scratch_(program, limits, weights_, placement.scratch, placement.scratch_offsets) {
+  place_caches();
+  for (const NamedValue& input : program.inputs) inputs.push_back(scratch_.floats(input.value));
+  int index = 0;
+  for (const Op& op : program.ops) {
+    scratch_.move_to(index++);
+    std::visit([this](const auto& typed) { add(typed); }, op);
+  }
+  scratch_.move_to(index);
+  for (const NamedValue& output : program.outputs) outputs.push_back(scratch_.floats(output.value));
+  logits = scratch_.floats(program.logits);
+}
+
+void Plan::add(const Embed& op) {
+  const Lookup planned{.table = weights_.matrix({.weight = op.table}),
+                       .width = op.out.width,
+                       .last_sampled = placement_.last_sampled,
+                       .by_position = op.by == Embed::By::Position,
+                       .scale = op.scale,
+                       .out = scratch_.floats(op.out)};
+  const Rows kind = scratch_.rows_of(op.out);
+  stages.push_back({kind, [=](Queue& queue, const Frame& frame, int rows) {
+                      Lookup lookup = planned;
+                      lookup.rows = frame.rows(kind).info;
+                      launch_lookup(queue, lookup, rows);
+                    }});
+}
+
+void Plan::add_row_map(RowMap map, const Value& out, const char* name, bool picks) {
+  if (map.norm.on && out.width > kMaxNormWidth) {
+    fail("the CUDA backend normalizes rows of at most {}, not {}", kMaxNormWidth, out.width);
+  }
+  map.width = out.width;
+  map.out = scratch_.target(out, Scratch::Writes::AnyOperand);
+  stages.push_back({scratch_.rows_of(out), [=](Queue& queue, const Frame& frame, int rows) {
+                      RowMap sized = map;
+                      sized.out.operand = sized_for(map.out.operand, rows, false);
+                      if (picks) sized.picks = frame.picked.info;
+                      launch_row_map(queue, sized, rows, name);
+                    }});
+}
+
+void Plan::add(const Norm& op) {
+  const bool rms = op.spec.kind == NormSpec::Kind::Rms;
+  if (rms && !op.spec.bias && op.group == op.in.width && op.group <= kMaxNormWidth) {
+    return add_row_map({.in = scratch_.floats(op.in), .norm = scratch_.norm(op.spec)}, op.out,
+                       "norm");
+  }
+  const GroupNorm norm{.in = scratch_.floats(op.in),
+                       .out = scratch_.floats(op.out),
+                       .group = op.group,
+                       .centered = !rms,
+                       .epsilon = op.spec.epsilon,
+                       .gain = weights_.vector(op.spec.gain),
+                       .bias = weights_.vector(op.spec.bias)};
+  const int groups = op.in.width / op.group;
+  stages.push_back({scratch_.rows_of(op.out), [=](Queue& queue, const Frame&, int rows) {
+                      launch_group_norm(queue, norm, rows, groups);
+                    }});
+}
+
+void Plan::add(const Activate& op) {
+  add_row_map({.in = scratch_.floats(op.in),
+               .curve = curve_of(op.activation),
+               .up = scratch_.floats(op.up)},
+              op.out, "activate");
+}
+
+void Plan::add(const Combine& op) {
+  RowMap map{.in = scratch_.floats(op.a), .scale = op.scale};
+  (op.kind == Combine::Kind::Add ? map.residual : map.up) = scratch_.floats(op.b);
+  add_row_map(map, op.out, "combine");
+}
+
+void Plan::add(const PickRows& op) {
+  add_row_map({.in = scratch_.floats(op.in)}, op.out, "pick rows", true);
+}
+
+void Plan::add(const NormResidual& op) {
+  add_row_map({.in = scratch_.floats(op.in),
+               .norm = scratch_.norm(op.spec),
+               .residual = scratch_.floats(op.residual),
+               .scale = op.scale},
+              op.out, "norm and residual");
+}
+
+}  // namespace lanner::cuda

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "backends/cuda/kernels/rows.h"
+#include "backends/cuda/scratch.h"
+#include "backends/cuda/step_data.h"
+
+namespace lanner::cuda {
+
+// The device's allocations, and how the scratch is divided.
+struct Placement {
+  uint8_t *weights, *scratch, *kv;
+  Token* last_sampled;
+  std::span<const int64_t> scratch_offsets;
+  std::span<const int> pages;
+};
+
+// Launches an op's kernels for a step with `rows` rows of the op's kind, which is never none.
+struct Stage {
+  Rows kind;
+  std::function<void(Queue& queue, const Frame& frame, int rows)> launch;
+};
+
+// Of one page of one cache: keys and values, with their scales.
+int64_t page_bytes(const Cache& cache, KvType type);
+
+// Turns a program into stages. Touches no device.
+class Plan {
+ public:
+  Plan(const Program& program, const Limits& limits, const Placement& placement);
+  // With no memory behind it: only its sizes mean anything.
+  static Placement nowhere();
+
+  const WeightStore& weights() const { return weights_; }
+  BufferPlan place_scratch() const { return plan_buffers(scratch_.lifetimes(), 1024); }
+
+  std::vector<Stage> stages;
+  std::vector<Floats> inputs, outputs;
+  Floats logits;
+
+ private:
+  void add(const Embed& op);
+  void add(const Norm& op);
+  void add(const Activate& op);
+  void add(const Combine& op);
+  void add(const PickRows& op);
+  void add(const NormResidual& op);
+  // `map` lacks only its width and target.
+  void add_row_map(RowMap map, const Value& out, const char* name, bool picks = false);
+
+  // In plan_products.cpp.
+  void add(const Linear& op);
+  void add(const Route& op);
+  void add(const Experts& op);
+  Operand operand_of(const Value& value, const std::optional<NormSpec>& norm);
+
+  // In plan_attention.cpp.
+  void add(const Rope& op);
+  void add(const KvWrite& op);
+  void add(const PrepareAttention& op);
+  void add(const Attend& op);
+  void place_caches();
+  RopeTable rope_table(const std::optional<RopeSpec>& spec);
+
+  const Program& program_;
+  Limits limits_;
+  Placement placement_;
+  WeightStore weights_;
+  Scratch scratch_;
+  std::vector<KvCache> caches_;
+  // Ops that launch nothing: the op that reads their result does their work.
+  std::vector<const Route*> routes_;
+  const PrepareAttention* prepare_ = nullptr;
+};
+
+}  // namespace lanner::cuda

@@ -1,0 +1,180 @@
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "backends/cuda/plan.h"
+#include "base/sizes.h"
+
+namespace lanner::cuda {
+namespace {
+
+int padded_size(const Cache& cache) {
+  return padded_head_size(std::max(cache.key_size, cache.value_size));
+}
+
+int64_t pool_page_bytes(const Cache& cache, KvType type) {
+  return int64_t{cache.heads} * kPageTokens * padded_size(cache) * element_bytes(type);
+}
+
+// Until a step is known, a cache's `pages` is null and its group is kept beside it.
+Heads for_step(Heads heads, const Frame& frame, Rows kind, int group) {
+  heads.rows = frame.rows(kind).info;
+  heads.cache.pages = frame.pages + group;
+  return heads;
+}
+
+struct AttendStage {
+  std::string row_name, tile_name;
+  Attention attention;
+  Rows kind;
+  int group;
+  float* partials;
+
+  void operator()(Queue& queue, const Frame& frame, int rows) const {
+    Attention p = attention;
+    p.heads = for_step(p.heads, frame, kind, group);
+    p.out.operand = sized_for(p.out.operand, rows, false);
+    const bool has_tiles = kind == Rows::All && frame.tile_count > 0;
+    if (!has_tiles) p.heads.ready_queries = nullptr;
+    // Rows that see each other's keys need all of them written first.
+    if (!frame.one_row_each) {
+      launch_prepare_heads(queue, p.heads, rows);
+      p.heads.keys = p.heads.values = {};
+    }
+    if (has_tiles) {
+      const KvCache& cache = p.heads.cache;
+      const bool fast = queue.card().hopper && cache.type == KvType::BF16 && cache.size <= 256;
+      (fast ? launch_tile_attention_hopper : launch_tile_attention_portable)(
+          queue, {p, frame.tiles, frame.tile_count}, work(queue, frame, true));
+    }
+    const int lone_rows = has_tiles ? frame.lone_row_count : rows;
+    if (lone_rows == 0) return;
+    launch_row_attention(
+        queue, {p, has_tiles ? frame.lone_rows : nullptr, lone_rows, frame.longest, partials},
+        work(queue, frame, false));
+  }
+
+  Work work(const Queue& queue, const Frame& frame, bool tiles) const {
+    const KvCache& cache = attention.heads.cache;
+    Work work{(tiles ? tile_name : row_name).c_str()};
+    for (const StepSequence& sequence : frame.step->sequences) {
+      if (kind == Rows::All && goes_in_tiles(sequence, queue.deterministic()) != tiles) continue;
+      const double rows = kind == Rows::All ? sequence.rows : 1;
+      const double end = sequence.position + sequence.rows;
+      const double window = attention.window ? attention.window : end;
+      const double keys = std::min(window, end - (attention.causal ? (rows - 1) / 2 : 0));
+      const int size = cache.key_size + cache.value_size;
+      work.bytes +=
+          std::min(window + rows - 1, end) * cache.heads * size * element_bytes(cache.type);
+      work.operations += 2 * rows * keys * attention.heads.query_heads * size;
+    }
+    return work;
+  }
+};
+
+}  // namespace
+
+int64_t page_bytes(const Cache& cache, KvType type) {
+  const int64_t scales = type == KvType::Q8 ? 4 * cache.heads * kPageTokens : 0;
+  return 2 * (pool_page_bytes(cache, type) + scales);
+}
+
+void Plan::place_caches() {
+  uint8_t* next = placement_.kv;
+  for (const Cache& cache : program_.caches) {
+    const int64_t pages = placement_.pages.empty() ? 0 : placement_.pages[cache.group];
+    const auto place_pool = [&] {
+      const KvPool pool{
+          next, reinterpret_cast<float*>(next + pages * pool_page_bytes(cache, limits_.kv_type))};
+      next += pages * page_bytes(cache, limits_.kv_type) / 2;
+      return pool;
+    };
+    caches_.push_back({.keys = place_pool(),
+                       .values = place_pool(),
+                       .groups = static_cast<int>(program_.groups.size()),
+                       .type = limits_.kv_type,
+                       .heads = cache.heads,
+                       .size = padded_size(cache),
+                       .key_size = cache.key_size,
+                       .value_size = cache.value_size});
+  }
+}
+
+RopeTable Plan::rope_table(const std::optional<RopeSpec>& spec) {
+  if (!spec) return {};
+  return {weights_.vector(spec->frequencies),
+          static_cast<int>(program_.weights[spec->frequencies].cols), spec->factor};
+}
+
+void Plan::add(const Rope& op) {
+  const Rotation planned{.in = scratch_.floats(op.in),
+                         .out = scratch_.floats(op.out),
+                         .width = op.in.width,
+                         .head_size = op.head_size,
+                         .rope = rope_table(op.spec)};
+  const Rows kind = scratch_.rows_of(op.out);
+  stages.push_back({kind, [=](Queue& queue, const Frame& frame, int rows) {
+                      Rotation rotation = planned;
+                      rotation.rows = frame.rows(kind).info;
+                      launch_rotation(queue, rotation, rows);
+                    }});
+}
+
+void Plan::add(const KvWrite& op) {
+  const Heads heads{.keys = scratch_.floats(op.keys),
+                    .values = scratch_.floats(op.values),
+                    .cache = caches_[op.cache]};
+  const Rows kind = scratch_.rows_of(op.keys);
+  const int group = program_.caches[op.cache].group;
+  stages.push_back({kind, [=](Queue& queue, const Frame& frame, int rows) {
+                      launch_prepare_heads(queue, for_step(heads, frame, kind, group), rows);
+                    }});
+}
+
+void Plan::add(const PrepareAttention& op) { prepare_ = &op; }
+
+void Plan::add(const Attend& op) {
+  const KvCache& cache = caches_[op.cache];
+  const Rows kind = scratch_.rows_of(op.out);
+  const PrepareAttention* prepare = std::exchange(prepare_, nullptr);
+  Heads heads{.queries = scratch_.floats(prepare ? prepare->queries : op.queries),
+              .query_heads = op.heads,
+              .cache = cache};
+  if (prepare) {
+    heads.query_norm = scratch_.norm(prepare->query_norm);
+    heads.key_norm = scratch_.norm(prepare->key_norm);
+    heads.value_norm = scratch_.norm(prepare->value_norm);
+    heads.rope = rope_table(prepare->rope);
+    if (prepare->write) {
+      heads.keys = scratch_.floats(prepare->write->keys);
+      heads.values = scratch_.floats(prepare->write->values);
+    }
+  }
+  if (kind == Rows::All) {
+    heads.ready_queries =
+        scratch_.temporary<uint16_t>(int64_t{limits_.rows} * op.heads * cache.size);
+  }
+  const bool unpadded = op.out.width % kChunkColumns == 0 && cache.value_size % 2 == 0;
+  const std::string shape =
+      op.window ? str("{}, window {}", cache.key_size, op.window) : str("{}", cache.key_size);
+  stages.push_back(
+      {kind, AttendStage{.row_name = "attention by row, heads of " + shape,
+                         .tile_name = "attention by tile, heads of " + shape,
+                         .attention = {.heads = heads,
+                                       .scale = op.scale,
+                                       .softcap = op.softcap,
+                                       .window = op.window,
+                                       .causal = op.causal,
+                                       .slopes = weights_.vector(op.slopes),
+                                       .sinks = weights_.vector(op.sinks),
+                                       .mask = scratch_.floats(op.mask),
+                                       .out = scratch_.target(
+                                           op.out, unpadded ? Scratch::Writes::PlainOperand
+                                                            : Scratch::Writes::Floats)},
+                         .kind = kind,
+                         .group = program_.caches[op.cache].group,
+                         .partials = scratch_.temporary<float>(int64_t{kAttentionSplits} *
+                                                               op.heads * (cache.size + 2))}});
+}
+
+}  // namespace lanner::cuda

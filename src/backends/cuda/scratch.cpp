@@ -1,0 +1,100 @@
+#include "backends/cuda/scratch.h"
+
+#include <algorithm>
+
+#include "backends/cuda/kernels/rows.h"
+#include "base/sizes.h"
+
+namespace lanner::cuda {
+namespace {
+
+int64_t operand_elements(int width, int rows) {
+  return int64_t{round_up(width, kChunkColumns)} * round_up(rows, 8);
+}
+
+}  // namespace
+
+Scratch::Scratch(const Program& program, const Limits& limits, WeightStore& weights,
+                 uint8_t* memory, std::span<const int64_t> offsets)
+    : program_(program),
+      limits_(limits),
+      weights_(weights),
+      memory_(memory),
+      offsets_(offsets),
+      uses_(program.buffers.size()) {
+  for (const Op& op : program.ops) {
+    for (const Value& value : values_read(op)) ++uses_[value.buffer].reads;
+    if (const auto* linear = std::get_if<Linear>(&op)) {
+      uses_[linear->in.buffer].requests.push_back({linear->in, linear->norm});
+    } else if (const auto* experts = std::get_if<Experts>(&op)) {
+      uses_[experts->in.buffer].requests.push_back({experts->in, experts->norm});
+    }
+  }
+  for (const NamedValue& output : program.outputs) ++uses_[output.value.buffer].reads;
+  if (program.logits) ++uses_[program.logits->buffer].reads;
+}
+
+int Scratch::reserve(int64_t bytes) {
+  lifetimes_.push_back({bytes, op_, op_});
+  return static_cast<int>(lifetimes_.size()) - 1;
+}
+
+uint8_t* Scratch::use(int place) {
+  lifetimes_[place].last_op = op_;
+  return memory_ + (offsets_.empty() ? 0 : offsets_[place]);
+}
+
+Operand Scratch::temporary_operand(int width, int most_rows) {
+  return {.data = temporary<uint16_t>(operand_elements(width, most_rows)), .width = width};
+}
+
+Floats Scratch::floats(const Value& value) {
+  const int stride = round_up(program_.buffers[value.buffer].width, 4);
+  int& place = uses_[value.buffer].place;
+  if (place < 0) place = reserve(int64_t{4} * stride * most_rows(value));
+  return {reinterpret_cast<float*>(use(place)) + value.offset, stride};
+}
+
+RmsNorm Scratch::norm(const std::optional<NormSpec>& spec) {
+  if (!spec) return {};
+  return {.on = true, .epsilon = spec->epsilon, .gain = weights_.vector(spec->gain)};
+}
+
+Target Scratch::target(const Value& out, Writes writes) {
+  const Uses& uses = uses_[out.buffer];
+  const auto request = std::ranges::find_if(uses.requests, [&](const Request& r) {
+    return r.value == out && writes != Writes::Floats &&
+           (writes != Writes::PlainOperand || !r.norm);
+  });
+  if (request == uses.requests.end()) return {.floats = floats(out)};
+  const bool only_operand = std::ranges::count(uses.requests, *request) == uses.reads;
+  return {only_operand ? Floats{} : floats(out),
+          add_operand(out, request->norm, writes == Writes::AnyOperandWithSquares)};
+}
+
+std::optional<Operand> Scratch::find_operand(const Value& value,
+                                             const std::optional<NormSpec>& norm) {
+  const auto found = std::ranges::find(operands_, Request{value, norm}, &PlacedOperand::request);
+  if (found == operands_.end()) return std::nullopt;
+  use(found->place);
+  return found->operand;
+}
+
+Operand Scratch::add_operand(const Value& value, const std::optional<NormSpec>& spec,
+                             bool with_squares) {
+  if (spec && value.width > kMaxNormWidth) {
+    fail("the CUDA backend normalizes rows of at most {}, not {}", kMaxNormWidth, value.width);
+  }
+  const int64_t elements = operand_elements(value.width, most_rows(value));
+  const int64_t squares = spec && with_squares ? elements / kTileRows : 0;
+  const int place = reserve(2 * elements + 4 * squares);
+  auto* data = reinterpret_cast<uint16_t*>(use(place));
+  const Operand operand{.data = data,
+                        .width = value.width,
+                        .norm = norm(spec),
+                        .squares = squares ? reinterpret_cast<float*>(data + elements) : nullptr};
+  operands_.push_back({{value, spec}, operand, place});
+  return operand;
+}
+
+}  // namespace lanner::cuda

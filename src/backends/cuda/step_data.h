@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/sample.h"
+#include "backends/cuda/runtime.h"
+#include "program/backend.h"
+
+namespace lanner::cuda {
+
+struct RowSet {
+  int count = 0;
+  const RowInfo* info = nullptr;
+};
+
+// A step as the launches see it; the pointers are the device's. With one row for each sequence, all
+// but `biases` follow from the number of rows and outputs, so a graph can be replayed unchanged.
+struct Frame {
+  const Step* step = nullptr;
+  RowSet all, picked;
+  bool one_row_each = false;
+  int longest = 0;  // a power of two that no sequence's length exceeds
+
+  // Attention takes each row either alone or in a tile.
+  const int* lone_rows = nullptr;
+  int lone_row_count = 0;
+  const QueryTile* tiles = nullptr;
+  int tile_count = 0;
+
+  const int* pages = nullptr;  // see KvCache
+  const OutputInfo* outputs = nullptr;
+  const LogitBias* biases = nullptr;
+
+  const RowSet& rows(Rows which) const { return which == Rows::All ? all : picked; }
+};
+
+// Whether attention takes a sequence's rows in tiles.
+constexpr bool goes_in_tiles(const StepSequence& sequence, bool deterministic) {
+  return sequence.rows > 8 && !deterministic;
+}
+
+// One step's description, on the host and on the device.
+class StepData {
+ public:
+  StepData(const Limits& limits, int groups);
+  static int64_t capacity(const Limits& limits, int groups);
+
+  // Starts the copy on `stream`.
+  Frame upload(const Step& step, bool deterministic, cudaStream_t stream);
+
+ private:
+  template <class T>
+  std::span<T> append(size_t count, const T*& on_device);
+
+  int64_t capacity_, used_ = 0;
+  PinnedMemory host_;
+  DeviceMemory device_;
+};
+
+}  // namespace lanner::cuda

@@ -1,0 +1,157 @@
+#include "backends/cuda/weights.h"
+
+#include <algorithm>
+
+#include "backends/cuda/kernels/pack.h"
+#include "backends/cuda/runtime.h"
+#include "base/machine.h"
+#include "base/sizes.h"
+#include "base/thread_pool.h"
+
+namespace lanner::cuda {
+namespace {
+
+constexpr int64_t kPieceBytes = 4 << 20;
+constexpr int kMaxLanes = 12;
+
+int chunks_of(const Weight& weight) {
+  return static_cast<int>(ceil_div(weight.cols, kChunkColumns));
+}
+
+int64_t tile_bytes(const Weight& weight) {
+  return int64_t{chunks_of(weight)} * layout_info(layout_for(weight.format)).chunk_bytes();
+}
+
+}  // namespace
+
+// One thread's way to the device. While some lanes read the checkpoint, others copy and pack.
+class WeightStore::Lane {
+ public:
+  Lane(const Card& card, int64_t bytes)
+      : host_(allocate_pinned(bytes)),
+        device_(allocate_device(bytes, "loading buffers")),
+        stream_(make_stream()),
+        queue_(stream_.get(), card, false) {}
+
+  void upload(const Program& program, const Piece& piece) {
+    const PlacedMatrix& matrix = *piece.matrix;
+    const Weight& first = program.weights[matrix.first];
+    const int sources = matrix.up ? 2 : 1, rows_in_tile = kTileRows / sources;
+    const int64_t expert_rows = first.rows / matrix.experts;
+    const int64_t first_row = int64_t{piece.first_tile} * rows_in_tile;
+    const int64_t rows =
+        std::clamp<int64_t>(expert_rows - first_row, 0, int64_t{piece.tiles} * rows_in_tile);
+    const int64_t bytes = rows * first.row_bytes();
+    for (int i = 0; i < sources && rows > 0; ++i) {
+      (i ? program.weights[*matrix.up] : first)
+          .read(
+              piece.expert * expert_rows + first_row,
+              {reinterpret_cast<std::byte*>(host_.get()) + i * bytes, static_cast<size_t>(bytes)});
+    }
+    check(cudaMemcpyAsync(device_.get(), host_.get(), sources * bytes, cudaMemcpyHostToDevice,
+                          stream_.get()),
+          "copying weights");
+    const int64_t first_tile = int64_t{piece.expert} * matrix.tiles + piece.first_tile;
+    launch_pack(queue_, {.format = first.format,
+                         .sources = {device_.get(), matrix.up ? device_.get() + bytes : nullptr},
+                         .row_bytes = first.row_bytes(),
+                         .rows = static_cast<int>(rows) * sources,
+                         .columns = static_cast<int>(first.cols),
+                         .tiles = piece.tiles,
+                         .chunks = chunks_of(first),
+                         .out = matrix.data + first_tile * tile_bytes(first)});
+    check(cudaStreamSynchronize(stream_.get()), "packing weights");
+  }
+
+ private:
+  PinnedMemory host_;
+  DeviceMemory device_;
+  Stream stream_;
+  Queue queue_;
+};
+
+uint8_t* WeightStore::reserve(int64_t bytes) {
+  uint8_t* place = memory_ + bytes_;
+  bytes_ += round_up(bytes, 256);
+  return place;
+}
+
+Matrix WeightStore::matrix(const Projection& first, const Projection* up, int experts) {
+  const Weight& weight = program_.weights[first.weight];
+  const int sources = up ? 2 : 1, outputs = static_cast<int>(weight.rows / experts);
+  const int tiles = sources * round_up(outputs, kChunkColumns) / kTileRows;
+  const auto up_weight = up ? std::optional(up->weight) : std::nullopt;
+  auto placed = std::ranges::find_if(matrices_, [&](const PlacedMatrix& other) {
+    return other.first == first.weight && other.up == up_weight && other.experts == experts;
+  });
+  if (placed == matrices_.end()) {
+    placed = matrices_.insert(placed, {first.weight, up_weight, experts, tiles,
+                                       reserve(tile_bytes(weight) * tiles * experts)});
+  }
+  float* bias = nullptr;
+  if (first.bias || (up && up->bias)) {
+    bias = reinterpret_cast<float*>(reserve(int64_t{4} * experts * tiles * kTileRows));
+    vectors_.push_back({first.bias, up ? up->bias : std::nullopt, up != nullptr, experts,
+                        tiles * kTileRows, bias});
+  }
+  return {placed->data, bias, layout_for(weight.format), sources * outputs, tiles, 0};
+}
+
+const float* WeightStore::vector(std::optional<WeightId> weight) {
+  if (!weight) return nullptr;
+  const Weight& source = program_.weights[*weight];
+  const auto length = static_cast<int>(round_up(source.rows * source.cols, kChunkColumns));
+  auto* data = reinterpret_cast<float*>(reserve(int64_t{4} * length));
+  vectors_.push_back({weight, std::nullopt, false, 1, length, data});
+  return data;
+}
+
+void WeightStore::upload_vectors() const {
+  for (const PlacedVector& vector : vectors_) {
+    std::vector<float> padded(static_cast<size_t>(vector.rows) * vector.stride);
+    for (int side = 0; side < 2; ++side) {
+      const std::optional<WeightId> source = side ? vector.up : vector.first;
+      if (!source) continue;
+      const std::vector<float> values = program_.weights[*source].floats();
+      const size_t length = values.size() / vector.rows;
+      for (size_t i = 0; i < values.size(); ++i) {
+        padded[i / length * vector.stride + i % length * (1 + vector.alternates) + side] =
+            values[i];
+      }
+    }
+    check(cudaMemcpyAsync(vector.data, padded.data(), 4 * padded.size(), cudaMemcpyHostToDevice,
+                          cudaStreamPerThread),
+          "copying weights");
+  }
+  check(cudaStreamSynchronize(cudaStreamPerThread), "copying weights");
+}
+
+void WeightStore::upload(const Card& card) const {
+  std::vector<Piece> pieces;
+  int64_t largest = 0;
+  for (const PlacedMatrix& matrix : matrices_) {
+    const int64_t stored_tile_bytes = kTileRows * program_.weights[matrix.first].row_bytes();
+    const auto most =
+        static_cast<int>(std::clamp<int64_t>(kPieceBytes / stored_tile_bytes, 1, matrix.tiles));
+    largest = std::max(largest, most * stored_tile_bytes);
+    for (int expert = 0; expert < matrix.experts; ++expert) {
+      for (int tile = 0; tile < matrix.tiles; tile += most) {
+        pieces.push_back({&matrix, expert, tile, std::min(most, matrix.tiles - tile)});
+      }
+    }
+  }
+  // A lane takes about as long to set up as to move 16 pieces.
+  const auto useful = static_cast<int>(bytes_ / (16 * kPieceBytes)) + 1;
+  ThreadPool pool(std::min({useful, usable_cores(), kMaxLanes}));
+  std::vector<std::optional<Lane>> lanes(pool.threads());
+  pool.for_each(static_cast<int>(pieces.size()), [&](int index, int thread) {
+    if (!lanes[thread]) {
+      check(cudaSetDevice(card.index), "choosing the GPU");
+      lanes[thread].emplace(card, largest);
+    }
+    lanes[thread]->upload(program_, pieces[index]);
+  });
+  upload_vectors();
+}
+
+}  // namespace lanner::cuda

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "backends/cuda/kernels/product.h"
+#include "program/program.h"
+
+namespace lanner::cuda {
+
+// Gives each weight that a plan asks for a place in one allocation, and then fills those places.
+class WeightStore {
+ public:
+  WeightStore(const Program& program, uint8_t* memory) : program_(program), memory_(memory) {}
+
+  // With `up`, its rows alternate with those of `first`.
+  Matrix matrix(const Projection& first, const Projection* up = nullptr, int experts = 1);
+  // Padded with zeros to whole chunks. Null for no weight.
+  const float* vector(std::optional<WeightId> weight);
+
+  int64_t bytes() const { return bytes_; }
+  void upload(const Card& card) const;
+
+ private:
+  struct PlacedMatrix {
+    WeightId first;
+    std::optional<WeightId> up;
+    int experts, tiles;
+    uint8_t* data;
+  };
+  // Rows of `length` values, `stride` apart, with `first` and `up` alternating if there are both.
+  struct PlacedVector {
+    std::optional<WeightId> first, up;
+    bool alternates;
+    int rows, stride;
+    float* data;
+  };
+  // Whole tiles of one expert: what one thread reads, copies and packs at a time.
+  struct Piece {
+    const PlacedMatrix* matrix;
+    int expert, first_tile, tiles;
+  };
+  class Lane;
+
+  uint8_t* reserve(int64_t bytes);
+  void upload_vectors() const;
+
+  const Program& program_;
+  uint8_t* memory_;
+  int64_t bytes_ = 0;
+  std::vector<PlacedMatrix> matrices_;
+  std::vector<PlacedVector> vectors_;
+};
+
+}  // namespace lanner::cuda
