@@ -9,8 +9,6 @@
 
 namespace lanner {
 
-class Automaton;
-class MaskCache;
 class Tokenizer;
 
 // What all grammars of one model share: its tokens, indexed by their bytes. Indexing takes tens
@@ -44,13 +42,10 @@ class Grammar {
   std::shared_ptr<Compiled> compiled_;
 };
 
-// One sequence's place in a grammar. It keeps the grammar alive.
+// One sequence's place in a grammar. It keeps the grammar alive, and a copy goes its own way.
 class GrammarMatcher {
  public:
   explicit GrammarMatcher(const Grammar& grammar);
-  GrammarMatcher(GrammarMatcher&&) noexcept;
-  GrammarMatcher& operator=(GrammarMatcher&&) noexcept;
-  ~GrammarMatcher();
 
   // Sets bit t % 32 of word t / 32 for each token t that may come next, and clears the rest.
   // `mask` has mask_words() words. Like advance(), it throws InvalidRequest if the grammar turns
@@ -62,8 +57,8 @@ class GrammarMatcher {
   bool complete() const;
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  std::shared_ptr<Grammar::Compiled> grammar_;
+  uint32_t state_;
 };
 
 }  // namespace lanner

@@ -199,7 +199,8 @@ def test_special_tokens_are_named_by_the_config_files(driver, styles, tmp_path):
     assert driver.named_ids(tmp_path) == [start, turn, pad, turn]
     assert driver.ids(tmp_path, "<pad>", add_special=True) == [start, pad]
     assert driver.ids(tmp_path, "<s>") == [start]
-    assert driver.named_ids(as_gguf(oracle, "qwen2", tmp_path)) == [start, end, -1, end, turn]
+    ends = sorted([end, turn])
+    assert driver.named_ids(as_gguf(oracle, "qwen2", tmp_path)) == [start, end, -1, *ends]
 
 
 def test_a_file_saved_by_other_tools(driver, styles, tmp_path):

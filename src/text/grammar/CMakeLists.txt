@@ -1,0 +1,2 @@
+lanner_library(grammar lanner_tokenizer)
+target_link_libraries(lanner_grammar PRIVATE PkgConfig::tokenizer_unicode)

@@ -1,0 +1,285 @@
+#include "text/grammar/automaton.h"
+
+#include <memory>
+#include <utility>
+
+#include "text/grammar/char_encoding.h"
+
+namespace lanner {
+namespace {
+
+// Together about 300 MB.
+constexpr size_t kMaxTerms = 1 << 22;
+constexpr size_t kMaxEdges = 1 << 23;
+constexpr int kMaxDerivationDepth = 600;
+
+[[noreturn]] void fail_too_large() {
+  fail<InvalidRequest>("the grammar is too large or too ambiguous to follow");
+}
+
+// See Language::shortest. kNoLimit where there is no such ending.
+std::vector<uint32_t> shortest_endings(const CharDfa& dfa, uint32_t min, Budget& budget) {
+  const size_t count = dfa.states().size();
+  std::vector<std::vector<uint32_t>> sources(count);
+  std::vector<uint32_t> shortest(count, kNoLimit), queue;
+  size_t links = 0;
+  for (uint32_t id = 0; id < count; ++id) {
+    budget.spend(10 + dfa.states()[id].edges.size());
+    for (const Edge& edge : dfa.states()[id].edges) {
+      if (!sources[edge.target].empty() && sources[edge.target].back() == id) continue;
+      sources[edge.target].push_back(id);
+      ++links;
+    }
+    if (!dfa.states()[id].accepts) continue;
+    shortest[id] = 0;
+    queue.push_back(id);
+  }
+  for (size_t next = 0; next < queue.size(); ++next) {
+    for (const uint32_t source : sources[queue[next]]) {
+      if (shortest[source] != kNoLimit) continue;
+      shortest[source] = shortest[queue[next]] + 1;
+      queue.push_back(source);
+    }
+  }
+  budget.spend(min * (4 * count + links));
+  shortest.resize((min + size_t{1}) * count, kNoLimit);
+  for (size_t row = 0; row < min * count; row += count) {
+    for (size_t id = 0; id < count; ++id) {
+      if (shortest[row + id] == kNoLimit) continue;
+      for (const uint32_t source : sources[id]) {
+        uint32_t& best = shortest[row + count + source];
+        best = std::min(best, shortest[row + id] + 1);
+      }
+    }
+  }
+  return shortest;
+}
+
+}  // namespace
+
+Automaton::Automaton() : slots_(1024, kNothing) {
+  nodes_[add({Kind::kConstant}, false)].dead = true;
+  add({Kind::kConstant}, true);
+}
+
+Term Automaton::add(const Key& key, bool nullable) {
+  if (nodes_.size() == kMaxTerms) fail_too_large();
+  nodes_.push_back({.key = key, .nullable = nullable});
+  return nodes_.size() - 1;
+}
+
+size_t Automaton::slot_of(const Key& key) const {
+  auto hash = static_cast<uint64_t>(key.kind);
+  for (const uint32_t word : {key.first, key.second, key.min, key.max}) {
+    hash = (hash + word) * 0x9e3779b97f4a7c15;
+  }
+  for (size_t at = hash >> 40;; ++at) {
+    at &= slots_.size() - 1;
+    if (slots_[at] == kNothing || nodes_[slots_[at]].key == key) return at;
+  }
+}
+
+Term Automaton::intern(const Key& key, bool nullable) {
+  if (nodes_.size() * 2 > slots_.size()) {
+    const std::vector<Term> old = std::exchange(slots_, std::vector(slots_.size() * 2, kNothing));
+    for (const Term term : old) {
+      if (term != kNothing) slots_[slot_of(nodes_[term].key)] = term;
+    }
+  }
+  Term& slot = slots_[slot_of(key)];
+  if (slot == kNothing) slot = add(key, nullable);
+  return slot;
+}
+
+Term Automaton::symbols(uint32_t low, uint32_t high) {
+  return intern({Kind::kSymbols, low, high}, false);
+}
+
+Term Automaton::text(std::string_view bytes) {
+  Term rest = kEmpty;
+  for (size_t i = bytes.size(); i-- > 0;) {
+    const auto byte = static_cast<uint8_t>(bytes[i]);
+    rest = pair(symbols(byte, byte), rest);
+  }
+  return rest;
+}
+
+Term Automaton::pair(Term first, Term second) {
+  if (matches_nothing(first) || matches_nothing(second)) return kNothing;
+  if (first == kEmpty || second == kEmpty) return first == kEmpty ? second : first;
+  return intern({Kind::kPair, first, second}, matches_empty(first) && matches_empty(second));
+}
+
+Term Automaton::sequence(std::span<const Term> parts) {
+  Term rest = kEmpty;
+  for (size_t i = parts.size(); i-- > 0;) rest = pair(parts[i], rest);
+  return rest;
+}
+
+Term Automaton::either(Term first, Term second) {
+  if (matches_nothing(first) || first == second) return second;
+  if (matches_nothing(second)) return first;
+  return intern({Kind::kEither, first, second}, matches_empty(first) || matches_empty(second));
+}
+
+// Flat, sorted and without repeats, or a loop would have ever new states.
+Term Automaton::choice(std::vector<Term> alternatives) {
+  std::vector<Term> flat;
+  for (++visit_; !alternatives.empty();) {
+    const Term term = alternatives.back();
+    alternatives.pop_back();
+    if (std::exchange(nodes_[term].visit, visit_) == visit_) continue;
+    if (const Key& key = nodes_[term].key; key.kind == Kind::kEither) {
+      alternatives.insert(alternatives.end(), {key.first, key.second});
+    } else {
+      flat.push_back(term);
+    }
+  }
+  std::ranges::sort(flat);
+  Term all = kNothing;
+  for (const Term term : flat) all = either(term, all);
+  return all;
+}
+
+Term Automaton::repeat(Term part, uint32_t min, uint32_t max) {
+  if (min > max) return kNothing;
+  if (max == 0 || part == kEmpty) return kEmpty;
+  if (matches_nothing(part)) return min == 0 ? kEmpty : kNothing;
+  if (matches_empty(part)) min = 0;
+  return intern({Kind::kRepeat, part, 0, min, max}, min == 0);
+}
+
+Term Automaton::strings(CharDfa dfa, Escaping escaping, Budget& budget, uint32_t min,
+                        uint32_t max) {
+  if (dfa.empty() || min > max) return kNothing;
+  Language language{.escaping = escaping, .shortest = shortest_endings(dfa, min, budget)};
+  language.steps.resize(dfa.states().size());
+  language.dfa = std::move(dfa);
+  languages_.push_back(std::move(language));
+  return strings_from(languages_.size() - 1, 0, min, max);
+}
+
+Term Automaton::strings_from(uint32_t language, uint32_t state, uint32_t min, uint32_t max) {
+  const Language& known = languages_[language];
+  const uint32_t shortest = known.shortest[min * known.steps.size() + state];
+  if (shortest == kNoLimit || shortest > max) return kNothing;
+  return intern({Kind::kStrings, language, state, min, max}, shortest == 0);
+}
+
+const std::vector<std::pair<Term, uint32_t>>& Automaton::steps(uint32_t language, uint32_t state) {
+  Language& known = languages_[language];
+  if (!known.steps[state].empty()) return known.steps[state];
+  std::map<uint32_t, std::vector<CharSet::Range>> by_target;
+  for (const Edge& edge : known.dfa.states()[state].edges) {
+    by_target[edge.target].push_back({edge.low, edge.high});
+  }
+  std::vector<std::pair<Term, uint32_t>> found;
+  for (auto& [target, ranges] : by_target) {
+    const std::pair key{known.escaping, CharSet(std::move(ranges))};
+    Term& character = characters_[key];
+    if (character == kNothing) character = encode_character(*this, key.second, known.escaping);
+    found.emplace_back(character, target);
+  }
+  return known.steps[state] = std::move(found);
+}
+
+Term Automaton::reference() { return add({Kind::kReference}, false); }
+void Automaton::define(Term reference, Term definition) {
+  nodes_[reference].key.first = definition;
+}
+
+void Automaton::settle() {
+  // Each new term waits for some of its parts to prove alive; those left waiting are dead.
+  const Term base = std::exchange(settled_, nodes_.size());
+  std::vector<int> waiting(settled_ - base);
+  std::vector<std::vector<Term>> users(settled_ - base);
+  std::vector<Term> alive;
+  for (Term term = base; term < settled_; ++term) {
+    const Node& node = nodes_[term];
+    const Kind kind = node.key.kind;
+    const bool two = kind == Kind::kPair || kind == Kind::kEither;
+    int& needs = waiting[term - base] = node.dead ? 1 : 0;
+    if (!node.nullable && (two || kind == Kind::kRepeat || kind == Kind::kReference)) {
+      needs = kind == Kind::kPair ? 2 : 1;
+      for (const Term part : {node.key.first, two ? node.key.second : kNothing}) {
+        if (matches_nothing(part)) continue;
+        part < base ? void(--needs) : users[part - base].push_back(term);
+      }
+    }
+    if (needs <= 0) alive.push_back(term);
+  }
+  while (!alive.empty()) {
+    const Term term = alive.back();
+    alive.pop_back();
+    for (const Term user : users[term - base]) {
+      if (--waiting[user - base] == 0) alive.push_back(user);
+    }
+  }
+  for (Term term = base; term < settled_; ++term) nodes_[term].dead = waiting[term - base] > 0;
+}
+
+// The terms that could read the first symbol of `term`. This loops rather than recurs, as a chain
+// of choices may be thousands long.
+std::vector<Term> Automaton::openings(Term term) {
+  std::vector<Term> found, pending{term};
+  for (++visit_; !pending.empty();) {
+    const Term next = pending.back();
+    pending.pop_back();
+    Node& node = nodes_[next];
+    if (node.dead || std::exchange(node.visit, visit_) == visit_) continue;
+    const Key& key = node.key;
+    if (key.kind == Kind::kEither || key.kind == Kind::kReference) {
+      pending.insert(pending.end(), {key.first, key.second});
+    } else {
+      found.push_back(next);
+      if (key.kind == Kind::kPair && matches_empty(key.first)) pending.push_back(key.second);
+    }
+  }
+  return found;
+}
+
+void Automaton::derive(Term term, int depth) {
+  if (depth > kMaxDerivationDepth) fail_too_large();
+  std::vector<Edge> all;
+  const auto add_edges = [&](Term first, Term rest) {
+    if (matches_nothing(rest)) return;
+    if (nodes_[first].edges == nullptr) derive(first, depth + 1);
+    for (const Edge& edge : edges(first)) {
+      // Leaning sequences to the right keeps a step's cost the same however deep the nesting.
+      const Key inner = nodes_[edge.target].key;
+      all.push_back({edge.low, edge.high,
+                     inner.kind == Kind::kPair ? pair(inner.first, pair(inner.second, rest))
+                                               : pair(edge.target, rest)});
+    }
+    if (all.size() > kMaxEdges) fail_too_large();
+  };
+  for (const Term opening : openings(term)) {
+    const auto [kind, first, second, min, max] = nodes_[opening].key;
+    if (kind == Kind::kSymbols) {
+      all.push_back({first, second, kEmpty});
+    } else if (kind == Kind::kPair) {
+      add_edges(first, second);
+    } else if (kind == Kind::kRepeat) {
+      add_edges(first, repeat(first, one_fewer(min), one_fewer(max)));
+    } else if (kind == Kind::kStrings && max > 0) {
+      for (const auto& [character, state] : steps(first, second)) {
+        add_edges(character, strings_from(first, state, one_fewer(min), one_fewer(max)));
+      }
+    }
+  }
+  all = disjoint_edges(std::move(all), [&](const std::vector<Term>& targets) {
+    return targets.size() == 1 ? targets[0] : choice(targets);
+  });
+  if ((edge_total_ += all.size()) > kMaxEdges) fail_too_large();
+  Edge* stored = std::pmr::polymorphic_allocator<Edge>(&edge_memory_).allocate(all.size());
+  std::ranges::uninitialized_copy(all, std::span(stored, all.size()));
+  nodes_[term].edges = stored;
+  nodes_[term].edge_count = all.size();
+}
+
+Term Automaton::after(Term term, uint32_t symbol) {
+  const Edge* edge = find_edge(edges(term), symbol);
+  return edge == nullptr ? kNothing : edge->target;
+}
+
+}  // namespace lanner

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <map>
+#include <memory_resource>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "base/token.h"
+#include "text/grammar/char_dfa.h"
+
+// A grammar is a term: a regular expression over bytes and special tokens, in which a reference
+// allows recursion. What may follow some output is again a term (Brzozowski's derivative), so terms
+// are also the states of a deterministic automaton, which is built only as far as it is walked.
+// Equal terms are stored once. The stack that nested JSON needs is just the tail of a sequence.
+
+namespace lanner {
+
+using Term = uint32_t;
+inline constexpr Term kNothing = 0;  // matches no output
+inline constexpr Term kEmpty = 1;    // matches only the empty output
+
+// Symbols below this are bytes.
+inline constexpr uint32_t kFirstTokenSymbol = 256;
+
+enum class Escaping : uint8_t { kNone, kJson };
+
+// Not thread-safe: even edges() adds terms.
+class Automaton {
+ public:
+  Automaton();
+
+  Term symbols(uint32_t low, uint32_t high);
+  Term token(Token token) { return symbols(kFirstTokenSymbol + token, kFirstTokenSymbol + token); }
+  Term text(std::string_view bytes);
+  Term sequence(std::span<const Term> parts);
+  Term sequence(std::initializer_list<Term> parts) { return sequence(std::span(parts)); }
+  Term choice(std::vector<Term> alternatives);
+  // A choice that takes constant time to make, for long chains that share their tails.
+  Term either(Term first, Term second);
+  Term repeat(Term part, uint32_t min, uint32_t max);
+  // The DFA's strings that have from `min` to `max` characters.
+  Term strings(CharDfa dfa, Escaping escaping, Budget& budget, uint32_t min = 0,
+               uint32_t max = kNoLimit);
+
+  // A term to be defined later, as one that starts with a symbol.
+  Term reference();
+  void define(Term reference, Term definition);
+  // Call once all references are defined. It finds the terms that could only recur forever.
+  void settle();
+
+  bool matches_nothing(Term term) const { return nodes_[term].dead; }
+  bool matches_empty(Term term) const { return nodes_[term].nullable; }
+  size_t size() const { return nodes_.size(); }
+
+  // Ascending and disjoint, and no target matches nothing. The span stays valid.
+  std::span<const Edge> edges(Term term) {
+    if (nodes_[term].edges == nullptr) derive(term, 0);
+    return {nodes_[term].edges, nodes_[term].edge_count};
+  }
+  Term after(Term term, uint32_t symbol);
+
+ private:
+  enum class Kind : uint8_t { kConstant, kSymbols, kPair, kEither, kRepeat, kStrings, kReference };
+  struct Key {
+    Kind kind;
+    // Two symbols; two terms; a term; a language and its state; or a reference's definition.
+    uint32_t first = 0, second = 0;
+    uint32_t min = 0, max = 0;
+    bool operator==(const Key&) const = default;
+  };
+  struct Node {
+    Key key;
+    bool nullable = false, dead = false;
+    uint32_t visit = 0;
+    uint32_t edge_count = 0;
+    const Edge* edges = nullptr;
+  };
+  struct Language {
+    CharDfa dfa;
+    Escaping escaping;
+    // [k * states + s]: the length of the shortest ending from state s that has at least k.
+    std::vector<uint32_t> shortest;
+    // For each state once met: the term for one character, and the state that it leads to.
+    std::vector<std::vector<std::pair<Term, uint32_t>>> steps;
+  };
+
+  Term add(const Key& key, bool nullable);
+  Term intern(const Key& key, bool nullable);
+  size_t slot_of(const Key& key) const;
+  Term pair(Term first, Term second);
+  Term strings_from(uint32_t language, uint32_t state, uint32_t min, uint32_t max);
+  const std::vector<std::pair<Term, uint32_t>>& steps(uint32_t language, uint32_t state);
+  std::vector<Term> openings(Term term);
+  void derive(Term term, int depth);
+
+  std::vector<Node> nodes_;
+  std::vector<Term> slots_;  // open addressing; kNothing marks a free slot
+  std::vector<Language> languages_;
+  std::map<std::pair<Escaping, CharSet>, Term> characters_;
+  std::pmr::monotonic_buffer_resource edge_memory_;
+  size_t edge_total_ = 0;
+  Term settled_ = 0;  // terms below this know whether they are dead
+  uint32_t visit_ = 0;
+};
+
+}  // namespace lanner

@@ -1,0 +1,127 @@
+#include "text/grammar/masks.h"
+
+#include <array>
+
+#include "base/sizes.h"
+#include "text/tokenizer/tokenizer.h"
+#include "text/tokenizer/utf8.h"
+
+namespace lanner {
+namespace {
+
+constexpr size_t kMaxPlainCharacters = 32;
+// Bounds the depth of a walk. A longer token is never allowed; its text still is.
+constexpr size_t kMaxTokenBytes = 1024;
+constexpr size_t kMaxPlainStates = 512;
+constexpr size_t kSlowWalkNodes = 1000;
+constexpr size_t kMaxKeptMasks = 256;
+
+struct ByteSpan {
+  uint8_t low = 0, high = 0;
+};
+constexpr ByteSpan kTrail{0x80, 0xbf};
+// The UTF-8 of the plain characters; an empty span ends a row.
+constexpr std::array<ByteSpan, 4> kPlainBytes[] = {{{{' ', '!'}}},
+                                                   {{{'#', '['}}},
+                                                   {{{']', 0x7f}}},
+                                                   {{{0xc2, 0xdf}, kTrail}},
+                                                   {{{0xe0, 0xe0}, {0xa0, 0xbf}, kTrail}},
+                                                   {{{0xe1, 0xec}, kTrail, kTrail}},
+                                                   {{{0xed, 0xed}, {0x80, 0x9f}, kTrail}},
+                                                   {{{0xee, 0xef}, kTrail, kTrail}},
+                                                   {{{0xf0, 0xf0}, {0x90, 0xbf}, kTrail, kTrail}},
+                                                   {{{0xf1, 0xf3}, kTrail, kTrail, kTrail}},
+                                                   {{{0xf4, 0xf4}, {0x80, 0x8f}, kTrail, kTrail}}};
+
+std::optional<size_t> plain_characters(std::string_view bytes) {
+  size_t count = 0;
+  for (; !bytes.empty(); ++count) {
+    const Utf8Char next = first_char(bytes);
+    if (!next.valid() || next.code < ' ' || next.code == '"' || next.code == '\\')
+      return std::nullopt;
+    bytes.remove_prefix(next.bytes);
+  }
+  return count <= kMaxPlainCharacters ? std::optional(count) : std::nullopt;
+}
+
+void follow(Automaton& automaton, Term state, std::span<const ByteSpan> bytes,
+            std::vector<Term>& out) {
+  if (bytes.empty() || bytes[0].high == 0) return out.push_back(state);
+  uint32_t covered = 0;
+  for (const Edge& edge : automaton.edges(state)) {
+    const uint32_t low = std::max<uint32_t>(edge.low, bytes[0].low);
+    const uint32_t high = std::min<uint32_t>(edge.high, bytes[0].high);
+    if (low > high) continue;
+    covered += high - low + 1;
+    follow(automaton, edge.target, bytes.subspan(1), out);
+  }
+  if (covered != bytes[0].high - bytes[0].low + 1U) out.push_back(kNothing);
+}
+
+}  // namespace
+
+TokenIndex::TokenIndex(const Tokenizer& tokenizer, int32_t model_tokens,
+                       std::span<const Token> end_tokens)
+    : is_text(model_tokens),
+      plain_up_to(kMaxPlainCharacters + 1, std::vector<uint32_t>(ceil_div(model_tokens, 32))) {
+  std::vector<TokenTrie::Entry> entries, others;
+  for (Token token = 0; token < model_tokens; ++token) {
+    const std::string_view bytes = tokenizer.bytes(token);
+    is_text[token] = !bytes.empty() && bytes.size() <= kMaxTokenBytes &&
+                     !tokenizer.is_special(token) && std::ranges::count(end_tokens, token) == 0;
+    if (is_text[token]) entries.push_back({bytes, token});
+  }
+  std::ranges::sort(entries, {}, &TokenTrie::Entry::bytes);
+  for (const TokenTrie::Entry& entry : entries) {
+    const auto count = plain_characters(entry.bytes);
+    count ? allow(plain_up_to[*count], entry.token) : others.push_back(entry);
+  }
+  for (size_t count = 1; count < plain_up_to.size(); ++count) {
+    std::vector<uint32_t>& mask = plain_up_to[count];
+    std::ranges::transform(mask, plain_up_to[count - 1], mask.begin(), std::bit_or());
+  }
+  all = TokenTrie(entries);
+  not_plain = TokenTrie(others);
+}
+
+const std::vector<Term>& MaskMaker::after_plain(Term state) {
+  std::vector<Term>& known = after_plain_[state];
+  if (known.empty()) {
+    std::vector<Term> targets;
+    for (const auto& row : kPlainBytes) follow(automaton_, state, row, targets);
+    sort_unique(targets);
+    known.assign(targets.begin(), targets.end());
+  }
+  return known;
+}
+
+std::optional<size_t> MaskMaker::plain_limit(Term state) {
+  std::vector<Term> states{state}, next;
+  for (size_t count = 0; count < kMaxPlainCharacters; ++count, states.swap(next)) {
+    next.clear();
+    for (const Term from : states) {
+      const std::vector<Term>& targets = after_plain(from);
+      next.insert(next.end(), targets.begin(), targets.end());
+    }
+    sort_unique(next);
+    if (next[0] == kNothing && next.size() == 1 && count > 0) return count;
+    if (next[0] == kNothing || next.size() > kMaxPlainStates) return std::nullopt;
+    if (next == states) break;
+  }
+  return kMaxPlainCharacters;
+}
+
+void MaskMaker::fill(Term state, std::span<uint32_t> mask) {
+  if (const auto kept = slow_masks_.find(state); kept != slow_masks_.end()) {
+    std::ranges::copy(kept->second, mask.begin());
+    return;
+  }
+  const auto limit = plain_limit(state);
+  std::ranges::copy(index_.plain_up_to[limit.value_or(0)], mask.begin());
+  const TokenTrie& trie = limit ? index_.not_plain : index_.all;
+  if (trie.allow_tokens(automaton_, state, mask) < kSlowWalkNodes) return;
+  if (slow_masks_.size() == kMaxKeptMasks) slow_masks_.clear();
+  slow_masks_[state].assign(mask.begin(), mask.end());
+}
+
+}  // namespace lanner

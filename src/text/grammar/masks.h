@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "text/grammar/token_trie.h"
+
+// Where a grammar is strict, a walk down the trie of tokens soon ends. Inside a string it would
+// visit every token, which takes milliseconds. But nearly all tokens are "plain": whole characters
+// that a JSON string holds unescaped. Where the grammar takes any plain text up to some length,
+// their bits come ready-made, and only the other few thousand tokens are walked.
+
+namespace lanner {
+
+class Tokenizer;
+
+// A vocabulary's tokens of text, which leaves out special tokens and end tokens.
+struct TokenIndex {
+  TokenIndex(const Tokenizer& tokenizer, int32_t model_tokens, std::span<const Token> end_tokens);
+
+  std::vector<bool> is_text;
+  TokenTrie all, not_plain;
+  std::vector<std::vector<uint32_t>> plain_up_to;  // for each number of characters, a mask
+};
+
+// The masks of one automaton's states.
+class MaskMaker {
+ public:
+  MaskMaker(Automaton& automaton, const TokenIndex& index) : automaton_(automaton), index_(index) {}
+
+  // Overwrites the mask with the tokens of text that can follow `state`.
+  void fill(Term state, std::span<uint32_t> mask);
+
+ private:
+  // The states that the plain characters lead to, sorted. kNothing stands for those not allowed.
+  const std::vector<Term>& after_plain(Term state);
+  // If plain text is allowed or not by its length alone: the most characters that are.
+  std::optional<size_t> plain_limit(Term state);
+
+  Automaton& automaton_;
+  const TokenIndex& index_;
+  std::unordered_map<Term, std::vector<Term>> after_plain_;
+  std::unordered_map<Term, std::vector<uint32_t>> slow_masks_;
+};
+
+}  // namespace lanner
