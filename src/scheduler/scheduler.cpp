@@ -15,6 +15,9 @@ static_assert(kAbsentPage == kNoPage);
 // under this many rows, a step would spend its time reading weights.
 constexpr int kMixedChunkDivisor = 4;
 constexpr int kMinMixedRows = 64;
+// A prompt may run beside an older one that has this many times as much left to do. Prompts of like
+// size take turns instead: each then ends sooner, and can reuse the prefix of the one before.
+constexpr int kOvertakingRatio = 4;
 
 // The last sample is never run: nothing follows it.
 int row_limit(const Sequence& sequence) {
@@ -97,7 +100,9 @@ const Step* Scheduler::plan() {
   flight.sequences.clear();
   flight.table_entries = 0;
 
+  const int overtaking_rows = admit_overtakers();
   Budget budget = prompt_budget();
+  budget.set_aside = std::min(overtaking_rows, budget.rows / 2);
   const int64_t earlier_preemptions = preemptions_;
   for (size_t i = 0; i < running_.size(); ++i) {
     if (is_decoding(*running_[i])) {
@@ -107,7 +112,7 @@ const Step* Scheduler::plan() {
     }
   }
   if (!short_of_pages_ && preemptions_ == earlier_preemptions) {
-    while (budget.rows > 0 && budget.outputs > 0 && admit()) {
+    while (budget.rows > 0 && budget.outputs > 0 && admit(options_.limits.context)) {
       schedule_prompt(running_.size() - 1, budget);
     }
   }
@@ -124,6 +129,20 @@ const Step* Scheduler::plan() {
   return &step;
 }
 
+// Returns the rows that short prompts want, which would otherwise wait for a long one to end.
+int Scheduler::admit_overtakers() {
+  int long_rows = 0, short_rows = 0;
+  for (const auto& sequence : running_) {
+    if (is_decoding(*sequence)) continue;
+    (long_rows == 0 ? long_rows : short_rows) += ready_rows(*sequence);
+  }
+  if (long_rows <= options_.chunk_rows) return 0;
+  while (short_rows < options_.chunk_rows / 2 && admit(long_rows / kOvertakingRatio)) {
+    short_rows += ready_rows(*running_.back());
+  }
+  return short_rows;
+}
+
 Scheduler::Budget Scheduler::prompt_budget() const {
   int decoding = 0;
   for (const auto& sequence : running_) {
@@ -137,9 +156,9 @@ Scheduler::Budget Scheduler::prompt_budget() const {
 }
 
 void Scheduler::schedule_prompt(size_t index, Budget& budget) {
-  if (budget.outputs == 0) return;
   const Sequence& sequence = *running_[index];
-  int rows = std::min(ready_rows(sequence), budget.rows);
+  if (budget.outputs == 0 || ready_rows(sequence) == 0) return;
+  int rows = std::min(ready_rows(sequence), budget.rows - std::exchange(budget.set_aside, 0));
   if (is_scoring(sequence)) {
     rows = std::min(rows, sequence.scored - sequence.scheduled + budget.outputs);
   }
@@ -165,13 +184,15 @@ void Scheduler::schedule(size_t index, int rows) {
   append_outputs(sequence, rows);
 }
 
-bool Scheduler::admit() {
+// Starts the sequence at the head of the queue, if it has no more than `most_rows` to prefill.
+bool Scheduler::admit(int most_rows) {
   if (waiting_.empty() || free_slots_.empty() || awaits_leader(*waiting_.front())) return false;
   Sequence& sequence = *waiting_.front();
   // Logits are not cached, so a row that wants them must run.
   const int first_output = is_scoring(sequence) ? sequence.scored : sequence.known() - 1;
   const auto reusable = std::span(sequence.tokens).first(std::min(first_output, sequence.horizon));
   std::vector<PrefixId> match = cache_.match(sequence.table.scope, reusable);
+  if (sequence.known() - std::ssize(match) * cache_.page_tokens() > most_rows) return false;
   // A spare page for each running sequence, or the newcomer would soon be preempted.
   if (!cache_.has_room(match, sequence.known(), options_.chunk_rows, running_count_)) return false;
 

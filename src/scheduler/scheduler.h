@@ -64,14 +64,16 @@ class Scheduler {
   // What is left for prompts, once each decoding sequence has its row and its output.
   struct Budget {
     int rows, outputs;
+    int set_aside = 0;  // rows that the oldest prompt must leave to the others
   };
 
   Flight& next_flight() { return flights_[planned_ % 2]; }
   void delete_removed();
+  int admit_overtakers();
   Budget prompt_budget() const;
   void schedule_prompt(size_t index, Budget& budget);
   void schedule(size_t index, int rows);
-  bool admit();
+  bool admit(int most_rows);
   bool awaits_leader(const Sequence& sequence) const;
   void preempt_newest();
   void vacate(Sequence& sequence);

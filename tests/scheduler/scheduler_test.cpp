@@ -171,7 +171,7 @@ class RandomLoad {
 
 TEST(Scheduler, AnyLoadGivesEachSequenceItsOwnAnswer) {
   int64_t preemptions = 0, cached_tokens = 0;
-  for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 500 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomLoad load(seed);
     Harness harness(load.options());
@@ -216,6 +216,17 @@ TEST(Scheduler, APromptTakesSmallerChunksBesideADecode) {
   harness.add(request(300, 1, 2));
   harness.finish();
   EXPECT_EQ(harness.step_rows, (std::vector{1, 129, 129, 45, 1, 1}));
+}
+
+TEST(Scheduler, OnlyAShortPromptOvertakesALongOne) {
+  for (const int prompt_tokens : {300, 600}) {
+    Harness harness(roomy());
+    const Client& first = harness.add(request(2000, 1));
+    const Client& second = harness.add(request(prompt_tokens, 2, 2));
+    while (first.sequence && second.sequence) harness.advance();
+    EXPECT_EQ(first.output.empty(), prompt_tokens == 300);
+    harness.finish();
+  }
 }
 
 TEST(Scheduler, TheStepPastAStopIsDropped) {
