@@ -1,0 +1,97 @@
+// A damaged file must give an Error or a checkpoint that can be read in full. These run under the
+// sanitizers too, which catch what a wrong size would otherwise do quietly.
+
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "base/error.h"
+#include "base/mapped_file.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/gguf_file.h"
+#include "checkpoint/quantize.h"
+
+namespace lanner {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Damage : public testing::Test {
+ protected:
+  void SetUp() override {
+    fs::create_directories(folder_);
+    write("config.json", R"({"model_type": "llama", "hidden_size": 32, "num_attention_heads": 2,
+        "num_hidden_layers": 1, "vocab_size": 2, "intermediate_size": 8})");
+    write("tokenizer.json", R"({"pre_tokenizer": {"type": "ByteLevel"},
+        "model": {"vocab": {"a": 0, "aa": 1}, "merges": ["a a"]}})");
+    const std::string header =
+        R"({"embed_tokens.weight":{"dtype":"F16","shape":[2,32],"data_offsets":[0,128]},)"
+        R"("layers.0.self_attn.k_proj.weight":{"dtype":"F16","shape":[16,32],"data_offsets":[128,1152]}})";
+    std::string length(8, '\0');
+    length[0] = static_cast<char>(header.size());
+    write("model.safetensors", length + header + std::string(1152, '\x30'));
+    safetensors_header_bytes_ = 8 + header.size();
+  }
+
+  void TearDown() override { fs::remove_all(folder_); }
+
+  void write(const std::string& name, const std::string& bytes) const {
+    fs::remove(folder_ / name);
+    std::ofstream(folder_ / name, std::ios::binary) << bytes;
+  }
+
+  static bool loads(const fs::path& model) {
+    try {
+      const ModelFiles files(model);
+      files.generation_defaults();
+      const Checkpoint checkpoint(files);
+      for (const auto& [name, weight] : checkpoint.tensors()) weight.floats();
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+  void damage_everywhere(const fs::path& model, const std::string& name,
+                         size_t header_bytes) const {
+    const std::string whole = read_file(folder_ / name, 1 << 20);
+    ASSERT_TRUE(loads(model));
+    // A GGUF may end in padding, which nothing needs.
+    for (size_t length = 0; length + kGgufAlignment < whole.size(); length += 7) {
+      write(name, whole.substr(0, length));
+      ASSERT_FALSE(loads(model)) << "cut to " << length << " bytes";
+    }
+    int refused = 0;
+    for (size_t at = 0; at < header_bytes; ++at) {
+      for (const char byte : {'\0', '9', '\xff'}) {
+        write(name, std::string(whole).replace(at, 1, 1, byte));
+        refused += !loads(model);
+      }
+    }
+    EXPECT_GT(refused, header_bytes);
+  }
+
+  const fs::path folder_ = fs::path(testing::TempDir()) / str("lanner-damage-{}", getpid());
+  size_t safetensors_header_bytes_ = 0;
+};
+
+TEST_F(Damage, InSafetensors) {
+  damage_everywhere(folder_, "model.safetensors", safetensors_header_bytes_);
+}
+
+TEST_F(Damage, InGguf) {
+  const fs::path path = folder_ / "model.gguf";
+  write_quantized_gguf(ModelFiles(folder_), "q8_0", 1, path);
+  const int64_t header_bytes = GgufFile(path).header.data_offset;
+  damage_everywhere(path, "model.gguf", header_bytes);
+}
+
+TEST_F(Damage, AfterOpeningIsAnErrorAndNoSignal) {
+  const Checkpoint checkpoint{ModelFiles(folder_)};
+  fs::resize_file(folder_ / "model.safetensors", 10);
+  EXPECT_THROW(checkpoint.tensor("embed_tokens.weight").floats(), Error);
+}
+
+}  // namespace
+}  // namespace lanner

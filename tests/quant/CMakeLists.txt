@@ -1,0 +1,1 @@
+lanner_test(quant lanner_quant)
