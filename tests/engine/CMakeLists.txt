@@ -1,0 +1,1 @@
+lanner_test(engine lanner_engine)

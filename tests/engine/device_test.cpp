@@ -1,0 +1,239 @@
+// What must hold with a real model on each device.
+
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <cmath>
+
+#include "engine/bench.h"
+#include "engine/devices.h"
+#include "engine/evaluate.h"
+#include "engine/tiny_model.h"
+
+namespace lanner {
+namespace {
+
+class OnDevice : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == "cuda" && list_devices().size() == 1) GTEST_SKIP() << "no GPU";
+  }
+
+  std::unique_ptr<Engine> load(EngineOptions options = {}) const {
+    options.model = tiny_model_folder();
+    options.device = GetParam();
+    options.deterministic = true;
+    if (options.threads == 0) options.threads = 1;
+    if (options.max_batch == 0) options.max_batch = 64;
+    return std::make_unique<Engine>(options);
+  }
+};
+
+// The tokens and the bits of every logprob and logit.
+std::vector<uint32_t> bits_of(const std::vector<ScoredToken>& tokens) {
+  std::vector<uint32_t> bits;
+  for (const ScoredToken& token : tokens) {
+    bits.push_back(token.token);
+    for (const TokenLogprob& top : token.top) bits.push_back(std::bit_cast<uint32_t>(top.logprob));
+    for (const float logit : token.logits) bits.push_back(std::bit_cast<uint32_t>(logit));
+  }
+  return bits;
+}
+
+std::vector<uint32_t> answer_bits(Stream& stream) {
+  return bits_of(stream.collect().choices[0].tokens);
+}
+
+std::vector<uint32_t> answer_bits(Engine& engine, const Request& request) {
+  Stream stream = engine.submit(request);
+  return answer_bits(stream);
+}
+
+Request seeded(std::vector<Token> prompt, int max_tokens) {
+  return {
+      .prompt = std::move(prompt),
+      .sampling = {.top_p = 0.9F, .repetition_penalty = 1.2F, .frequency_penalty = 1, .seed = 7},
+      .max_tokens = max_tokens,
+      .ignore_eos = true,
+      .logprobs = 20};
+}
+
+TEST_P(OnDevice, LogitsDoNotDependOnThreadsOrChunks) {
+  const auto logits = [&](const EngineOptions& options) {
+    const Request request{.prompt = random_tokens(3 * kTinyWindow + 5, 1),
+                          .max_tokens = 0,
+                          .prompt_logprobs = 0,
+                          .prompt_logits = true};
+    return bits_of(load(options)->submit(request).collect().prompt);
+  };
+  const std::vector<uint32_t> expected = logits({});
+  ASSERT_EQ(expected.size(), (3 * kTinyWindow + 4) * (1 + kTinyVocabulary));
+  EXPECT_TRUE(logits({.threads = 3}) == expected);
+  EXPECT_TRUE(logits({.max_batch = 1, .prefill_chunk = 1}) == expected);
+  EXPECT_TRUE(logits({.threads = 2, .prefill_chunk = 7}) == expected);
+}
+
+TEST_P(OnDevice, AnAnswerIsTheSameAloneAmong63AndOnAPrefixHit) {
+  for (const float temperature : {0.F, 1.F}) {
+    Request request = seeded(random_tokens(70, 1), 12);
+    request.sampling.temperature = temperature;
+    const std::vector<uint32_t> alone = answer_bits(*load(), request);
+
+    const auto engine = load({.prefill_chunk = 100});
+    std::vector<Stream> streams;
+    for (int i = 0; i < 64; ++i) {
+      streams.push_back(
+          engine->submit(i == 40 ? request : seeded(random_tokens(1 + i % 9, i), 16)));
+    }
+    EXPECT_TRUE(answer_bits(streams[40]) == alone);
+
+    Stream again = engine->submit(request);
+    EXPECT_TRUE(answer_bits(again) == alone);
+    EXPECT_EQ(again.usage().cached_tokens, 64);
+  }
+}
+
+TEST_P(OnDevice, AnAnswerIsTheSameAfterPreemption) {
+  const auto roomy = load({.context = 192});
+  const MemoryPlan& plan = roomy->memory();
+  const int64_t page_bytes = plan.footprint.page_bytes[0] + plan.footprint.page_bytes[1];
+  // The choices run side by side, and the pool cannot hold them all to their ends.
+  Request request = seeded(random_tokens(3, 1), 180);
+  request.choices = 3;
+  const Completion expected = roomy->submit(request).collect();
+  EXPECT_FALSE(bits_of(expected.choices[0].tokens) == bits_of(expected.choices[1].tokens));
+  for (const bool prefix_cache : {false, true}) {
+    const auto tight = load({.context = 192,
+                             .kv_memory_bytes = 320 / plan.page_tokens * page_bytes,
+                             .prefix_cache = prefix_cache});
+    const Completion actual = tight->submit(request).collect();
+    EXPECT_GT(tight->statistics().preemptions, 0);
+    for (int i = 0; i < request.choices; ++i) {
+      EXPECT_TRUE(bits_of(actual.choices[i].tokens) == bits_of(expected.choices[i].tokens));
+    }
+  }
+}
+
+TEST_P(OnDevice, APromptMayPartFromAnotherBehindItsWindow) {
+  const auto engine = load();
+  const int shared = 3 * std::max(kTinyWindow, engine->memory().page_tokens) / 2;
+  std::vector<Token> prompt = random_tokens(2 * shared, 1);
+  answer_bits(*engine, seeded(prompt, 4));
+  std::fill(prompt.begin() + shared, prompt.end(), 5);
+  Stream stream = engine->submit(seeded(prompt, 4));
+  EXPECT_TRUE(answer_bits(stream) ==
+              answer_bits(*load({.prefix_cache = false}), seeded(prompt, 4)));
+  EXPECT_GT(stream.usage().cached_tokens, shared - engine->memory().page_tokens);
+}
+
+// A reply of letters, which the template and the tokenizer give back unchanged.
+Request chat_turn(const std::vector<std::string>& messages, int max_tokens) {
+  Request request = seeded({}, max_tokens);
+  request.chat = chat_of(messages);
+  for (Token letter = 'a'; letter <= 'z'; ++letter) {
+    request.sampling.logit_bias.emplace_back(letter, 100);
+  }
+  return request;
+}
+
+TEST_P(OnDevice, TheNextTurnPrefillsOnlyItsNewTokens) {
+  const auto engine = load({.max_batch = 1, .prefill_chunk = 16, .workload = Workload::Single});
+  const std::string question(100, '?');
+  Stream first = engine->submit(chat_turn({question}, 100));
+  const std::string reply = first.collect().choices[0].text;
+  Stream second = engine->submit(chat_turn({question, reply, "More"}, 1));
+  second.collect();
+  const int computed = first.usage().prompt_tokens + first.usage().output_tokens - 1;
+  const int page = engine->memory().page_tokens;
+  EXPECT_EQ(second.usage().cached_tokens, computed / page * page);
+}
+
+TEST_P(OnDevice, TheMessagesOutliveALongReplyThatTheTemplateDrops) {
+  const auto engine = load({.max_batch = 1, .prefill_chunk = 16, .workload = Workload::Single});
+  const MemoryPlan& plan = engine->memory();
+  const int reply_tokens = 640;
+  ASSERT_LT(std::ranges::min(plan.pages) * plan.page_tokens, reply_tokens);
+  const std::string question(150, '?');
+  Stream first = engine->submit(chat_turn({question}, reply_tokens));
+  const std::string reply = "<think>" + first.collect().choices[0].text + "</think>Yes.";
+
+  const Request next = chat_turn({question, reply, "More"}, 4);
+  Stream second = engine->submit(next);
+  EXPECT_TRUE(answer_bits(second) == answer_bits(*load({.prefix_cache = false}), next));
+  const int messages = first.usage().prompt_tokens - static_cast<int>(std::size("assistant\n"));
+  EXPECT_GT(second.usage().cached_tokens, messages - plan.page_tokens);
+}
+
+TEST_P(OnDevice, ScoringAnAnswerGivesItsLogprobsBack) {
+  const auto engine = load();
+  std::vector<Token> tokens = random_tokens(70, 1);
+  std::vector<ScoredToken> answer = engine->submit(seeded(tokens, 8)).collect().choices[0].tokens;
+  for (const ScoredToken& token : answer) tokens.push_back(token.token);
+  const std::vector<ScoredToken> scored =
+      engine->submit({.prompt = tokens, .max_tokens = 1, .prompt_logprobs = 20}).collect().prompt;
+  ASSERT_EQ(scored.size(), tokens.size() - 1) << "even on a prefix hit";
+  EXPECT_TRUE(bits_of({scored.end() - 8, scored.end()}) == bits_of(answer));
+  EXPECT_EQ(scored.back().logprob, answer.back().logprob);
+}
+
+TEST_P(OnDevice, EvaluationScoresEachTokenOnce) {
+  std::string text;
+  for (const Token token : random_tokens(150, 1)) text += static_cast<char>('a' + token % 26);
+  const auto whole = load({.max_batch = 1, .prefill_chunk = 16}), short_one = load({.context = 64});
+  const Evaluation expected = evaluate(*whole, text);
+  ASSERT_EQ(expected.logprobs.size(), 149);
+
+  const Evaluation windowed = evaluate(*short_one, text, whole.get());
+  ASSERT_EQ(windowed.logprobs.size(), 149);
+  EXPECT_EQ(windowed.logprobs[62], expected.logprobs[62]);
+  // The second window starts half a context before the first token that it scores.
+  EXPECT_EQ(windowed.logprobs[63], evaluate(*whole, text.substr(32, 33)).logprobs.back());
+  EXPECT_EQ(windowed.comparison->kl_divergence, 0);
+  EXPECT_EQ(windowed.comparison->top1_agreement, 1);
+  EXPECT_EQ(windowed.comparison->other_perplexity, windowed.perplexity);
+}
+
+TEST_P(OnDevice, ComparisonGivesTheDivergenceFromTheOtherModel) {
+  const auto coarse = load({.quantize = "q4_0"}), exact = load();
+  const auto chances = [](Engine& engine) {
+    const Request request{
+        .prompt = bytes_of("ab"), .max_tokens = 0, .prompt_logprobs = 0, .prompt_logits = true};
+    const ScoredToken scored = engine.submit(request).collect().prompt[0];
+    std::vector<double> all;
+    for (const float logit : scored.logits) {
+      all.push_back(std::exp(logit - scored.logits['b'] + scored.logprob));
+    }
+    return all;
+  };
+  const std::vector<double> p = chances(*exact), q = chances(*coarse);
+  double expected = 0;
+  for (size_t i = 0; i < p.size(); ++i) expected += p[i] * std::log(p[i] / q[i]);
+  ASSERT_GT(expected, 1e-3);
+  EXPECT_NEAR(evaluate(*coarse, "ab", exact.get()).comparison->kl_divergence, expected, 1e-5);
+}
+
+TEST_P(OnDevice, BenchRunsExactlyTheStepsThatItTimes) {
+  const BenchCase bench[] = {{.prompt = 5, .generate = 4, .depth = 70, .batch = 3, .repeat = 2}};
+  const auto engine = load(options_for_bench({}, bench));
+  run_bench(*engine, bench[0], {});
+  const Statistics before = engine->statistics();
+  const BenchResult result = run_bench(*engine, bench[0], {1e9, 1e9});
+  const Statistics after = engine->statistics();
+  // Each of the three trials takes a step or three for the depth that is short of a page, one for
+  // the prompts, and four to decode.
+  EXPECT_GE(after.steps - before.steps, 3 * 6);
+  EXPECT_LE(after.steps - before.steps, 3 * 8);
+  EXPECT_EQ(after.output_tokens - before.output_tokens, 3 * 3 * 5);
+
+  // 2 bytes for each weight; each sequence reads 32 + 78 keys and values of 32 elements.
+  const double weights = 2 * (2 * 6 * 64 * 64 + kTinyVocabulary * 64);
+  const int element = engine->memory().limits.kv_type == KvType::F32 ? 4 : 2;
+  const double step_bytes = result.bandwidth_share * 1e9 / (result.decode_tokens_per_s / 3);
+  EXPECT_NEAR(step_bytes, weights + 3 * (32 + 78) * 64 * element, 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(, OnDevice, testing::Values("reference", "cpu", "cuda"),
+                         [](const auto& test) { return test.param; });
+
+}  // namespace
+}  // namespace lanner
