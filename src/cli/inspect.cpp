@@ -1,0 +1,128 @@
+#include <map>
+
+#include "base/json.h"
+#include "base/progress.h"
+#include "cli/options.h"
+#include "cli/output.h"
+#include "engine/engine.h"
+#include "program/printer.h"
+
+namespace lanner {
+namespace {
+
+struct Totals {
+  int64_t parameters = 0, bytes = 0;
+};
+
+struct WeightSummary {
+  Totals all;
+  std::map<std::string_view, Totals> by_format;
+};
+
+WeightSummary summarize(const Program& program) {
+  WeightSummary summary;
+  for (const Weight& weight : program.weights) {
+    for (Totals* totals : {&summary.all, &summary.by_format[info(weight.format).name]}) {
+      totals->parameters += weight.rows * weight.cols;
+      totals->bytes += weight.bytes();
+    }
+  }
+  return summary;
+}
+
+Json describe(const ModelPlan& plan, const WeightSummary& weights) {
+  Json formats = Json::object();
+  for (const auto& [name, totals] : weights.by_format) {
+    formats[name] = {{"parameters", totals.parameters}, {"bytes", totals.bytes}};
+  }
+  const MemoryPlan& memory = plan.memory;
+  return {{"family", plan.model.family},
+          {"parameters", weights.all.parameters},
+          {"vocabulary_size", plan.model.vocabulary_size},
+          {"context_length", plan.model.context_length},
+          {"formats", formats},
+          {"device", plan.backend->info().name},
+          {"memory",
+           {{"weight_bytes", memory.footprint.weight_bytes},
+            {"scratch_bytes", memory.footprint.scratch_bytes},
+            {"kv_bytes", memory.kv_bytes},
+            {"free_bytes", memory.free_bytes},
+            {"kv_type", kv_type_name(memory.limits.kv_type)},
+            {"page_tokens", memory.page_tokens},
+            {"pages", memory.pages},
+            {"context", memory.limits.context},
+            {"max_batch", memory.limits.sequences},
+            {"prefill_chunk", memory.limits.rows}}}};
+}
+
+std::string count_of(int64_t parameters) {
+  const auto count = static_cast<double>(parameters);
+  if (count >= 1e9) return str("{:.2f} billion", count / 1e9);
+  return count >= 1e6 ? str("{:.1f} million", count / 1e6) : std::to_string(parameters);
+}
+
+std::string tabulate(const ModelPlan& plan, const WeightSummary& weights) {
+  const MemoryPlan& memory = plan.memory;
+  const DeviceInfo device = plan.backend->info();
+  std::string formats;
+  for (const auto& [name, totals] : weights.by_format) {
+    formats += str("{}{} {}", formats.empty() ? "" : ", ", name, format_bytes(totals.bytes));
+  }
+  return format_table({{"family", plan.model.family},
+                       {"parameters", count_of(weights.all.parameters)},
+                       {"vocabulary", str("{} tokens", plan.model.vocabulary_size)},
+                       {"made for", str("{} tokens of context", plan.model.context_length)},
+                       {"formats", formats},
+                       {},
+                       {"device", str("{}: {}", device.name, device.description)},
+                       {"free memory", format_bytes(memory.free_bytes)},
+                       {"weights", format_bytes(memory.footprint.weight_bytes)},
+                       {"scratch", format_bytes(memory.footprint.scratch_bytes)},
+                       {"KV cache", str("{} of {} when serving{}", format_bytes(memory.kv_bytes),
+                                        kv_type_name(memory.limits.kv_type),
+                                        device.host_memory ? ", taken as it is used" : "")},
+                       {"context", str("{} tokens{}", memory.limits.context,
+                                       memory.context_was_cut ? ", cut to what fits" : "")},
+                       {"batch", str("{} sequences, {} tokens a step", memory.limits.sequences,
+                                     memory.limits.rows)}},
+                      2);
+}
+
+class Inspect final : public Command {
+ public:
+  Inspect()
+      : Command(
+            "inspect", "Show a model's family and formats, and its memory plan on this machine",
+            {"lanner inspect model.gguf", "lanner inspect model/ --quantize q8_0 --context 8192",
+             "lanner inspect model.gguf --program"}) {
+    add({
+        model_argument(engine_options_.model),
+        {"--program", "", "Also print the fused program", flag(with_program_)},
+        json_flag(json_),
+    });
+    add(loading_options(engine_options_));
+  }
+
+  void run() override {
+    const ModelPlan plan = plan_model(engine_options_);
+    const WeightSummary weights = summarize(plan.model.program);
+    const std::string program = with_program_ ? print_program(plan.model.program) : "";
+    if (json_) {
+      Json result = describe(plan, weights);
+      if (with_program_) result["program"] = program;
+      print_json(result);
+    } else {
+      print(tabulate(plan, weights) + (with_program_ ? '\n' + printable(program) : ""));
+    }
+  }
+
+ private:
+  EngineOptions engine_options_;
+  bool with_program_ = false, json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> inspect_command() { return std::make_unique<Inspect>(); }
+
+}  // namespace lanner

@@ -1,0 +1,100 @@
+#include "cli/line_editor.h"
+
+#include <histedit.h>
+#include <langinfo.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <clocale>
+#include <cstdlib>
+#include <string_view>
+
+#include "base/error.h"
+#include "cli/output.h"
+
+namespace lanner {
+namespace {
+
+constexpr int kHistoryEntries = 1000;
+// A terminal in this mode wraps pasted text in two marks, so that its newlines send nothing.
+constexpr std::string_view kMarkPastes = "\x1b[?2004h", kStopMarkingPastes = "\x1b[?2004l";
+constexpr std::wstring_view kPasteEnd = L"\x1b[201~";
+
+void use_utf8() {
+  std::setlocale(LC_CTYPE, "");
+  if (std::string_view(nl_langinfo(CODESET)) != "UTF-8") std::setlocale(LC_CTYPE, "C.UTF-8");
+}
+
+char* current_prompt(EditLine* editor) {
+  std::string* prompt = nullptr;
+  el_get(editor, EL_CLIENTDATA, &prompt);
+  return prompt->data();
+}
+
+unsigned char insert_paste(EditLine* editor, wint_t) {
+  std::wstring pasted;
+  for (wchar_t c = 0, previous = 0; el_wgetc(editor, &c) == 1; previous = c) {
+    if (c != L'\n' || previous != L'\r') pasted += c == L'\r' ? L'\n' : c;
+    if (pasted.ends_with(kPasteEnd)) {
+      pasted.resize(pasted.size() - kPasteEnd.size());
+      break;
+    }
+  }
+  el_winsertstr(editor, pasted.c_str());
+  return CC_REFRESH;
+}
+
+}  // namespace
+
+LineEditor::LineEditor()
+    : history_(history_init(), history_end),
+      editor_(nullptr, el_end),
+      screen_(isatty(STDOUT_FILENO) ? stdout : stderr) {
+  use_utf8();
+  // The bundled terminal library otherwise looks only where it was built.
+  setenv("TERMINFO_DIRS", "/etc/terminfo:/lib/terminfo:/usr/share/terminfo", /*replace=*/0);
+  editor_.reset(el_init("lanner", stdin, screen_, stderr));
+  if (!editor_ || !history_) fail("cannot set up line editing");
+
+  HistEvent event;
+  ::history(history_.get(), &event, H_SETSIZE, kHistoryEntries);
+  EditLine* editor = editor_.get();
+  el_set(editor, EL_CLIENTDATA, &prompt_);
+  el_set(editor, EL_PROMPT, current_prompt);
+  el_set(editor, EL_EDITOR, "emacs");
+  el_set(editor, EL_SIGNAL, 1);
+  el_set(editor, EL_HIST, ::history, history_.get());
+  el_wset(editor, EL_ADDFN, L"insert-paste", L"Insert pasted text", insert_paste);
+  for (const auto& [keys, action] : {std::pair{"\\e[200~", "insert-paste"},
+                                     {"\\e[3~", "ed-delete-next-char"},
+                                     {"\\e[1;5C", "em-next-word"},
+                                     {"\\e[1;5D", "ed-prev-word"},
+                                     {"^W", "ed-delete-prev-word"},
+                                     {"^R", "em-inc-search-prev"}}) {
+    el_set(editor, EL_BIND, keys, action, nullptr);
+  }
+}
+
+std::optional<std::string> LineEditor::read() {
+  std::string message;
+  for (prompt_ = "> ";; prompt_ = ". ") {
+    int count = 0;
+    print(kMarkPastes, screen_);
+    const char* line = el_gets(editor_.get(), &count);
+    const bool interrupted = count < 0 && errno == EINTR;
+    print(kStopMarkingPastes, screen_);
+    if (!line) {
+      print("\n", screen_);
+      return interrupted ? std::optional<std::string>("") : std::nullopt;
+    }
+    message += line;
+    if (!message.ends_with("\\\n")) break;
+    message.erase(message.size() - 2, 1);
+  }
+  message.erase(message.find_last_not_of(" \t\r\n") + 1);
+  HistEvent event;
+  if (!message.empty()) ::history(history_.get(), &event, H_ENTER, message.c_str());
+  return message;
+}
+
+}  // namespace lanner

@@ -1,0 +1,47 @@
+#include "checkpoint/quantize.h"
+
+#include "base/json.h"
+#include "base/machine.h"
+#include "base/progress.h"
+#include "checkpoint/hub.h"
+#include "checkpoint/model_files.h"
+#include "cli/options.h"
+#include "cli/output.h"
+
+namespace lanner {
+namespace {
+
+class Quantize final : public Command {
+ public:
+  Quantize()
+      : Command("quantize", "Write a model as a smaller GGUF file",
+                {"lanner quantize HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --to q8_0"}) {
+    add({
+        model_argument(model_),
+        {"OUT", "", "The GGUF file to write", text(path_)},
+        choice_option("--to", "FORMAT", "The format", mix_names(), text(mix_)),
+        threads_option(threads_),
+        json_flag(json_),
+    });
+  }
+
+  void run() override {
+    if (mix_.empty()) fail<UsageError>("--to is required, such as --to q4_k_m");
+    write_quantized_gguf(ModelFiles(locate_model(model_)), mix_,
+                         threads_ ? threads_ : usable_cores(), path_);
+    const auto bytes = static_cast<int64_t>(std::filesystem::file_size(path_));
+    json_ ? print_json({{"path", path_}, {"format", mix_}, {"bytes", bytes}})
+          : print(str("{}: {} as {}\n", path_, format_bytes(bytes), mix_));
+  }
+
+ private:
+  std::string model_, path_, mix_;
+  int threads_ = 0;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> quantize_command() { return std::make_unique<Quantize>(); }
+
+}  // namespace lanner

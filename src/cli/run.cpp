@@ -1,0 +1,138 @@
+#include "base/json.h"
+#include "base/log.h"
+#include "cli/answer.h"
+#include "cli/input.h"
+#include "cli/options.h"
+#include "cli/output.h"
+#include "cli/terminal_chat.h"
+
+namespace lanner {
+namespace {
+
+Rule schema_rule(const std::string& path) {
+  const Json schema = read_json(path);
+  try {
+    return Rule::json(schema);
+  } catch (const InvalidRequest& error) {
+    fail("{}: {}", path, error.what());
+  }
+}
+
+Json describe_answer(Stream& stream, bool with_logprobs) {
+  const Choice answer = stream.collect().choices.at(0);
+  std::vector<Token> tokens;
+  std::vector<float> logprobs;
+  for (const ScoredToken& scored : answer.tokens) {
+    tokens.push_back(scored.token);
+    logprobs.push_back(scored.logprob);
+  }
+  Json result = {{"text", answer.text},
+                 {"tokens", tokens},
+                 {"prompt_tokens", std::vector(stream.prompt().begin(), stream.prompt().end())},
+                 {"finish_reason", finish_reason_name(answer.reason)}};
+  if (!answer.reasoning.empty()) result["reasoning"] = answer.reasoning;
+  if (with_logprobs) result["logprobs"] = logprobs;
+  return result;
+}
+
+class Run final : public Command {
+ public:
+  Run()
+      : Command("run", "Answer a prompt, or chat on the terminal",
+                {"lanner run HuggingFaceTB/SmolLM2-135M-Instruct",
+                 "lanner run model.gguf \"Summarize this:\" < notes.txt",
+                 "lanner run model.gguf \"Name a city.\" --json-schema city.json",
+                 "lanner run openai-community/gpt2 --raw \"Once upon a time\" --max-tokens 50"}) {
+    add({
+        model_argument(engine_options_.model),
+        {"[PROMPT]", "", "Piped input follows it. With neither, a chat begins", any_text(prompt_)},
+        {"--raw", "", "Continue the prompt as it is, with no chat template", flag(raw_)},
+        {"--system", "TEXT", "The system message", any_text(system_)},
+        {"--max-tokens", "N", "The longest answer; by default, what the context has room for",
+         integer(request_.max_tokens, 0, kMaxTokenCount)},
+        {"--min-tokens", "N", "The shortest answer",
+         integer(request_.min_tokens, 0, kMaxTokenCount)},
+        {"--stop", "TEXT", "End the answer before this text; may be repeated",
+         each_text(request_.stop)},
+        {"--ignore-eos", "", "Go on past the model's end tokens", flag(request_.ignore_eos)},
+        {"--json-schema", "FILE", "Answer with JSON that fits this schema", text(schema_file_)},
+        {"--regex", "PATTERN", "Answer with text that matches this", text(regex_)},
+        choice_option("--reasoning-effort", "LEVEL", "For a model that thinks first",
+                      {"none", "low", "medium", "high"}, text(reasoning_effort_)),
+        json_flag(json_),
+        {"--logprobs", "", "With --json, add each token's log-probability", flag(logprobs_)},
+    });
+    add(sampling_options(request_.sampling));
+    add(loading_options(engine_options_));
+  }
+
+  void run() override {
+    if (raw_ && system_) fail<UsageError>("--raw has no system message; leave out one of the two");
+    if (!schema_file_.empty() && !regex_.empty()) {
+      fail<UsageError>("give --json-schema or --regex, not both");
+    }
+    if (!schema_file_.empty()) request_.constraint = schema_rule(schema_file_);
+    if (!regex_.empty()) request_.constraint = Rule::regex(regex_);
+    if (logprobs_) request_.logprobs = 0;
+
+    if (!prompt_ && input_is_terminal()) {
+      chat();
+    } else {
+      answer(whole_prompt());
+    }
+  }
+
+ private:
+  void chat() {
+    if (json_) fail<UsageError>("--json needs a PROMPT or piped input");
+    LineEditor editor;
+    Engine engine(engine_options_);
+    chat_on_terminal(engine, editor, opening_request(engine));
+  }
+
+  void answer(const std::string& prompt) {
+    Engine engine(engine_options_);
+    Stream stream = engine.submit(with_message(engine, opening_request(engine), prompt));
+    if (json_) {
+      print_json(describe_answer(stream, logprobs_));
+    } else {
+      print_answer(stream);
+    }
+    print_speed(stream.usage());
+  }
+
+  std::string whole_prompt() const {
+    const std::string given = prompt_.value_or("");
+    const std::string piped = input_is_terminal() ? "" : read_text("-");
+    if (!prompt_ && piped.empty()) {
+      fail<UsageError>("there is no prompt: give one, pipe one in, or run on a terminal to chat");
+    }
+    return given.empty() || piped.empty() ? given + piped : given + "\n\n" + piped;
+  }
+
+  Request opening_request(const Engine& engine) const {
+    Request request = request_;
+    if (raw_) return request;
+    if (engine.text().chat_template.source().empty() && !system_) {
+      log_info("this model has no chat template, so it continues the prompt, as with --raw");
+      return request;
+    }
+    Json chat = {{"messages", Json::array()}};
+    if (system_) chat["messages"].push_back({{"role", "system"}, {"content", *system_}});
+    if (!reasoning_effort_.empty()) chat["reasoning_effort"] = reasoning_effort_;
+    request.chat = std::make_shared<const Json>(std::move(chat));
+    return request;
+  }
+
+  EngineOptions engine_options_{.workload = Workload::Single};
+  Request request_;
+  std::optional<std::string> prompt_, system_;
+  std::string schema_file_, regex_, reasoning_effort_;
+  bool raw_ = false, json_ = false, logprobs_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> run_command() { return std::make_unique<Run>(); }
+
+}  // namespace lanner

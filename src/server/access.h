@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "server/http.h"
+
+namespace lanner {
+
+// Who may use the server.
+struct Access {
+  std::string api_key;               // empty lets anyone in
+  std::vector<std::string> hosts;    // names besides the loopback ones, or "*"
+  std::vector<std::string> origins;  // pages that may call from elsewhere, or "*"
+  bool bound_to_loopback = true;
+
+  // Any web page can make a browser call a loopback port, directly or by pointing its own name
+  // there. The Origin and Host headers give it away. Throws a 403.
+  void check_browser(const HttpRequest& request) const;
+  // Throws a 401.
+  void check_key(const HttpRequest& request) const;
+  void add_cors_headers(const HttpRequest& request, HttpResponse& response) const;
+};
+
+}  // namespace lanner

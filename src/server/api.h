@@ -1,0 +1,48 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "engine/engine.h"
+#include "server/access.h"
+#include "server/dialects.h"
+#include "server/http.h"
+#include "server/metrics.h"
+
+namespace lanner {
+
+// Checks, routes, answers and logs each HTTP request. Any thread may call any method.
+class Api {
+ public:
+  Api(Engine& engine, std::string model_name, Access access);
+
+  HttpResponse handle(const HttpRequest& request);
+
+  // From now on, new work and /health get 503.
+  void begin_draining();
+  // Whether any reply is still being generated or sent.
+  bool busy() const { return generations_ > 0; }
+
+ private:
+  class Visit;
+  struct Route;
+
+  static const Route& find_route(const HttpRequest& request);
+  HttpResponse answer(const HttpRequest& request, const std::shared_ptr<Visit>& visit);
+  HttpResponse generate(Translation translation, const HttpRequest& request,
+                        const std::shared_ptr<Visit>& visit);
+  HttpResponse health() const;
+  HttpResponse metrics() const;
+  HttpResponse openapi() const;
+  HttpResponse welcome() const;
+
+  Engine& engine_;
+  const ServedModel model_;
+  const Access access_;
+  Metrics metrics_;
+  std::atomic<int> generations_ = 0;
+  std::atomic<bool> draining_ = false;
+};
+
+}  // namespace lanner

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace lanner {
+
+inline constexpr size_t kMaxBodyBytes = 32 << 20;
+inline constexpr int kMaxConnections = 4096;
+inline constexpr int kIdleSeconds = 30;     // between requests, or between the bytes of one
+inline constexpr int kStalledSeconds = 60;  // for a client that has stopped reading
+
+struct HttpRequest {
+  std::string method, path;
+  std::function<std::string(const char* name)> header;  // empty if absent
+  std::function<std::string()> read_body;               // throws ApiError
+  std::function<bool()> client_left;                    // the only one that a stream may keep
+};
+
+// Sends bytes at once; false if the client is gone.
+using HttpWriter = std::function<bool(std::string_view bytes)>;
+
+struct HttpResponse {
+  int status = 200;
+  std::string body;
+  std::string content_type = "application/json";
+  std::vector<std::pair<std::string, std::string>> headers;
+  std::function<void(const HttpWriter&)> stream;  // in place of the body
+};
+
+// HTTP/1.1, with a thread for each connection.
+class HttpServer {
+ public:
+  using Handler = std::function<HttpResponse(const HttpRequest&)>;
+
+  // Binds, or throws. Port 0 takes a free one.
+  HttpServer(const std::string& host, int port);
+  ~HttpServer();
+
+  std::string url() const;
+  bool is_loopback() const;
+
+  // Answers on threads of its own.
+  void start(Handler handler);
+  // False if some connection is still open a moment later. The process should then exit without
+  // destroying this, or anything that the handler uses.
+  bool stop();
+
+ private:
+  class Listener;
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace lanner

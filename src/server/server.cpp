@@ -1,0 +1,66 @@
+#include "server/server.h"
+
+#include <csignal>
+#include <cstdlib>
+#include <thread>
+
+#include "base/log.h"
+#include "server/api.h"
+
+namespace lanner {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kTimeToSendErrors = 2s;
+
+std::atomic<int> signals_received = 0;
+
+void count_signals() {
+  struct sigaction action{};
+  action.sa_handler = [](int) { ++signals_received; };
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGTERM, &action, nullptr);
+  sigaction(SIGINT, &action, nullptr);
+}
+
+template <class Condition>
+void wait_until(Clock::time_point deadline, Condition condition) {
+  while (!condition() && Clock::now() < deadline) std::this_thread::sleep_for(100ms);
+}
+
+void drain(Api& api, Engine& engine, int seconds) {
+  api.begin_draining();
+  if (api.busy()) {
+    log_info(str("finishing the open requests, for up to {} s; signal again to stop now", seconds));
+  }
+  wait_until(Clock::now() + seconds * 1s, [&] { return !api.busy() || signals_received > 1; });
+  engine.cancel_all();
+  wait_until(Clock::now() + kTimeToSendErrors, [&] { return !api.busy(); });
+}
+
+}  // namespace
+
+void serve(const EngineOptions& engine_options, ServerOptions options) {
+  // A taken port should fail now, not after a long load; but until the model is ready, clients
+  // should be refused rather than kept waiting.
+  options.access.bound_to_loopback = HttpServer(options.host, options.port).is_loopback();
+  if (!options.access.bound_to_loopback && options.access.api_key.empty()) {
+    log_warning(str("anyone who can reach {} may use this server; see --api-key", options.host));
+  }
+
+  Engine engine(engine_options);
+  Api api(engine, options.model_name, options.access);
+  HttpServer http(options.host, options.port);
+  count_signals();
+  http.start([&](const HttpRequest& request) { return api.handle(request); });
+  log_info(str("serving {} on {}, with a context of {} tokens, at {}", options.model_name,
+               engine.device().name, engine.context(), http.url()));
+
+  wait_until(Clock::time_point::max(), [] { return signals_received > 0; });
+  drain(api, engine, options.drain_seconds);
+  if (!http.stop()) std::_Exit(0);  // a stalled client must not hold up the exit
+}
+
+}  // namespace lanner
