@@ -14,7 +14,8 @@ bool has_role(std::string_view gguf_name, std::string_view role) {
 }
 
 bool is_sensitive(const Mix& mix, std::string_view gguf_name, const Config& config) {
-  const bool is_value = has_role(gguf_name, ".attn_v."), is_down = has_role(gguf_name, ".ffn_down");
+  const bool is_value = has_role(gguf_name, ".attn_v.") || has_role(gguf_name, ".attn_qkv.");
+  const bool is_down = has_role(gguf_name, ".ffn_down");
   if (!is_value && !is_down) return false;
   const int layer = layer_of(gguf_name).value_or(0), layers = config.size("num_hidden_layers");
   const int eighth = layers / 8;
@@ -50,8 +51,6 @@ Format Mix::format_for(std::string_view gguf_name, const Weight& weight, const C
   Format format = body;
   if (gguf_name == "output.weight" || (embedding_is_head && has_role(gguf_name, "token_embd."))) {
     format = head;
-  } else if (has_role(gguf_name, ".attn_qkv.")) {
-    format = fused_qkv;
   } else if (is_sensitive(*this, gguf_name, config)) {
     format = sensitive;
   }

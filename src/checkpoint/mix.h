@@ -12,7 +12,6 @@ struct Mix {
   std::string_view name;
   int gguf_file_type;
   Format body;       // most matrices
-  Format fused_qkv;  // holds V, which is more sensitive than Q and K
   Format sensitive;  // V and the MLP's output, in some layers
   Format head;
 
@@ -22,12 +21,12 @@ struct Mix {
 };
 
 inline constexpr Mix kMixes[] = {
-    {"q8_0", 7, Format::Q8_0, Format::Q8_0, Format::Q8_0, Format::Q8_0},
-    {"q6_k", 18, Format::Q6_K, Format::Q6_K, Format::Q6_K, Format::Q6_K},
-    {"q5_k_m", 17, Format::Q5_K, Format::Q6_K, Format::Q6_K, Format::Q6_K},
-    {"q4_k_m", 15, Format::Q4_K, Format::Q5_K, Format::Q6_K, Format::Q6_K},
-    {"q4_0", 2, Format::Q4_0, Format::Q4_0, Format::Q4_0, Format::Q6_K},
-    {"iq4_xs", 30, Format::IQ4_XS, Format::IQ4_XS, Format::Q5_K, Format::Q6_K},
+    {"q8_0", 7, Format::Q8_0, Format::Q8_0, Format::Q8_0},
+    {"q6_k", 18, Format::Q6_K, Format::Q6_K, Format::Q6_K},
+    {"q5_k_m", 17, Format::Q5_K, Format::Q6_K, Format::Q6_K},
+    {"q4_k_m", 15, Format::Q4_K, Format::Q6_K, Format::Q6_K},
+    {"q4_0", 2, Format::Q4_0, Format::Q4_0, Format::Q6_K},
+    {"iq4_xs", 30, Format::IQ4_XS, Format::Q5_K, Format::Q6_K},
 };
 
 // In any case. Throws, listing the mixes, if there is none of that name.
