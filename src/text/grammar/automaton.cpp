@@ -110,6 +110,18 @@ Term Automaton::pair(Term first, Term second) {
   return intern({Kind::kPair, first, second}, matches_empty(first) && matches_empty(second));
 }
 
+// Keeping states flat lists makes a step's cost the same however deep the nesting.
+Term Automaton::append(Term list, Term rest) {
+  if (rest == kEmpty) return list;
+  std::vector<Term> parts;
+  for (; nodes_[list].key.kind == Kind::kPair; list = nodes_[list].key.second) {
+    parts.push_back(nodes_[list].key.first);
+  }
+  rest = pair(list, rest);
+  for (size_t i = parts.size(); i-- > 0;) rest = pair(parts[i], rest);
+  return rest;
+}
+
 Term Automaton::sequence(std::span<const Term> parts) {
   Term rest = kEmpty;
   for (size_t i = parts.size(); i-- > 0;) rest = pair(parts[i], rest);
@@ -245,11 +257,7 @@ void Automaton::derive(Term term, int depth) {
     if (matches_nothing(rest)) return;
     if (nodes_[first].edges == nullptr) derive(first, depth + 1);
     for (const Edge& edge : edges(first)) {
-      // Leaning sequences to the right keeps a step's cost the same however deep the nesting.
-      const Key inner = nodes_[edge.target].key;
-      all.push_back({edge.low, edge.high,
-                     inner.kind == Kind::kPair ? pair(inner.first, pair(inner.second, rest))
-                                               : pair(edge.target, rest)});
+      all.push_back({edge.low, edge.high, append(edge.target, rest)});
     }
     if (all.size() > kMaxEdges) fail_too_large();
   };

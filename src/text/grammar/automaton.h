@@ -89,6 +89,7 @@ class Automaton {
   Term intern(const Key& key, bool nullable);
   size_t slot_of(const Key& key) const;
   Term pair(Term first, Term second);
+  Term append(Term list, Term rest);
   Term strings_from(uint32_t language, uint32_t state, uint32_t min, uint32_t max);
   const std::vector<std::pair<Term, uint32_t>>& steps(uint32_t language, uint32_t state);
   std::vector<Term> openings(Term term);

@@ -15,15 +15,15 @@ using namespace std::string_view_literals;
 constexpr int kMaxGroupDepth = 100;
 
 // Dialects disagree on what \d, \w, \s and the dot match. An output should be valid in all of them,
-// so a class keeps both what all of them match and what any of them does.
+// so a class is worked out both for ECMAScript and for those that follow Unicode: Python and Rust.
 struct CharClass {
-  CharSet certain, possible;
+  CharSet ecma, unicode;
 
   CharClass() = default;
-  explicit CharClass(const CharSet& set) : certain(set), possible(set) {}
-  CharClass(const CharSet& all_match, const CharSet& some_match)
-      : certain(all_match), possible(all_match | some_match) {}
-  CharClass operator~() const { return {~possible, ~certain}; }
+  explicit CharClass(const CharSet& set) : ecma(set), unicode(set) {}
+  CharClass(CharSet in_ecma, CharSet in_unicode)
+      : ecma(std::move(in_ecma)), unicode(std::move(in_unicode)) {}
+  CharClass operator~() const { return {~ecma, ~unicode}; }
 };
 
 CharSet category(std::string_view name) { return CharSet::category(name).value(); }
@@ -32,8 +32,8 @@ const CharClass& named_class(char32_t letter) {
   static const CharClass kDigit(CharSet::between('0', '9'), category("Nd"));
   static const CharClass kWord(CharSet({{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}}),
                                category("L") | category("N") | category("M") | category("Pc"));
-  static const CharClass kSpace(CharSet::between('\t', '\r') | category("Z"),
-                                CharSet::of(U"\x1c\x1d\x1e\x1f\x85\ufeff"));
+  static const CharClass kSpace(category("Z") | CharSet::of(U"\t\n\v\f\r\ufeff"),
+                                category("Z") | CharSet::of(U"\t\n\v\f\r\x1c\x1d\x1e\x1f\x85"));
   return letter == 'd' ? kDigit : letter == 'w' ? kWord : kSpace;
 }
 
@@ -143,15 +143,16 @@ class Parser {
     if (take(U"\\b") || take(U"\\B")) refuse("word boundaries (\\b) are not supported");
     CharClass set;
     if (take(U".")) {
-      if (!mode_.dot_all) set = {CharSet::of(U"\n"), CharSet::of(U"\r\u2028\u2029")};
+      if (!mode_.dot_all) set = {CharSet::of(U"\n\r\u2028\u2029"), CharSet::of(U"\n")};
       set = ~set;
     } else if (take(U"[")) {
       set = bracket();
     } else {
       set = folded(member());
     }
-    budget_.spend(50 + 4 * set.possible.ranges().size());
-    return {.kind = Kind::kCharacter, .characters = mode_.negated ? set.possible : set.certain};
+    budget_.spend(100 + 20 * set.unicode.ranges().size());
+    return {.kind = Kind::kCharacter,
+            .characters = mode_.negated ? set.ecma | set.unicode : set.ecma & set.unicode};
   }
 
   RegexNode group() {
@@ -195,11 +196,11 @@ class Parser {
 
   CharClass folded(const CharClass& set) const {
     if (!mode_.ignore_case) return set;
-    return {with_both_cases(set.certain), with_both_cases(set.possible)};
+    return {with_both_cases(set.ecma), with_both_cases(set.unicode)};
   }
 
   static std::optional<uint32_t> single(const CharClass& set) {
-    const auto& ranges = set.possible.ranges();
+    const auto& ranges = set.unicode.ranges();
     if (ranges.empty()) return 0xd800;  // a lone surrogate
     if (ranges.size() == 1 && ranges[0].low == ranges[0].high) return ranges[0].low;
     return std::nullopt;
@@ -207,7 +208,7 @@ class Parser {
 
   CharClass bracket() {
     const bool negated = take(U"^");
-    std::vector<CharSet::Range> certain, possible;
+    std::vector<CharSet::Range> ecma, unicode;
     // ECMAScript reads [] as an empty class; the others take the bracket for a member.
     bool literal_bracket = rest_.starts_with(']') && rest_.find(']', 1) < rest_.find('[');
     while (std::exchange(literal_bracket, false) || !take(U"]")) {
@@ -219,11 +220,11 @@ class Parser {
         if (!high || *high < *low) refuse("a class has a range that is out of order");
         item = CharClass(CharSet::between(*low, *high));
       }
-      budget_.spend(20 + 4 * item.possible.ranges().size());
-      certain.insert(certain.end(), item.certain.ranges().begin(), item.certain.ranges().end());
-      possible.insert(possible.end(), item.possible.ranges().begin(), item.possible.ranges().end());
+      budget_.spend(20 + 4 * item.unicode.ranges().size());
+      ecma.insert(ecma.end(), item.ecma.ranges().begin(), item.ecma.ranges().end());
+      unicode.insert(unicode.end(), item.unicode.ranges().begin(), item.unicode.ranges().end());
     }
-    const CharClass set = folded({CharSet(std::move(certain)), CharSet(std::move(possible))});
+    const CharClass set = folded({CharSet(std::move(ecma)), CharSet(std::move(unicode))});
     return negated ? ~set : set;
   }
 
