@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from toy_model import write_toy_model
 
 
 @pytest.fixture(scope="session")
@@ -13,3 +14,8 @@ def bin_dir():
 @pytest.fixture(scope="session")
 def lanner(bin_dir):
     return str(bin_dir / "lanner")
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    return write_toy_model(tmp_path_factory.mktemp("toy"))

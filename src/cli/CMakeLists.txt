@@ -20,3 +20,10 @@ install(RUNTIME_DEPENDENCY_SET libraries
   PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|resolv|util)\\.so"
   POST_EXCLUDE_REGEXES "^/(usr/)?lib"
   LIBRARY DESTINATION lib/lanner)
+# CMake strips only its own targets, and this library is nine tenths debugging information.
+install(CODE "set(strip \"${CMAKE_STRIP}\")" CODE [[
+  file(GLOB library "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/lib/lanner/libstdc++.so.6.*")
+  if(library AND CMAKE_INSTALL_DO_STRIP)
+    execute_process(COMMAND ${strip} --strip-unneeded ${library})
+  endif()
+]])

@@ -33,8 +33,8 @@ char* current_prompt(EditLine* editor) {
 
 unsigned char insert_paste(EditLine* editor, wint_t) {
   std::wstring pasted;
-  for (wchar_t c = 0, previous = 0; el_wgetc(editor, &c) == 1; previous = c) {
-    if (c != L'\n' || previous != L'\r') pasted += c == L'\r' ? L'\n' : c;
+  for (wchar_t c = 0; el_wgetc(editor, &c) == 1;) {
+    pasted += c == L'\r' ? L'\n' : c;
     if (pasted.ends_with(kPasteEnd)) {
       pasted.resize(pasted.size() - kPasteEnd.size());
       break;

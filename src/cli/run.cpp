@@ -9,15 +9,6 @@
 namespace lanner {
 namespace {
 
-Rule schema_rule(const std::string& path) {
-  const Json schema = read_json(path);
-  try {
-    return Rule::json(schema);
-  } catch (const InvalidRequest& error) {
-    fail("{}: {}", path, error.what());
-  }
-}
-
 Json describe_answer(Stream& stream, bool with_logprobs) {
   const Choice answer = stream.collect().choices.at(0);
   std::vector<Token> tokens;
@@ -71,7 +62,7 @@ class Run final : public Command {
     if (!schema_file_.empty() && !regex_.empty()) {
       fail<UsageError>("give --json-schema or --regex, not both");
     }
-    if (!schema_file_.empty()) request_.constraint = schema_rule(schema_file_);
+    if (!schema_file_.empty()) request_.constraint = Rule::json(read_json(schema_file_));
     if (!regex_.empty()) request_.constraint = Rule::regex(regex_);
     if (logprobs_) request_.logprobs = 0;
 
