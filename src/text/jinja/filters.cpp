@@ -97,8 +97,11 @@ Value title(const Value& value, const Arguments&) {
     const char32_t character = next_character(text.view(), position);
     if (is_space(character) || std::u32string_view(U"-({[<").find(character) != Text::npos ||
         position == text.view().size()) {
-      const Text part = text.text().slice(std::exchange(word, position), position);
-      out.append(change_case(part, Case::Capitalized));
+      size_t second = word;
+      next_character(text.view(), second);
+      out.append(change_case(text.text().slice(word, second), Case::Upper));
+      out.append(change_case(text.text().slice(second, position), Case::Lower));
+      word = position;
     }
   }
   return out;
@@ -186,6 +189,7 @@ const Builtins kFilters = {
 };
 
 Builtin find_filter(std::string_view name) {
+  Budget::spend(name.size() / 64);
   for (const Builtins* filters : {&kFilters, &sequence_filters()}) {
     if (const auto found = filters->find(name); found != filters->end()) return found->second;
   }

@@ -11,6 +11,8 @@ namespace {
 
 using Kind = Lexeme::Kind;
 
+constexpr size_t kMaxWordBytes = 256;  // so that looking up a name counts as one step
+
 bool is_decimal(char c) { return c >= '0' && c <= '9'; }
 bool is_name_byte(char c) { return std::isalnum(static_cast<uint8_t>(c)) || c == '_' || c & 0x80; }
 
@@ -145,6 +147,7 @@ class Lexer {
   }
 
   void take(Kind kind, size_t size) {
+    if (size > kMaxWordBytes) reject("a name or a number is too long");
     emit(kind, rest().substr(0, size));
     position_ += size;
   }

@@ -312,6 +312,7 @@ Builtin find_method(const Value& value, std::string_view name) {
                             : value.is_list() ? &kListMethods
                                               : nullptr;
   if (!methods) return nullptr;
+  Budget::spend(name.size() / 64);
   const auto found = methods->find(name);
   return found == methods->end() ? nullptr : found->second;
 }

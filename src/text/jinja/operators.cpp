@@ -49,7 +49,8 @@ Value arithmetic(Operator op, const Value& left, const Value& right) {
   if (op == Operator::Power) return std::pow(a, b);
   double rest = std::fmod(a, b);
   if (rest != 0 && (rest < 0) != (b < 0)) rest += b;
-  return op == Operator::Modulo ? rest : std::round((a - rest) / b);
+  return op == Operator::Modulo ? std::copysign(rest, b)
+                                : std::copysign(std::round((a - rest) / b), a / b);
 }
 
 Value add(const Value& left, const Value& right) {

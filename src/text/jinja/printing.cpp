@@ -230,6 +230,7 @@ Value format_with_percent(const Text& pattern, const Value& values) {
   const std::vector<Value> items =
       values.type() == Type::Tuple ? values.items() : std::vector{values};
   const std::string_view view = pattern.view();
+  Budget::spend(view.size() / 8);
   Text out;
   size_t position = 0, used = 0;
   for (size_t percent; (percent = pattern.find("%", position)) != Text::npos;) {
@@ -258,6 +259,7 @@ Value format_with_percent(const Text& pattern, const Value& values) {
 
 Value format_with_braces(const Value& pattern, const Arguments& arguments) {
   const std::string_view view = pattern.view();
+  Budget::spend(view.size() / 8);
   Text out;
   size_t position = 0, used = 0;
   for (size_t brace; (brace = view.find_first_of("{}", position)) != Text::npos;) {

@@ -214,6 +214,7 @@ void Dict::set(Value key, Value value) {
 
 const Value* Arguments::find(size_t position, std::string_view name) const {
   if (position < positional.size()) return &positional[position];
+  Budget::spend(named.size() / 8);
   for (const auto& [key, value] : named) {
     if (key == name) return &value;
   }

@@ -1,6 +1,5 @@
 """Chat requests, Transformers' rendering of them, and lanner's."""
 
-import copy
 import json
 import subprocess
 
@@ -86,7 +85,7 @@ def requests():
 
 
 def transformers_text(tokenizer, request, template=None):
-    messages = copy.deepcopy(request["messages"])
+    messages = json.loads(json.dumps(request["messages"]))
     for message in messages:
         for function in (call["function"] for call in message.get("tool_calls", [])):
             function["arguments"] = json.loads(function["arguments"])

@@ -26,9 +26,8 @@ Json describe(const MarkedText& marked) {
 
 Json render_jinja(const Json& job) {
   const auto variables = jinja::Value::from_json(job["variables"], jinja::Origin::Request);
-  const jinja::Limits limits{.steps = job.value("steps", jinja::Limits().steps)};
-  return describe(
-      jinja::Template(job["template"].get<std::string>()).render(variables.dict(), limits));
+
+  return describe(jinja::Template(job["template"].get<std::string>()).render(variables.dict()));
 }
 
 Json render_chat(const Json& job, const Tokenizer& tokenizer) {

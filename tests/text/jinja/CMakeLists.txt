@@ -1,0 +1,1 @@
+lanner_test(jinja lanner_jinja)

@@ -1,0 +1,1 @@
+lanner_test(reply lanner_reply)

@@ -1,0 +1,166 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+
+#include "base/json.h"
+#include "text/grammar/grammar.h"
+#include "text/reply/reply_formats.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace lanner {
+namespace {
+
+Token end_token() { return *test_tokenizer().find("<eos>"); }
+
+const GrammarVocabulary& vocabulary() {
+  static const GrammarVocabulary shared(test_tokenizer(), test_tokenizer().size(),
+                                        std::vector{end_token()});
+  return shared;
+}
+
+bool allows(const Asked& asked, const std::string& reply) {
+  GrammarMatcher matcher(Grammar(asked.plan().constraint().value(), vocabulary()));
+  return std::ranges::all_of(test_tokenizer().encode(reply),
+                             [&](Token token) { return matcher.advance(token); }) &&
+         matcher.complete();
+}
+
+// How a model of one format writes things.
+struct Writing {
+  const char* chat_template;
+  std::string reasoning, before_content;
+  std::string call_f, bad_call_f, call_g;  // the bad one lacks the required argument
+  std::string two_calls;                   // empty if there is no such thing
+};
+
+const std::string kHermesG = "<tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>";
+const std::string kXmlG = "<tool_call>\n<function=g>\n</function>\n</tool_call>";
+const std::string kLlamaG = R"({"name": "g", "parameters": {}})";
+const std::string kGemmaG = "<|tool_call>call:g{}<tool_call|>";
+const Writing kWritings[] = {
+    {kHermes, "<think>\nHm.\n</think>\n\n", "",
+     "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\": \"x\", \"u\": \"C\"}}\n</tool_call>",
+     "<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>", kHermesG,
+     kHermesG + "\n" + kHermesG},
+    {kXml, "<think>\nHm.\n</think>\n\n", "",
+     "<tool_call>\n<function=f>\n<parameter=s>\nx\n</parameter>\n<parameter=u>\nC\n</parameter>\n"
+     "</function>\n</tool_call>",
+     "<tool_call>\n<function=f>\n</function>\n</tool_call>", kXmlG, kXmlG + "\n" + kXmlG},
+    {kLlama, "", "", R"(<|python_tag|>{"name": "f", "parameters": {"s": "x", "u": "C"}})",
+     R"({"name": "f", "parameters": {}})", kLlamaG, kLlamaG + "; " + kLlamaG},
+    {kMistralList, "", "",
+     R"([TOOL_CALLS][{"name": "f", "arguments": {"s": "x", "u": "C"}, "id": "abcdefgh1"}])",
+     R"([TOOL_CALLS][{"name": "f", "arguments": {}}])",
+     R"([TOOL_CALLS][{"name": "g", "arguments": {}}])",
+     R"([TOOL_CALLS][{"name": "g", "arguments": {}}, {"name": "g", "arguments": {}}])"},
+    {kMistral, "[THINK]Hm.[/THINK]", "",
+     R"([TOOL_CALLS]f[CALL_ID]abcdefgh1[ARGS]{"s": "x", "u": "C"})", "[TOOL_CALLS]f[ARGS]{}",
+     "[TOOL_CALLS]g[ARGS]{}", "[TOOL_CALLS]g[ARGS]{}[TOOL_CALLS]g[ARGS]{}"},
+    {kGemma, "<|channel>thought\nHm.\n<channel|>", "",
+     "<|tool_call>call:f{s:<|\"|>x<|\"|>,u:<|\"|>C<|\"|>}<tool_call|>",
+     "<|tool_call>call:f{}<tool_call|>", kGemmaG, kGemmaG + kGemmaG},
+    {kHarmony, "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
+     "<|channel|>final<|message|>",
+     R"(<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"s": "x", "u": "C"})",
+     "<|channel|>commentary to=functions.f<|message|>{}",
+     " to=functions.g<|channel|>commentary json<|message|>{}", ""},
+};
+
+const char* const kRequired = R"({"tool_choice": "required"})";
+const char* const kOnlyF = R"({"tool_choice": {"type": "function", "function": {"name": "f"}}})";
+const char* const kStrictF = R"({"tools": [{"function": {"name": "g"}}, {"function": {"name": "f",
+    "strict": true, "parameters": {"properties": {"s": {}, "u": {}}, "required": ["s"]}}}]})";
+const char* const kMayCallG = R"({"tool_choice": {"type": "allowed_tools",
+    "allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "g"}}]}}})";
+
+TEST(ReplyConstraint, FollowsTheToolSettings) {
+  for (const Writing& writing : kWritings) {
+    EXPECT_FALSE(Asked{writing.chat_template}.plan().constraint());
+    const std::string replies[] = {writing.before_content + "Hello.", writing.call_f,
+                                   writing.bad_call_f, writing.call_g, writing.two_calls};
+    const std::pair<const char*, std::string> cases[] = {
+        {kRequired, "nynyy"},
+        {kOnlyF, "nynnn"},
+        {kStrictF, "yynyy"},
+        {kMayCallG, "ynnyy"},
+        {R"({"parallel_tool_calls": false})", "yyyyn"},
+        {R"({"tool_choice": "none"})", "ynnnn"}};
+    for (const auto& [fields, allowed] : cases) {
+      for (size_t i = 0; i < std::size(replies) && !replies[i].empty(); ++i) {
+        for (const std::string& reply : {replies[i], writing.reasoning + replies[i]}) {
+          EXPECT_EQ(allows({writing.chat_template, fields}, reply), allowed[i] == 'y')
+              << fields << reply;
+        }
+      }
+    }
+  }
+}
+
+TEST(ReplyConstraint, ContentIsHeldToItsRuleOnlyAfterReasoning) {
+  const std::string json = R"({"a": "<tool_call>[TOOL_CALLS]<|end|>"})";
+  for (const Writing& writing : kWritings) {
+    const Asked asked{writing.chat_template, "{}", "", Rule::any_json_object()};
+    const std::string start = writing.reasoning + writing.before_content;
+    EXPECT_TRUE(allows(asked, start + R"({"a": 1})")) << start;
+    EXPECT_TRUE(allows(asked, writing.reasoning + writing.call_g)) << start;
+    EXPECT_FALSE(allows(asked, start + "Hello.")) << start;
+    EXPECT_EQ(parse(asked.plan(), start + json, 1),
+              (writing.reasoning.empty() ? "C:" : "R:Hm.|C:") + json);
+  }
+  const Asked open{kHermes, "{}", "<think>\n", Rule::regex("[0-9]+")};
+  EXPECT_TRUE(allows(open, "Free.</think>\n\n42"));
+  EXPECT_FALSE(allows(open, "42"));
+  const Asked closed{kHermes, "{}", "</think>\n\n", Rule::regex("[0-9]+")};
+  EXPECT_TRUE(allows(closed, "42"));
+  EXPECT_FALSE(allows(closed, "<think></think>42"));
+}
+
+// A walk through the grammar that spells whole markups often enough to get out of free text.
+std::string random_reply(const Grammar& grammar, std::mt19937& random) {
+  static const std::string kPhrases[] = {
+      "\n</parameter>\n", "<|\"|>",  "\"", "</think>", "[/THINK]",
+      "<channel|>",       "<|end|>", "}",  "]",        ","};
+  GrammarMatcher matcher(grammar);
+  std::vector<uint32_t> mask(vocabulary().mask_words());
+  std::string reply;
+  while (!matcher.complete()) {
+    std::vector<Token> tokens = test_tokenizer().encode(kPhrases[random() % std::size(kPhrases)]);
+    if (random() % 2) {
+      matcher.fill_mask(mask);
+      std::vector<Token> allowed;
+      for (Token token = 0; token < test_tokenizer().size(); ++token) {
+        if ((token < 0x80 || token > 0xff) && mask[token / 32] >> token % 32 & 1)
+          allowed.push_back(token);
+      }
+      tokens = {allowed.at(random() % allowed.size())};
+    }
+    for (const Token token : tokens) {
+      if (!matcher.advance(token)) break;
+      reply += test_tokenizer().bytes(token);
+    }
+  }
+  return reply;
+}
+
+TEST(ReplyConstraint, WhateverAForcedCallMaySayParsesToItsSchema) {
+  std::mt19937 random(1);
+  for (const Writing& writing : kWritings) {
+    const ReplyPlan plan = Asked{writing.chat_template, kOnlyF}.plan();
+    const Grammar grammar(*plan.constraint(), vocabulary());
+    for (int round = 0; round < 15; ++round) {
+      const std::string reply = random_reply(grammar, random), events = parse(plan, reply, 3);
+      const size_t start = events.rfind("f({") + 2;
+      ASSERT_TRUE(start >= 2 && events.ends_with("})")) << reply;
+      const Json arguments = parse_json(events.substr(start, events.size() - start - 1), reply);
+      const Json unit = arguments.value("u", Json("C")), flag = arguments.value("b", Json());
+      EXPECT_TRUE(arguments.at("s").is_string() && arguments.value("n", Json(0)).is_number() &&
+                  (unit == "C" || unit == "F") && (flag.is_null() || flag.is_boolean()) &&
+                  arguments.value("a", Json::array()).is_array())
+          << reply;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lanner

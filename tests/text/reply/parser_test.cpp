@@ -1,0 +1,188 @@
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "base/error.h"
+#include "text/reply/reply_formats.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace lanner {
+namespace {
+
+struct Case {
+  Asked asked;
+  std::string reply, events;
+};
+
+const char* const kNoTools = R"({"tools": null})";
+
+std::string xml(const std::string& parameters) {
+  return "<tool_call>\n<function=f>\n" + parameters + "</function>\n</tool_call>";
+}
+
+std::string parameter(const std::string& key, const std::string& value) {
+  return "<parameter=" + key + ">\n" + value + "\n</parameter>\n";
+}
+
+const Case kCases[] = {
+    {{kPlain, kNoTools}, " <think>é</think> <tool_call> \n", "C: <think>é</think> <tool_call> \n"},
+    {{kPlain}, " \n", "C: \n"},
+    {{kHermes}, "\n<think>\na\n\nb\n</think>\n\nc <thi \n", "R:a\n\nb|C:c <thi \n"},
+    {{kHermes}, "<think>\n\n</think>\n\n", ""},
+    {{kHermes}, "a<think>b</think>", "C:a<think>b</think>"},
+    {{kHermes, "{}", "<think>\n"}, "a</think>b", "R:a|C:b"},
+    {{kHermes, "{}", "<think>\n"}, "a</thi", "R:a</thi"},
+    {{kHermes, "{}", "<think>\n\n</think>\n\n"}, "<think>a</think>b", "C:<think>a</think>b"},
+
+    {{kHermes},
+     "<think><tool_call></think>Sure.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\": "
+     "\"é}\\\"</tool_call>\"}}\n</tool_call>\n<tool_call>{\"name\":\"g\"}</tool_call>\n",
+     R"(R:<tool_call>|C:Sure.|f({"s": "é}\"</tool_call>"})|g({}))"},
+    {{kHermes},
+     R"(<tool_call>{"arguments": {"n": [1]}, "name": "h"}</tool_call> Done.)",
+     R"(h({"n": [1]})|C:Done.)"},
+    {{kHermes}, R"(<tool_call>{"name": "f", "arguments": "{\"n\": 1}"})", R"(f({"n": 1}))"},
+    {{kHermes},
+     "<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"a\nb\"}</tool_call>",
+     R"(f({"s": "a\nb"}))"},
+    {{kHermes}, R"(<tool_call>{"name": "f", "arguments": {"s": "cu)", R"(f({"s": "cu))"},
+    {{kHermes}, "Use <tool_call> and </tool_call>.", "C:Use <tool_call> and </tool_call>."},
+    {{kHermes}, R"(<tool_call>{"na)", R"(C:<tool_call>{"na)"},
+    {{kHermes, R"({"tool_choice": "none"})"},
+     R"(<tool_call>{"name": "g"})",
+     R"(C:<tool_call>{"name": "g"})"},
+
+    {{kXml}, xml(parameter("s", "02134") + parameter("n", "30")), R"(f({"s": "02134", "n": 30}))"},
+    {{kXml}, xml(parameter("n", "soon") + parameter("s", "30")), R"(f({"n": "soon", "s": "30"}))"},
+    {{kXml},
+     xml(parameter("b", "True") + parameter("m", "None") + parameter("m", "7") +
+         parameter("u", "1") + parameter("a", "[\"x\"]") + parameter("other", "{}")),
+     R"(f({"b": true, "m": null, "m": "7", "u": "1", "a": ["x"], "other": {}}))"},
+    {{kXml},
+     "Ok\n\n" + xml(parameter("s", "\n  \"é\"\n")) + "\n" + xml(""),
+     R"(C:Ok|f({"s": "\n  \"é\"\n"})|f({}))"},
+    {{kXml},
+     "<function=f>\n<parameter=s>\na\n<parameter=n>1\n</function>\n</tool_call>",
+     R"(f({"s": "a", "n": 1}))"},
+    {{kXml}, xml(parameter("s", "")), R"(f({"s": ""}))"},
+
+    {{kLlama},
+     R"( {"name": "f", "parameters": {"n": 1}}; {"name": "g", "parameters": {}})",
+     R"(f({"n": 1})|g({}))"},
+    {{kLlama},
+     R"(<|python_tag|>{"type": "function", "name": "f", "parameters": {"n": 1}})",
+     R"(f({"n": 1}))"},
+    {{kLlama}, R"({"name": "Bob", "age": 3})", R"(C:{"name": "Bob", "age": 3})"},
+    {{kLlama}, R"({"name": "f", "age": 3})", R"(C:{"name": "f", "age": 3})"},
+    {{kLlama}, R"(Say {"name": "g"})", R"(C:Say {"name": "g"})"},
+    {{kLlama}, "<|python_tag|>print(1)", "C:print(1)"},
+
+    {{kMistralList},
+     R"([TOOL_CALLS] [{"name": "f", "arguments": {"n": 1}, "id": "abcdefghi"}, {"name": "g", "arguments": {}}])",
+     R"(f({"n": 1})|g({}))"},
+    {{kMistral},
+     R"([THINK]a[/THINK]b[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{})",
+     R"(R:a|C:b|f({"n": 1})|g({}))"},
+    {{kMistral}, "[TOOL_CALLS]no call[ARGS]", "C:no call"},
+
+    {{kGemma},
+     "<|channel>thought\na\n<channel|><|tool_call>call:f{s:<|\"|>é\"},\n<|\"|>,o:{a:[1,-2.5e3,[],"
+     "true],"
+     "<|\"|>k y<|\"|>:None},w: bare ,q:\"a,b\"}<tool_call|><|tool_call>call:g{}<tool_call|>",
+     R"(R:a|f({"s": "é\"},\n", "o": {"a": [1, -2.5e3, [], true], "k y": null}, "w": "bare", "q": "a,b"})|g({}))"},
+    {{kGemma}, "<|tool_call>call:f{a:[{b:<tool_call|>", R"(f({"a": [{"b": null}]}))"},
+    {{kGemma, "{}", "<channel|>"}, "<|channel>thought\n<channel|>a<channel|>b", "C:ab"},
+
+    {{kHarmony},
+     "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b",
+     "R:a|C:b"},
+    {{kHarmony},
+     "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary "
+     "to=functions.f <|constrain|>json<|message|>{\"n\": 1}<|call|>",
+     R"(C:Wait.|f({"n": 1}))"},
+    {{kHarmony}, " to=functions.f<|channel|>commentary json<|message|>{}", "f({})"},
+    {{kHarmony}, "<|channel|>?\?<|end|><|start|>assistant<|channel|>final<|message|>b", "C:b"},
+    {{kHarmony}, "<|channel|>analysis<|message|>a<|end|><|channel|>final<|message|>b", "R:a|C:b"},
+    {{kHarmony}, "<|channel|>analysis<|message|>a<|channel|>final<|message|>b", "R:a|C:b"},
+    {{kHarmony}, "<|channel|>analysis to=python<|message|>1<|end|><|start|>assistant", "R:1"},
+    {{kHarmony}, "No header.", "C:No header."},
+    {{kHarmony, "{}", "<|start|>assistant<|channel|>final<|message|>So"}, " far", "C: far"},
+};
+
+TEST(ReplyParser, GivesTheSameEventsWholeAndInPieces) {
+  for (const Case& test : kCases) {
+    const ReplyPlan plan = test.asked.plan();
+    for (const size_t piece_bytes : {SIZE_MAX, size_t{1}, size_t{2}, size_t{7}}) {
+      EXPECT_EQ(parse(plan, test.reply, piece_bytes), test.events) << piece_bytes;
+    }
+  }
+}
+
+TEST(ReplyParser, DoesSoForGarbledRepliesToo) {
+  std::mt19937 random(1);
+  const auto cut = [&](const std::string& text) {
+    size_t position = random() % (text.size() + 1);
+    while ((text[position] & 0xc0) == 0x80) ++position;
+    return position;
+  };
+  for (const Case& test : kCases) {
+    const ReplyPlan plan = test.asked.plan();
+    for (int round = 0; round < 40; ++round) {
+      const std::string& other =
+          round % 4 ? test.reply : kCases[random() % std::size(kCases)].reply;
+      std::string reply = test.reply.substr(0, cut(test.reply));
+      reply += other.substr(cut(other));
+      ASSERT_EQ(parse(plan, reply, 1 + round % 3), parse(plan, reply)) << reply;
+    }
+  }
+}
+
+TEST(ReplyParser, HoldsBackOnlyWhatMayBeMarkup) {
+  using Kind = ReplyEvent::Kind;
+  using Events = std::vector<ReplyEvent>;
+  const auto parser = Asked{kXml}.plan().make_parser();
+  EXPECT_EQ(parser->push("<think>a </th"), (Events{{Kind::Reasoning, "a"}}));
+  EXPECT_EQ(parser->push("ink>b\n<tool"), (Events{{Kind::Content, "b"}}));
+  EXPECT_EQ(parser->push("_call>\n<function=f>\n<parameter=s>\nlong"),
+            (Events{{Kind::ToolCall, "f"}, {Kind::Arguments, R"({"s": "long)"}}));
+  EXPECT_EQ(Asked({kPlain, kNoTools}).plan().make_parser()->push("a\n"),
+            (Events{{Kind::Content, "a\n"}}));
+}
+
+TEST(ReplyFormat, IsRecognizedFromTheTemplate) {
+  const std::pair<const char*, const char*> cases[] = {
+      {kPlain, "plain"},     {kHermes, "hermes"},   {kXml, "qwen-xml"},
+      {kLlama, "llama"},     {kMistral, "mistral"}, {kMistralList, "mistral-list"},
+      {"[INST]", "mistral"}, {kGemma, "gemma"},     {kHarmony, "harmony"}};
+  for (const auto& [source, name] : cases)
+    EXPECT_EQ(ReplyFormat(source, test_tokenizer()).name(), name);
+
+  const ReplyFormat gemma(kGemma, test_tokenizer());
+  for (const char* markup : {"<|channel>", "<channel|>", "<|\"|>", "<|tool_call>"}) {
+    EXPECT_TRUE(gemma.is_markup(*test_tokenizer().find(markup))) << markup;
+  }
+  EXPECT_FALSE(gemma.is_markup(*test_tokenizer().find("<|start|>")));
+}
+
+TEST(ReplyFormat, RefusesBadToolSettings) {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"tool_choice": "always"})", "tool_choice must be auto"},
+      {R"({"tool_choice": {"function": {"name": "h"}}})", "'h', which is not among the tools"},
+      {R"({"tool_choice": "required", "tools": []})", "there are none"},
+      {R"({"parallel_tool_calls": 1})", "parallel_tool_calls must be true or false"},
+      {R"({"tools": [{"function": {"name": "a b"}}]})", "tools[0].function.name must be"},
+      {R"({"tools": [{"function": {"name": "f", "strict": true, "parameters": {"oneOf": []}}}]})",
+       "'oneOf' at the top"},
+  };
+  for (const auto& [fields, expected] : cases) {
+    try {
+      Asked{kXml, fields}.plan();
+      ADD_FAILURE() << fields;
+    } catch (const InvalidRequest& error) {
+      EXPECT_NE(std::string(error.what()).find(expected), std::string::npos) << error.what();
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lanner

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "text/reply/reply_format.h"
+
+namespace lanner {
+
+// Enough of a template for its format to be recognized.
+inline constexpr const char* kPlain = "";
+inline constexpr const char* kHermes = "<think> <tool_call>";
+inline constexpr const char* kXml = "<think> <tool_call> <function= <parameter=";
+inline constexpr const char* kLlama = "<|start_header_id|>";
+inline constexpr const char* kMistralList = "[TOOL_CALLS][";
+inline constexpr const char* kMistral = "[TOOL_CALLS] [ARGS] [THINK]";
+inline constexpr const char* kGemma = "<|tool_call>";
+inline constexpr const char* kHarmony = "<|channel|> <|message|>";
+
+// Has the special tokens of every format.
+const Tokenizer& test_tokenizer();
+
+struct Asked {
+  const char* chat_template;
+  std::string fields = "{}";  // replace those of a request that offers the tools f and g
+  std::string prompt = "";
+  std::optional<Rule> content = std::nullopt;
+
+  ReplyPlan plan() const;
+};
+
+// The reply's events, such as "R:why|C:words|f({})", when it comes in pieces of this many bytes.
+std::string parse(const ReplyPlan& plan, std::string_view reply, size_t piece_bytes = SIZE_MAX);
+
+}  // namespace lanner
