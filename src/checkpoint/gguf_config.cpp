@@ -22,6 +22,7 @@ class ConfigReader {
     heads_ = required("attention.head_count");
     if (!config_.contains("num_key_value_heads")) config_["num_key_value_heads"] = heads_;
     if (!config_.contains("head_dim")) config_["head_dim"] = hidden_ / heads_;
+    if (metadata_.boolean(key("attention.causal")) == false) config_["is_causal"] = false;
     read_tensor_facts();
     read_windows();
     if (dialect_.has_rope) read_rope();
@@ -64,8 +65,9 @@ class ConfigReader {
       fail("{} lacks the tensor token_embd.weight", metadata_.source());
     config_["vocab_size"] = embedding->second.rows;
     config_["tie_word_embeddings"] = !tensors_.contains("output.weight");
-    config_["attention_bias"] = has_tensor(0, "attn_q.bias");
-    config_["mlp_bias"] = has_tensor(0, "ffn_up.bias");
+    // Two tensors speak for each flag, so that a lost one is an error and not another model.
+    config_["attention_bias"] = has_tensor(0, "attn_q.bias") || has_tensor(0, "attn_output.bias");
+    config_["mlp_bias"] = has_tensor(0, "ffn_up.bias") || has_tensor(0, "ffn_down.bias");
     if (const auto table = tensors_.find("per_layer_token_embd.weight"); table != tensors_.end()) {
       config_["vocab_size_per_layer_input"] = table->second.rows;
     }
@@ -140,19 +142,24 @@ class ConfigReader {
   void read_gemma4() {
     config_["global_head_dim"] = required("attention.key_length");
     config_["head_dim"] = required("attention.key_length_swa");
-    config_["enable_moe_block"] = has_tensor(0, "ffn_gate_inp.weight");
+    config_["enable_moe_block"] = config_.contains("num_experts");
+    if (!tensors_.contains("rope_freqs.weight")) {
+      fail("{}: the tensor rope_freqs.weight is missing", metadata_.source());
+    }
     config_.emplace("hidden_size_per_layer_input", 0);
     const std::vector<int64_t> widths = metadata_.integers(key("feed_forward_length"));
     config_["use_double_wide_mlp"] = !widths.empty() && widths.back() != widths.front();
 
-    bool shares_k_and_v = false;
+    const std::vector<int64_t> slides = metadata_.integers(key("attention.sliding_window_pattern"));
+    bool some_lack_values = false, full_layer_has_values = false;
     for (int layer = 0; layer < layers_; ++layer) {
-      shares_k_and_v |= has_tensor(layer, "attn_k.weight") && !has_tensor(layer, "attn_v.weight");
+      const bool has_values = has_tensor(layer, "attn_v.weight");
+      some_lack_values |= has_tensor(layer, "attn_k.weight") && !has_values;
+      full_layer_has_values |= has_values && layer < std::ssize(slides) && slides[layer] == 0;
     }
-    config_["attention_k_eq_v"] = shares_k_and_v;
+    config_["attention_k_eq_v"] = some_lack_values && !full_layer_has_values;
 
     const std::vector<int64_t> heads = metadata_.integers(key("attention.head_count_kv"));
-    const std::vector<int64_t> slides = metadata_.integers(key("attention.sliding_window_pattern"));
     if (heads.size() > 1 && heads.size() == slides.size()) {
       const size_t first_sliding = std::ranges::max_element(slides) - slides.begin();
       config_["num_key_value_heads"] = heads[first_sliding];
