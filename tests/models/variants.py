@@ -1,0 +1,204 @@
+"""The configs of the tiny models, spelt as published checkpoints spell them."""
+
+from dataclasses import dataclass
+
+VOCABULARY = 301
+WINDOW = 24
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+@dataclass(frozen=True)
+class Variant:
+    config: dict
+    gguf: bool = True  # whether llama.cpp's keys can express the config
+    mxfp4: bool = False
+    post_norm_gain: float = 1  # of the blocks' outputs, in Gemma
+
+    @property
+    def text_config(self):
+        return self.config.get("text_config", self.config)
+
+    @property
+    def has_experts(self):
+        return any("experts" in key for key in self.text_config)
+
+
+COMMON = {"vocab_size": VOCABULARY, "bos_token_id": VOCABULARY - 1, "eos_token_id": VOCABULARY - 1}
+DECODER = COMMON | {
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-3,
+}
+LLAMA = DECODER | {"model_type": "llama", "rope_theta": 500.0}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
+YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+QWEN2 = DECODER | {"model_type": "qwen2", "rope_theta": 2000.0, "sliding_window": WINDOW}
+QWEN3 = DECODER | {"model_type": "qwen3", "rope_theta": 3000.0, "head_dim": 128}
+QWEN3_MOE = QWEN3 | {
+    "model_type": "qwen3_moe",
+    "head_dim": 32,
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 96,
+}
+GPT2 = COMMON | {
+    "model_type": "gpt2",
+    "n_embd": 96,
+    "n_head": 3,
+    "n_layer": 2,
+    "n_positions": 256,
+    "n_ctx": 256,
+    "layer_norm_epsilon": 1e-3,
+}
+BLOOM = COMMON | {
+    "model_type": "bloom",
+    "n_embed": 96,
+    "n_head": 6,  # not a power of 2, so there are two series of slopes
+    "n_layer": 2,
+    "seq_length": 512,
+    "layer_norm_epsilon": 1e-3,
+}
+GPT_OSS = DECODER | {
+    "model_type": "gpt_oss",
+    "head_dim": 64,
+    "intermediate_size": 96,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "sliding_window": WINDOW,
+    "rope_theta": 1500.0,
+    "rope_scaling": YARN | {"truncate": False},
+}
+GEMMA = DECODER | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": WINDOW}
+GEMMA2 = GEMMA | {
+    "model_type": "gemma2",
+    "attn_logit_softcapping": 2.0,
+    "final_logit_softcapping": 5.0,
+}
+GEMMA3 = GEMMA | {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 7,
+    "rope_theta": 5000.0,
+    "rope_local_base_freq": 200.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+}
+GEMMA4 = DECODER | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 3,
+    "layer_types": [SLIDING, SLIDING, FULL],
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 5.0,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "rope_parameters": {
+        SLIDING: {"rope_type": "default", "rope_theta": 200.0},
+        FULL: {"rope_type": "proportional", "rope_theta": 5000.0, "partial_rotary_factor": 0.25},
+    },
+}
+GEMMA4_DONORS = GEMMA4 | {
+    "num_hidden_layers": 6,
+    "layer_types": [SLIDING, FULL] * 3,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "patch_size": 2,
+}
+
+VARIANTS = {
+    "llama": Variant(LLAMA),
+    "llama3_tied": Variant(
+        LLAMA
+        | {"tie_word_embeddings": True, "head_dim": 64}
+        | {"rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 64}}
+    ),
+    "llama_odd_sizes": Variant(
+        LLAMA
+        | {"hidden_size": 72, "intermediate_size": 100, "num_attention_heads": 3}
+        | {"num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True}
+        | {"rope_scaling": {"type": "linear", "factor": 3.0}}
+    ),
+    "llama_partial_rope": Variant(
+        LLAMA
+        | {"head_dim": 32, "hidden_act": "gelu", "partial_rotary_factor": 0.5}
+        | {"rope_scaling": YARN | {"beta_fast": 8.0, "mscale": 2.0, "mscale_all_dim": 0.5}},
+        gguf=False,
+    ),
+    "mistral": Variant(LLAMA | {"model_type": "mistral", "sliding_window": None}),
+    "mistral_window": Variant(
+        LLAMA | {"model_type": "mistral", "sliding_window": WINDOW}, gguf=False
+    ),
+    "qwen2_yarn": Variant(QWEN2 | {"rope_scaling": YARN}),
+    "qwen2_window": Variant(
+        QWEN2 | {"use_sliding_window": True, "max_window_layers": 1}, gguf=False
+    ),
+    "qwen3": Variant(QWEN3 | {"tie_word_embeddings": True}),
+    "qwen3_moe": Variant(QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3_moe_partly_dense": Variant(
+        QWEN3_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        gguf=False,
+    ),
+    "gpt2": Variant(GPT2),
+    "gpt2_layer_scaled": Variant(
+        GPT2 | {"n_inner": 128, "scale_attn_by_inverse_layer_idx": True}, gguf=False
+    ),
+    "bloom": Variant(BLOOM),
+    "bloom_norm_residual": Variant(
+        BLOOM | {"apply_residual_connection_post_layernorm": True}, gguf=False
+    ),
+    "gpt_oss": Variant(GPT_OSS),
+    "gpt_oss_mxfp4": Variant(GPT_OSS, mxfp4=True),
+    "gemma2": Variant(GEMMA2),
+    "gemma2_query_scalar": Variant(GEMMA2 | {"query_pre_attn_scalar": 12}, gguf=False),
+    "gemma3": Variant(GEMMA3),
+    "gemma3_past_fp16": Variant(GEMMA3, post_norm_gain=2**15),
+    "gemma3_multimodal": Variant(
+        {
+            "model_type": "gemma3",
+            "text_config": GEMMA3 | {"num_hidden_layers": 2, "sliding_window_pattern": 2},
+            "vision_config": VISION | {"image_size": 4},
+            "mm_tokens_per_image": 4,
+        },
+        gguf=False,
+    ),
+    "gemma4_donors": Variant(GEMMA4_DONORS | {"head_dim": 256, "global_head_dim": 512}),
+    "gemma4_k_eq_v": Variant(GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "gemma4_experts": Variant(
+        GEMMA4
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+        | {"moe_intermediate_size": 96}
+    ),
+    "gemma4_multimodal": Variant(
+        {
+            "model_type": "gemma4",
+            "text_config": GEMMA4_DONORS | {"use_double_wide_mlp": True},
+            "vision_config": VISION | {"num_key_value_heads": 1, "position_embedding_size": 4},
+        }
+    ),
+}
+
+# Each is for one test, which needs more positions than the others run.
+LONG_VARIANTS = {
+    "llama3_long": Variant(
+        LLAMA
+        | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+        | {"max_position_embeddings": 131072, "rope_theta": 500000.0}
+        | {"rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 8192}}
+    ),
+    "gemma4_wide_window": Variant(GEMMA4_DONORS | {"sliding_window": 128}),
+}
