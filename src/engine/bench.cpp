@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <random>
 
+#include "base/progress.h"
 #include "engine/engine_parts.h"
 #include "engine/work.h"
 
@@ -53,8 +54,8 @@ class Trial {
     const bool all_began = loop_.statistics().output_tokens == before.output_tokens + bench_.batch;
     if (all_began && bench_.generate > 0) decode = run_to(kNoHorizon);
     if (!all_began || loop_.statistics().preemptions != before.preemptions) {
-      fail("{} sequences of {} tokens do not fit in the KV cache at once", bench_.batch,
-           context_of(bench_));
+      fail("a batch of {} does not fit in {} of KV cache; use a smaller one, or shorter sequences",
+           bench_.batch, format_bytes(parts_.plan.memory.kv_bytes));
     }
   }
 

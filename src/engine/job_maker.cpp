@@ -7,6 +7,7 @@
 #include <random>
 
 #include "program/noise.h"
+#include "text/chat/request_field.h"
 
 namespace lanner {
 namespace {
@@ -85,8 +86,10 @@ std::shared_ptr<Job> JobMaker::make(Request request) {
   SequenceSpec first = make_spec(*job, request);
   first.resume_from = resume_from;
   if (request.choices > 1) first.family = ++families_;
+  const bool starts_text =
+      request.chat && !RequestField(*request.chat)["continue_final_message"].flag(false);
   const Detokenizer detokenizer(text_.tokenizer,
-                                {.keep_special = true, .starts_text = request.chat != nullptr});
+                                {.keep_special = true, .starts_text = starts_text});
   const StopStrings stop_strings(std::move(request.stop));
   job->generations.reserve(request.choices);
   for (int choice = 0; choice < request.choices; ++choice) {

@@ -1,6 +1,7 @@
 #include "engine/loop.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/log.h"
 #include "engine/request.h"
@@ -122,7 +123,7 @@ bool Loop::read_inbox(bool idle) {
   std::unique_lock lock(mutex_);
   while (!has_mail_) {
     work_.wait(lock, [&] { return has_mail_ || !errands_.empty(); });
-    if (has_mail_) break;
+    if (has_mail_) break;  // errands wait until there is no work
     std::packaged_task<void()> errand = std::move(errands_.back());
     errands_.pop_back();
     lock.unlock();

@@ -42,7 +42,7 @@ struct Request {
   int choices = 1;
 
   std::optional<int> max_tokens;  // clamped to the room left; 0 only scores the prompt
-  int min_tokens = 0;
+  int min_tokens = 0;             // like ignore_eos, it gives way to a constraint
   std::vector<std::string> stop;
   std::vector<Token> stop_tokens;
   bool ignore_eos = false;
