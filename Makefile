@@ -26,7 +26,7 @@ target: $(BUILD)/build.ninja
 	@cmake --build $(BUILD) -j $(JOBS) --target $(T)
 
 run: all
-	@$(BUILD)/bin/lanner run $(MODEL) "What is the capital of France?"
+	@$(BUILD)/bin/lanner run $(MODEL) "What is the capital of France?" --temperature 0 </dev/null
 	@if [ -t 0 ] && [ -t 1 ]; then $(BUILD)/bin/lanner run $(MODEL); fi
 
 install: all
@@ -45,9 +45,12 @@ test-python: $(BUILD)/build.ninja $(ORACLES)
 test-sanitize:
 	@$(MAKE) --no-print-directory PRESET=sanitize test-unit
 
+# The server's long tests run a second time, under ThreadSanitizer.
 test-long: $(BUILD)/build.ninja $(ORACLES)
 	@cmake --build $(BUILD) -j $(JOBS)
 	@$(PYTHON) -m pytest -m long
+	@$(MAKE) --no-print-directory PRESET=thread all
+	@LANNER_BIN_DIR=$(CURDIR)/build/thread/bin $(PYTHON) -m pytest -m long tests/server
 
 # FILES limits either command to some files or folders.
 lint: $(BUILD)/build.ninja $(ORACLES)

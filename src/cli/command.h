@@ -24,7 +24,7 @@ struct Option {
   std::string help;
   Setter set;
   std::vector<std::string> suggestions;  // for shell completion
-  std::string group = "Options";
+  std::string group = "OPTIONS";
 
   bool is_named() const { return name.starts_with('-'); }
 };

@@ -39,7 +39,7 @@ void add_option(CLI::App& app, const Option& option) {
 }
 
 void add_command(CLI::App& app, const Command& command) {
-  CLI::App& subcommand = *app.add_subcommand(command.name, command.summary)->group("Commands");
+  CLI::App& subcommand = *app.add_subcommand(command.name, command.summary)->group("COMMANDS");
   std::string examples = "Examples:";
   for (const std::string& example : command.examples) examples += "\n  " + example;
   subcommand.footer(examples);
@@ -52,8 +52,8 @@ Command* parse_command_line(const Commands& commands, int argc, char** argv) {
   CLI::App app("Runs language models, on a terminal or as a server.", "lanner");
   app.get_formatter()->enable_footer_formatting(false);
   app.get_formatter()->enable_description_formatting(false);
-  app.set_help_flag("-h,--help", "Show this help")->group("Options");
-  app.set_version_flag("--version", "lanner " LANNER_VERSION, "Show the version")->group("Options");
+  app.set_help_flag("-h,--help", "Show this help");
+  app.set_version_flag("--version", "lanner " LANNER_VERSION, "Show the version");
   app.require_subcommand(0, 1);
   app.footer(kOverview);
   for (const auto& command : commands) add_command(app, *command);
@@ -65,8 +65,8 @@ Command* parse_command_line(const Commands& commands, int argc, char** argv) {
     return nullptr;
   } catch (const CLI::ParseError& error) {
     const std::vector<CLI::App*> named = app.get_subcommands();
-    fail<UsageError>("{}; see `lanner {}--help`", error.what(),
-                     named.empty() ? "" : named[0]->get_name() + " ");
+    if (named.empty()) fail<UsageError>("'{}' is not a command; see `lanner --help`", argv[1]);
+    fail<UsageError>("{}; see `lanner {} --help`", error.what(), named[0]->get_name());
   }
   for (const auto& command : commands) {
     if (app.got_subcommand(command->name)) return command.get();

@@ -142,7 +142,7 @@ Option chat_template_option(std::string& file) {
 
 std::vector<Option> loading_options(EngineOptions& options) {
   return grouped(
-      "Loading",
+      "LOADING",
       {
           device_option(options.device),
           threads_option(options.threads),
@@ -169,7 +169,7 @@ std::vector<Option> loading_options(EngineOptions& options) {
 
 std::vector<Option> sampling_options(SamplingOptions& options) {
   return grouped(
-      "Sampling",
+      "SAMPLING",
       {
           {"--temperature", "T", "0 always takes the likeliest token",
            number(options.temperature, 0, 100)},

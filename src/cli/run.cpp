@@ -9,6 +9,13 @@
 namespace lanner {
 namespace {
 
+// Unfiltered sampling soon derails a small model, and many models recommend nothing better.
+void temper(SamplingOptions& sampling, const GenerationDefaults& model) {
+  if (sampling.temperature || model.temperature) return;
+  sampling.temperature = 0.6F;
+  if (!sampling.top_p && !model.top_p) sampling.top_p = 0.9F;
+}
+
 Json describe_answer(Stream& stream, bool with_logprobs) {
   const Choice answer = stream.collect().choices.at(0);
   std::vector<Token> tokens;
@@ -103,6 +110,7 @@ class Run final : public Command {
 
   Request opening_request(const Engine& engine) const {
     Request request = request_;
+    temper(request.sampling, engine.text().defaults);
     if (raw_) return request;
     if (engine.text().chat_template.source().empty() && !system_) {
       log_info("this model has no chat template, so it continues the prompt, as with --raw");
