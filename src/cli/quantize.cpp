@@ -7,6 +7,7 @@
 #include "checkpoint/model_files.h"
 #include "cli/options.h"
 #include "cli/output.h"
+#include "models/model.h"
 
 namespace lanner {
 namespace {
@@ -27,8 +28,9 @@ class Quantize final : public Command {
 
   void run() override {
     if (mix_.empty()) fail<UsageError>("--to is required, such as --to q4_k_m");
-    write_quantized_gguf(ModelFiles(locate_model(model_)), mix_,
-                         threads_ ? threads_ : usable_cores(), path_);
+    const ModelFiles files(locate_model(model_));
+    build_model(Checkpoint(files));  // a model that would not run is not worth writing
+    write_quantized_gguf(files, mix_, threads_ ? threads_ : usable_cores(), path_);
     const auto bytes = static_cast<int64_t>(std::filesystem::file_size(path_));
     json_ ? print_json({{"path", path_}, {"format", mix_}, {"bytes", bytes}})
           : print(str("{}: {} as {}\n", path_, format_bytes(bytes), mix_));

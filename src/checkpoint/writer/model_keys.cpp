@@ -74,7 +74,7 @@ class KeyWriter {
   void write() {
     metadata_.set_string("general.architecture", dialect_.gguf_architecture);
     for (const KeyPair& pair : kModelKeys) {
-      if (pair.config != "sliding_window" || any_slides() || is_gemma4()) copy(config_, pair);
+      if (pair.config != "sliding_window" || gguf_has_window()) copy(config_, pair);
     }
     set_size("attention.key_length", full_head_size());
     set_size("attention.value_length", full_head_size());
@@ -89,6 +89,10 @@ class KeyWriter {
  private:
   bool is_gemma4() const { return dialect_.model_type == "gemma4"; }
   bool any_slides() const { return std::ranges::count(slides_, 1) > 0; }
+  // Others' readers take a window only for the families that alternate it with full layers.
+  bool gguf_has_window() const {
+    return config_.has("sliding_window_pattern") && (any_slides() || is_gemma4());
+  }
   int full_head_size() const { return config_.size(is_gemma4() ? "global_head_dim" : "head_dim"); }
   Config rope(std::string_view type) const {
     return config_.section("rope_parameters").section(type);
@@ -150,6 +154,8 @@ class KeyWriter {
     const std::string header = metadata_.header(0);
     const Config got = gguf_config(parse_gguf_header(header, config_.source()).metadata, tensors_);
     Json patch = differences(kLosable, config_.json(), got.json());
+    if (any_slides() && !gguf_has_window())
+      patch["sliding_window"] = config_.size("sliding_window");
     for (const char* type : {kFull, kSliding}) {
       const Config wanted = rope(type);
       if (type == kFull ? is_folded_into_divisors(wanted) : !any_slides()) continue;
