@@ -23,6 +23,22 @@ class CallReader {
   virtual Progress step(ReplyInput& in, ReplyOutput& out) = 0;
 };
 
+// A reader that is a state machine, and starts in the first state.
+template <class StateType>
+class SteppingReader : public CallReader {
+ protected:
+  using State = StateType;
+
+  Progress enter(State state) {
+    state_ = state;
+    text_.clear();
+    return Progress::Advanced;
+  }
+
+  State state_{};
+  std::string text_;  // read in this state
+};
+
 // One way of writing tool calls amid content.
 struct CallSyntax {
   Markups openers;

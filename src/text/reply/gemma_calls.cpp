@@ -15,41 +15,35 @@ using Seen = ReplyInput::Seen;
 
 constexpr std::string_view kQuote = "<|\"|>", kCloser = "<tool_call|>";
 
-class GemmaReader final : public CallReader {
+enum class GemmaState : uint8_t { Start, Name, Between, String, JsonString, Word };
+
+class GemmaReader final : public SteppingReader<GemmaState> {
  public:
   Progress step(ReplyInput& in, ReplyOutput& out) override {
     switch (state_) {
       case State::Start:
         return !in.skip() || in.accept("call:") == Seen::NotYet ? Waiting : enter(State::Name);
       case State::Name:
-        if (!in.read_until_any(kNameEnds, word_)) return Waiting;
-        if (word_.empty() || in.rest()[0] != '{') return Done;
-        out.begin_call(word_);
+        if (!in.read_until_any(kNameEnds, text_)) return Waiting;
+        if (text_.empty() || in.rest()[0] != '{') return Done;
+        out.begin_call(text_);
         return enter(State::Between);
       case State::Between: return in.skip(",: \t\r\n") ? begin_item(in, out) : Waiting;
       case State::String: {
-        const bool closed = in.read_until({kQuote}, word_).has_value();
-        out.arguments(json_escaped(std::exchange(word_, "")));
+        const bool closed = in.read_until({kQuote}, text_).has_value();
+        out.arguments(json_escaped(std::exchange(text_, "")));
         return closed ? end_item("\"", out) : Waiting;
       }
       case State::JsonString:
-        if (!scanner_.read(in, word_)) return Waiting;
-        return end_item(json_from_bare(word_, kJsonString), out);
+        if (!scanner_.read(in, text_)) return Waiting;
+        return end_item(json_from_bare(text_, kJsonString), out);
       case State::Word: break;
     }
-    if (!in.read_until_any(at_key_ ? ":,}<" : ",}]<", word_)) return Waiting;
-    return end_item(json_from_bare(trim(word_), at_key_ ? 0U : kAnyJsonType), out);
+    if (!in.read_until_any(at_key_ ? ":,}<" : ",}]<", text_)) return Waiting;
+    return end_item(json_from_bare(trim(text_), at_key_ ? 0U : kAnyJsonType), out);
   }
 
  private:
-  enum class State : uint8_t { Start, Name, Between, String, JsonString, Word };
-
-  Progress enter(State state) {
-    state_ = state;
-    word_.clear();
-    return Advanced;
-  }
-
   Progress begin_item(ReplyInput& in, ReplyOutput& out) {
     const char c = in.rest()[0];
     const Seen closer = in.accept(kCloser),
@@ -76,7 +70,7 @@ class GemmaReader final : public CallReader {
       return Advanced;
     }
     enter(c == '"' ? State::JsonString : State::Word);
-    if (c != '"') word_ = in.take(1);
+    if (c != '"') text_ = in.take(1);
     return Advanced;
   }
 
@@ -95,8 +89,6 @@ class GemmaReader final : public CallReader {
     end_item(closer, out);
   }
 
-  State state_ = State::Start;
-  std::string word_;
   std::string closers_;  // of the objects and arrays that are open
   std::string_view separator_;
   bool at_key_ = false;

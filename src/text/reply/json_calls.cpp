@@ -17,8 +17,10 @@ namespace {
 using enum CallReader::Progress;
 using Seen = ReplyInput::Seen;
 
+enum class ObjectState : uint8_t { Start, BeforeKey, Key, BeforeValue, Value, Arguments };
+
 // One object, whose keys may come in any order. The arguments stream if the name came first.
-class ObjectReader final : public CallReader {
+class ObjectReader final : public SteppingReader<ObjectState> {
  public:
   // With `known`, the object may as well be an answer: it is a call only if it has a call's keys
   // and names one of these tools.
@@ -37,20 +39,13 @@ class ObjectReader final : public CallReader {
         return Done;
       case State::Key: return scanner_.read(in, key_) ? enter(State::BeforeValue) : Waiting;
       case State::BeforeValue: return in.skip(": \t\r\n") ? start_value(in, out) : Waiting;
-      case State::Value: return scanner_.read(in, value_) ? keep_value() : Waiting;
+      case State::Value: return scanner_.read(in, text_) ? keep_value() : Waiting;
       case State::Arguments: break;
     }
     return stream_.read(in, out) ? enter(State::BeforeKey) : Waiting;
   }
 
  private:
-  enum class State : uint8_t { Start, BeforeKey, Key, BeforeValue, Value, Arguments };
-
-  Progress enter(State state) {
-    state_ = state;
-    return Advanced;
-  }
-
   bool at_arguments() const { return key_ == R"("arguments")" || key_ == R"("parameters")"; }
 
   bool begin(ReplyOutput& out) {
@@ -63,31 +58,31 @@ class ObjectReader final : public CallReader {
     if (at_arguments() && in.rest()[0] == '{' && begin(out)) return enter(State::Arguments);
     if (known_ && !begun_ && !at_arguments() && key_ != R"("name")" && key_ != R"("type")")
       return Done;
-    value_.clear();
     return enter(State::Value);
   }
 
   Progress keep_value() {
     if (key_ == R"("name")" && !begun_) {
-      name_ = json_unquoted(value_).value_or("");
+      name_ = json_unquoted(text_).value_or("");
       if (known_ && !known_->tools.contains(name_)) return Done;
     } else if (at_arguments()) {
       // Some models quote the arguments, as the API does.
-      arguments_ = trim(json_unquoted(value_).value_or(value_));
+      arguments_ = trim(json_unquoted(text_).value_or(text_));
       if (!arguments_.starts_with('{')) arguments_.clear();
     }
     return enter(State::BeforeKey);
   }
 
   const ToolOffer* known_;
-  State state_ = State::Start;
   JsonScanner scanner_;
   ArgumentsStream stream_;
-  std::string key_, value_, name_, arguments_;
+  std::string key_, name_, arguments_;
   bool begun_ = false;
 };
 
-class MistralReader final : public CallReader {
+enum class MistralState : uint8_t { Start, BeforeObject, Object, Name, BeforeArguments, Arguments };
+
+class MistralReader final : public SteppingReader<MistralState> {
  public:
   Progress step(ReplyInput& in, ReplyOutput& out) override {
     switch (state_) {
@@ -107,26 +102,16 @@ class MistralReader final : public CallReader {
         if (!in.read_until_any(kNameEnds, name_)) return Waiting;
         if (name_.empty() || (in.rest()[0] != '[' && in.rest()[0] != '{')) return Done;
         return enter(State::BeforeArguments);
-      case State::BeforeArguments: {
-        std::string markup_and_id;
-        if (!in.read_until_any("{", markup_and_id)) return Waiting;
+      case State::BeforeArguments:
+        if (!in.read_until_any("{", text_)) return Waiting;  // past the markup and the id
         out.begin_call(name_);
         return enter(State::Arguments);
-      }
       case State::Arguments: break;
     }
     return stream_.read(in, out) ? Done : Waiting;
   }
 
  private:
-  enum class State : uint8_t { Start, BeforeObject, Object, Name, BeforeArguments, Arguments };
-
-  Progress enter(State state) {
-    state_ = state;
-    return Advanced;
-  }
-
-  State state_ = State::Start;
   ObjectReader object_;
   ArgumentsStream stream_;
   std::string name_;

@@ -20,10 +20,13 @@ constexpr std::string_view kFunction = "<function=", kParameter = "<parameter=";
 // The last two end a value whose closing tag the model left out.
 const Markups kValueEnds = {"\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>"};
 
-class XmlReader final : public CallReader {
+enum class XmlState : uint8_t { Start, Name, Between, Key, LineBreak, Value };
+
+class XmlReader final : public SteppingReader<XmlState> {
  public:
-  XmlReader(const ToolOffer& offer, std::string_view opener)
-      : offer_(offer), state_(opener == kFunction ? State::Name : State::Start) {}
+  XmlReader(const ToolOffer& offer, std::string_view opener) : offer_(offer) {
+    if (opener == kFunction) enter(State::Name);
+  }
 
   Progress step(ReplyInput& in, ReplyOutput& out) override {
     switch (state_) {
@@ -44,14 +47,6 @@ class XmlReader final : public CallReader {
   }
 
  private:
-  enum class State : uint8_t { Start, Name, Between, Key, LineBreak, Value };
-
-  Progress enter(State state) {
-    state_ = state;
-    text_.clear();
-    return Advanced;
-  }
-
   Progress begin_call(ReplyInput& in, ReplyOutput& out) {
     if (text_.empty() || in.accept(">") != Seen::Yes) return Done;
     if (const auto tool = offer_.tools.find(text_); tool != offer_.tools.end()) {
@@ -90,10 +85,8 @@ class XmlReader final : public CallReader {
   }
 
   const ToolOffer& offer_;
-  State state_;
   std::unordered_map<std::string_view, unsigned> types_of_;
   unsigned types_ = 0;
-  std::string text_;
   std::string_view separator_;
 };
 
