@@ -30,7 +30,7 @@ struct Decimal {
 
 double to_double(std::string_view decimal) {
   double value = 0;
-  std::from_chars(decimal.begin(), decimal.end(), value);
+  std::from_chars(decimal.data(), decimal.data() + decimal.size(), value);
   return value;
 }
 
@@ -148,7 +148,7 @@ Term scientific(Automaton& automaton, const NumberLimits& limits, bool negative,
 std::string plain_decimal(double value) {
   std::array<char, 400> text;  // the smallest double has 324 places
   return {text.data(),
-          std::to_chars(text.begin(), text.end(), value, std::chars_format::fixed).ptr};
+          std::to_chars(text.data(), &text.back(), value, std::chars_format::fixed).ptr};
 }
 
 CharDfa plain_numbers(const NumberLimits& limits, Budget& budget) {

@@ -169,8 +169,10 @@ class SchemaCompiler {
       for (const auto name : limits.formats) {
         const auto format = string_format(name);
         if (!format) continue;
-        CharDfa both =
-            set.dfa.intersect(compile_regex(format->pattern, RegexMatch::kWhole, budget_), budget_);
+        const CharDfa& formatted = remembered(formats_, name, [&] {
+          return compile_regex(format->pattern, RegexMatch::kWhole, budget_);
+        });
+        CharDfa both = set.dfa.intersect(formatted, budget_);
         // Zod names the nearest format beside its pattern, such as "time" for one with no zone.
         if (both.empty() && !limits.patterns.empty()) continue;
         set = {std::move(both), {set.length.min, std::min(set.length.max, format->max_length)}};
@@ -320,7 +322,7 @@ class SchemaCompiler {
 
   std::map<Schemas, Term> values_;
   std::map<const Json*, Json> value_schemas_;
-  std::map<std::string_view, CharDfa> patterns_;
+  std::map<std::string_view, CharDfa> patterns_, formats_;
   std::map<StringLimits, StringSet> strings_;
   std::map<NumberLimits, CharDfa> numbers_;
   std::map<StringLimits, Term> string_terms_;

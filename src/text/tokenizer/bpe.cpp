@@ -10,23 +10,6 @@
 
 namespace lanner {
 
-bool BpeSpec::add_merge(std::string_view left, std::string_view right) {
-  thread_local std::string joined;
-  joined.assign(left).append(right);
-  const Merge merge{pieces.find(left), pieces.find(right), pieces.find(joined)};
-  if (std::min({merge.left, merge.right, merge.result}) == kNoToken) return false;
-  // Ranks are compared as floats, which count exactly this far.
-  if (merges.size() == 1 << 24) fail("there are more than {} merges", merges.size());
-  merges.push_back(merge);
-  return true;
-}
-
-bool BpeSpec::add_merge(std::string_view pair) {
-  const size_t space = pair.find(' ', 1);
-  return space != std::string_view::npos &&
-         add_merge(pair.substr(0, space), pair.substr(space + 1));
-}
-
 Bpe::Bpe(BpeSpec spec, std::vector<bool> reserved)
     : spec_(std::move(spec)),
       reserved_(std::move(reserved)),

@@ -23,11 +23,6 @@ struct BpeSpec {
   bool byte_fallback = false;  // an unknown character becomes the tokens of its bytes
   Token unknown = kNoToken;    // failing that, this; failing that, it is dropped
   bool fuse_unknown = false;
-
-  // Does nothing, and says so, unless both halves and their join are pieces.
-  bool add_merge(std::string_view left, std::string_view right);
-  // The two halves, with a space between them.
-  bool add_merge(std::string_view pair);
 };
 
 // Byte-pair encoding of one word, in time n log n.

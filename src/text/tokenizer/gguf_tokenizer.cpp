@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/gguf_metadata.h"
+#include "text/tokenizer/merge_reader.h"
 #include "text/tokenizer/spec.h"
 
 namespace lanner {
@@ -145,8 +146,10 @@ void read_merges(const GgufMetadata& gguf, BpeSpec& bpe) {
   if (!gguf.has("tokenizer.ggml.merges")) fail("tokenizer.ggml.merges is missing");
   const auto merges = gguf.strings("tokenizer.ggml.merges");
   bpe.merges.reserve(merges.size());
+  MergeReader reader(bpe);
+  for (const std::string_view merge : merges) reader.add(merge);
   // Conversion respells some added tokens, whose merges then name nothing and are not needed.
-  for (const std::string_view merge : merges) bpe.add_merge(merge);
+  reader.finish();
 }
 
 std::optional<Token> named_token(const GgufMetadata& gguf, std::string_view name, int32_t size) {

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "text/tokenizer/json_cursor.h"
+#include "text/tokenizer/merge_reader.h"
 #include "text/tokenizer/spec.h"
 
 namespace lanner {
@@ -152,18 +153,18 @@ void read_decoder(const Json& step, TokenizerSpec& spec) {
 
 void read_merges(JsonCursor& cursor, BpeSpec& bpe) {
   std::string left_scratch, right_scratch;
-  const auto read_merge = [&] {
-    if (cursor.peek() == '"') return bpe.add_merge(cursor.string(left_scratch));
+  MergeReader merges(bpe);
+  cursor.elements([&] {
+    if (cursor.peek() == '"') return merges.add(cursor.string(left_scratch));
     cursor.expect('[');
     const std::string_view left = cursor.string(left_scratch);
     cursor.expect(',');
-    const bool added = bpe.add_merge(left, cursor.string(right_scratch));
+    merges.add(left, cursor.string(right_scratch));
     cursor.expect(']');
-    return added;
-  };
-  cursor.elements([&] {
-    if (!read_merge()) fail("merge {} is not of two tokens into a third", bpe.merges.size());
   });
+  if (const std::string unknown = merges.finish(); !unknown.empty()) {
+    fail("the merge '{}' needs a token that is not in the vocabulary", unknown);
+  }
 }
 
 void check_model_type(const std::string& type) {

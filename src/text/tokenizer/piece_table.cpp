@@ -30,7 +30,7 @@ void TokenStrings::set(Token id, std::string_view text) {
 }
 
 PieceTable::PieceTable(TokenStrings pieces)
-    : pieces_(std::move(pieces)), slots_(std::bit_ceil(size() * size_t{3} / 2 + 1), kEmptySlot) {
+    : pieces_(std::move(pieces)), slots_(std::bit_ceil(size() * size_t{2} + 1), kEmptySlot) {
   for (Token token = 0; token < size(); ++token) {
     if (pieces_[token].empty()) continue;
     const uint64_t hash = hash_of(pieces_[token]);
@@ -47,9 +47,27 @@ size_t PieceTable::probe(std::string_view piece, uint64_t hash) const {
   }
 }
 
+Token PieceTable::token_in(size_t slot) const {
+  return slots_[slot] == kEmptySlot ? kNoToken : static_cast<Token>(slots_[slot] & kTokenBits);
+}
+
 Token PieceTable::find(std::string_view piece) const {
-  const uint32_t slot = slots_[probe(piece, hash_of(piece))];
-  return slot == kEmptySlot ? kNoToken : static_cast<Token>(slot & kTokenBits);
+  return token_in(probe(piece, hash_of(piece)));
+}
+
+std::vector<Token> PieceTable::find_all(std::span<const std::string_view> pieces) const {
+  std::vector<uint64_t> hashes(pieces.size());
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    hashes[i] = hash_of(pieces[i]);
+    __builtin_prefetch(&slots_[hashes[i] & (slots_.size() - 1)]);
+  }
+  for (const uint64_t hash : hashes) {
+    const Token likely = token_in(hash & (slots_.size() - 1));
+    if (likely != kNoToken) __builtin_prefetch(pieces_[likely].data());
+  }
+  std::vector<Token> tokens(pieces.size());
+  for (size_t i = 0; i < pieces.size(); ++i) tokens[i] = token_in(probe(pieces[i], hashes[i]));
+  return tokens;
 }
 
 }  // namespace lanner

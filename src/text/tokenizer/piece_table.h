@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -43,9 +44,12 @@ class PieceTable {
   std::string_view operator[](Token token) const { return pieces_[token]; }
   // Or kNoToken. Of equal pieces, the last.
   Token find(std::string_view piece) const;
+  // Faster than one at a time, since the cache misses overlap.
+  std::vector<Token> find_all(std::span<const std::string_view> pieces) const;
 
  private:
   size_t probe(std::string_view piece, uint64_t hash) const;
+  Token token_in(size_t slot) const;
 
   TokenStrings pieces_;
   // Open addressing. A slot holds a token below some bits of its hash, which spare most probes a

@@ -17,7 +17,7 @@ namespace {
 constexpr int kRepeats = 20;
 
 constexpr const char* kOrder = R"({
-  "type": "object", "required": ["id", "customer", "placed", "items"], "additionalProperties": CLOSED,
+  "type": "object", "required": ["id", "customer", "placed", "items"], "additionalProperties": ADDITIONAL,
   "properties": {
     "id": {"type": "string", "pattern": "^[A-Z]{3}-\\d{4}$"},
     "customer": {"type": "string"LIMIT},
@@ -25,7 +25,7 @@ constexpr const char* kOrder = R"({
     "items": {"type": "array", "items": {"$ref": "#/$defs/item"}},
     "note": {"anyOf": [{"type": "string"LIMIT}, {"type": "null"}]}},
   "$defs": {"item": {
-    "type": "object", "required": ["name", "count"], "additionalProperties": CLOSED,
+    "type": "object", "required": ["name", "count"], "additionalProperties": ADDITIONAL,
     "properties": {
       "name": {"type": "string"LIMIT},
       "count": {"type": "integer", "minimum": 1, "maximum": 99},
@@ -45,7 +45,7 @@ constexpr const char* kOutput = R"({
 
 Rule order(std::string_view additional, std::string_view length_limit) {
   std::string text = kOrder;
-  for (const auto& [from, to] : {std::pair{"CLOSED", additional}, {"LIMIT", length_limit}}) {
+  for (const auto& [from, to] : {std::pair{"ADDITIONAL", additional}, {"LIMIT", length_limit}}) {
     for (size_t at = 0; (at = text.find(from)) != std::string::npos;) {
       text.replace(at, std::string_view(from).size(), to);
     }
@@ -101,4 +101,8 @@ int main(int argc, char** argv) {
   measure("with further keys", order("true", ""), output, vocabulary);
   measure("with maxLength", order("false", R"(, "maxLength": 200)"), output, vocabulary);
   measure("regular expression", Rule::regex(R"(\{[^@]+\})"), output, vocabulary);
+  // The slow case: a wide class that is not all of plain text, with a new state at each character.
+  measure("counted class", Rule::regex("[a-zA-Z ]{1,200}"),
+          tokenizer->encode("Please leave the parcel with the neighbour if nobody answers"),
+          vocabulary);
 }

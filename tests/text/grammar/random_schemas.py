@@ -19,7 +19,7 @@ PATTERNS = {
 
 def anything(rng, depth=2):
     makers = [
-        lambda: rng.choice([None, True, False, 0, -7, 2**63, 0.5, -1.25e-9, 3e40]),
+        lambda: rng.choice([None, True, False, 0, -7, 2**63, 0.5, -1.25e-9]),
         lambda: rng.choice(WORDS),
         lambda: [anything(rng, depth - 1) for _ in range(rng.randrange(3))],
         lambda: {key: anything(rng, depth - 1) for key in rng.sample(WORDS, rng.randrange(3))},

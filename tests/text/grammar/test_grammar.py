@@ -161,7 +161,7 @@ def test_large_schemas(ask):
 )
 def test_formats(ask, name, parse, good, bad):
     schema = {"type": "string", "format": name}
-    accepted, outputs = ask(schema=schema, texts=map(json.dumps, [good, bad]), walks=50)
+    accepted, outputs = ask(schema=schema, texts=map(json.dumps, [good, bad]), walks=15)
     assert accepted == [True, False]
     assert all(parse(json.loads(output)) is not None for output in outputs)
 

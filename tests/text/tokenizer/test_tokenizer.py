@@ -218,7 +218,7 @@ BPE = {"type": "BPE", "vocab": {"a": 0}, "merges": []}
     [
         ({"model": {"type": "Unigram", "vocab": []}}, "Unigram"),
         ({"model": {"max_input_chars_per_word": 100, "vocab": {}}}, "WordPiece"),
-        ({"model": BPE | {"merges": ["a b"]}}, "merge 0"),
+        ({"model": BPE | {"merges": ["a b"]}}, "merge 'a b'"),
         ({"model": BPE | {"vocab": {"a": 2**40}}}, str(2**40)),
         ({"model": BPE | {"end_of_word_suffix": "</w>"}}, "end_of_word_suffix"),
         ({"normalizer": {"type": "Precompiled"}}, "Precompiled"),
