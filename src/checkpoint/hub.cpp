@@ -102,8 +102,7 @@ class Gatherer {
   fs::path gather_folder() {
     if (fetch_ == Fetch::Everything) {
       obtain("config.json");
-      const std::string source = label("config.json");
-      standard_config({parse_json(*ModelFiles(folder_).read("config.json"), source), source});
+      standard_config({ModelFiles(folder_).read_json("config.json").json(), label("config.json")});
     }
     for (const std::string& name : text_files(revision_.files)) obtain(name);
     if (fetch_ == Fetch::TextOnly) obtain("tokenizer.json");

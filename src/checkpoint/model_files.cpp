@@ -13,6 +13,25 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kMaxSideFileBytes = 256 << 20;
 
+// Python writes Infinity and NaN, which JSON lacks, and some configs have them.
+std::string with_null_for_non_finite(std::string_view json) {
+  std::string result;
+  bool quoted = false;
+  while (!json.empty()) {
+    size_t length = quoted && json[0] == '\\' ? 2 : 1;
+    std::string_view piece = json.substr(0, length);
+    quoted ^= json[0] == '"';
+    for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
+      if (quoted || !json.starts_with(word)) continue;
+      piece = "null";
+      length = word.size();
+    }
+    result += piece;
+    json.remove_prefix(std::min(length, json.size()));
+  }
+  return result;
+}
+
 void add_eos(GenerationDefaults& defaults, const std::vector<int64_t>& ids) {
   for (const int64_t id : ids) {
     // Some files write "none" as -1.
@@ -86,7 +105,9 @@ std::optional<std::string> ModelFiles::read(std::string_view name) const {
 }
 
 Config ModelFiles::read_json(std::string_view name) const {
-  return {parse_json(read(name).value_or("{}"), name_of(name)), name_of(name)};
+  std::string text = read(name).value_or("{}");
+  if (name.ends_with("config.json")) text = with_null_for_non_finite(text);
+  return {parse_json(text, name_of(name)), name_of(name)};
 }
 
 GenerationDefaults ModelFiles::generation_defaults() const {

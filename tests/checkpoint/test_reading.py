@@ -98,6 +98,7 @@ def test_generation_defaults(driver, tmp_path):
     ("config", "message"),
     [
         ({"model_type": "mamba"}, 'family "mamba" is not supported'),
+        ({"model_type": 'a\\"NaN', "limits": [-np.inf, np.nan]}, 'family "a\\"NaN" is not'),
         ({"model_type": None}, "model_type is missing"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with AWQ"),
         ({"hidden_size": "256"}, "hidden_size must be a whole number"),
