@@ -1,6 +1,8 @@
 #include "text/grammar/masks.h"
 
 #include <array>
+#include <set>
+#include <utility>
 
 #include "base/sizes.h"
 #include "text/tokenizer/tokenizer.h"
@@ -12,7 +14,9 @@ namespace {
 constexpr size_t kMaxPlainCharacters = 32;
 // Bounds the depth of a walk. A longer token is never allowed; its text still is.
 constexpr size_t kMaxTokenBytes = 1024;
-constexpr size_t kMaxPlainStates = 512;
+constexpr size_t kShortTokenBytes = 20;
+constexpr size_t kMaxStatesCompared = 512;
+constexpr size_t kLookAlikeCandidates = 4;
 constexpr size_t kSlowWalkNodes = 1000;
 constexpr size_t kMaxKeptMasks = 256;
 
@@ -63,8 +67,9 @@ void follow(Automaton& automaton, Term state, std::span<const ByteSpan> bytes,
 TokenIndex::TokenIndex(const Tokenizer& tokenizer, int32_t model_tokens,
                        std::span<const Token> end_tokens)
     : is_text(model_tokens),
-      plain_up_to(kMaxPlainCharacters + 1, std::vector<uint32_t>(ceil_div(model_tokens, 32))) {
-  std::vector<TokenTrie::Entry> entries, others;
+      short_tokens(ceil_div(model_tokens, 32)),
+      plain_up_to(kMaxPlainCharacters + 1, short_tokens) {
+  std::vector<TokenTrie::Entry> entries, others, longer;
   for (Token token = 0; token < model_tokens; ++token) {
     const std::string_view bytes = tokenizer.bytes(token);
     is_text[token] = !bytes.empty() && bytes.size() <= kMaxTokenBytes &&
@@ -75,6 +80,8 @@ TokenIndex::TokenIndex(const Tokenizer& tokenizer, int32_t model_tokens,
   for (const TokenTrie::Entry& entry : entries) {
     const auto count = plain_characters(entry.bytes);
     count ? allow(plain_up_to[*count], entry.token) : others.push_back(entry);
+    entry.bytes.size() <= kShortTokenBytes ? allow(short_tokens, entry.token)
+                                           : longer.push_back(entry);
   }
   for (size_t count = 1; count < plain_up_to.size(); ++count) {
     std::vector<uint32_t>& mask = plain_up_to[count];
@@ -82,6 +89,7 @@ TokenIndex::TokenIndex(const Tokenizer& tokenizer, int32_t model_tokens,
   }
   all = TokenTrie(entries);
   not_plain = TokenTrie(others);
+  not_short = TokenTrie(longer);
 }
 
 const std::vector<Term>& MaskMaker::after_plain(Term state) {
@@ -105,10 +113,40 @@ std::optional<size_t> MaskMaker::plain_limit(Term state) {
     }
     sort_unique(next);
     if (next[0] == kNothing && next.size() == 1 && count > 0) return count;
-    if (next[0] == kNothing || next.size() > kMaxPlainStates) return std::nullopt;
+    if (next[0] == kNothing || next.size() > kMaxStatesCompared) return std::nullopt;
     if (next == states) break;
   }
   return kMaxPlainCharacters;
+}
+
+bool MaskMaker::look_alike(Term first, Term second) {
+  using Pair = std::pair<Term, Term>;
+  std::set<Pair> seen;
+  std::vector<Pair> level{{first, second}}, next;
+  for (size_t depth = 0; depth < kShortTokenBytes; ++depth, level = std::exchange(next, {})) {
+    for (const auto& [one, other] : level) {
+      const auto ours = automaton_.edges(one), theirs = automaton_.edges(other);
+      const auto same_symbols = [](const Edge& a, const Edge& b) {
+        return a.low == b.low && a.high == b.high;
+      };
+      if (!std::ranges::equal(ours, theirs, same_symbols)) return false;
+      for (size_t i = 0; i < ours.size(); ++i) {
+        const Pair targets{ours[i].target, theirs[i].target};
+        if (targets.first != targets.second && seen.insert(targets).second) next.push_back(targets);
+      }
+      if (seen.size() > kMaxStatesCompared) return false;
+    }
+  }
+  return true;
+}
+
+bool MaskMaker::fill_from_look_alike(Term state, std::span<uint32_t> mask) {
+  const auto twin =
+      std::ranges::find_if(latest_slow_, [&](Term other) { return look_alike(state, other); });
+  if (twin == latest_slow_.end()) return false;
+  std::ranges::transform(slow_masks_.at(*twin), index_.short_tokens, mask.begin(), std::bit_and());
+  index_.not_short.allow_tokens(automaton_, state, mask);
+  return true;
 }
 
 void MaskMaker::fill(Term state, std::span<uint32_t> mask) {
@@ -117,11 +155,18 @@ void MaskMaker::fill(Term state, std::span<uint32_t> mask) {
     return;
   }
   const auto limit = plain_limit(state);
+  if (!limit && fill_from_look_alike(state, mask)) return;
   std::ranges::copy(index_.plain_up_to[limit.value_or(0)], mask.begin());
   const TokenTrie& trie = limit ? index_.not_plain : index_.all;
   if (trie.allow_tokens(automaton_, state, mask) < kSlowWalkNodes) return;
-  if (slow_masks_.size() == kMaxKeptMasks) slow_masks_.clear();
+  if (slow_masks_.size() == kMaxKeptMasks) {
+    slow_masks_.clear();
+    latest_slow_.clear();
+  }
   slow_masks_[state].assign(mask.begin(), mask.end());
+  if (limit) return;
+  latest_slow_.insert(latest_slow_.begin(), state);
+  if (latest_slow_.size() > kLookAlikeCandidates) latest_slow_.pop_back();
 }
 
 }  // namespace lanner

@@ -11,6 +11,9 @@
 // visit every token, which takes milliseconds. But nearly all tokens are "plain": whole characters
 // that a JSON string holds unescaped. Where the grammar takes any plain text up to some length,
 // their bits come ready-made, and only the other few thousand tokens are walked.
+//
+// Counting, as in [a-z ]{1,200}, gives a new state at every character, but until the count runs low
+// such states differ only for long tokens. So they share the bits of the short ones.
 
 namespace lanner {
 
@@ -21,7 +24,8 @@ struct TokenIndex {
   TokenIndex(const Tokenizer& tokenizer, int32_t model_tokens, std::span<const Token> end_tokens);
 
   std::vector<bool> is_text;
-  TokenTrie all, not_plain;
+  TokenTrie all, not_plain, not_short;
+  std::vector<uint32_t> short_tokens;              // a mask
   std::vector<std::vector<uint32_t>> plain_up_to;  // for each number of characters, a mask
 };
 
@@ -38,11 +42,15 @@ class MaskMaker {
   const std::vector<Term>& after_plain(Term state);
   // If plain text is allowed or not by its length alone: the most characters that are.
   std::optional<size_t> plain_limit(Term state);
+  // Whether both allow the same texts, as far as a short token reaches.
+  bool look_alike(Term first, Term second);
+  bool fill_from_look_alike(Term state, std::span<uint32_t> mask);
 
   Automaton& automaton_;
   const TokenIndex& index_;
   std::unordered_map<Term, std::vector<Term>> after_plain_;
   std::unordered_map<Term, std::vector<uint32_t>> slow_masks_;
+  std::vector<Term> latest_slow_;  // a few keys of slow_masks_, the latest first
 };
 
 }  // namespace lanner

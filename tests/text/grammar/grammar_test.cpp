@@ -94,6 +94,27 @@ TEST_F(GrammarTest, MasksHoldExactlyTheTokensThatAdvance) {
   }
 }
 
+// Masks are kept and shared only where a walk of the tokens is long.
+TEST(GrammarMasks, StayExactWhereCountingStatesShareThem) {
+  Texts words;
+  for (char first = 'a'; first <= 'z'; ++first) {
+    for (size_t length = 1; length < 45; ++length)
+      words.push_back(first + std::string(length, 'x'));
+    for (char second = 'a'; second <= 'z'; ++second) words.push_back({first, second, '!'});
+  }
+  const Tokenizer tokenizer = byte_tokenizer(words, {});
+  const GrammarVocabulary vocabulary(tokenizer, tokenizer.size(), {});
+  GrammarMatcher matcher(Grammar(Rule::regex("[a-z]{4,50}!"), vocabulary));
+  std::vector<uint32_t> mask(vocabulary.mask_words());
+  for (size_t used = 0; used < 50; ++used, matcher.advance('a')) {
+    matcher.fill_mask(mask);
+    for (Token token = 256; const std::string& word : words) {
+      const bool fits = word.back() == '!' ? used >= 2 && used <= 48 : used + word.size() <= 50;
+      ASSERT_EQ(is_allowed(mask, token++), fits) << word << " after " << used;
+    }
+  }
+}
+
 TEST_F(GrammarTest, OnlyRulesThatNameThemAllowSpecialTokens) {
   expect(Rule::any_json(), {R"("<q")"}, {R"("<q>")", R"("<end>")"});
   expect(Rule::markup("a<q>b<call>"), {"a<q>b<call>"}, {"a<q>b", "a<q>b<end>"});

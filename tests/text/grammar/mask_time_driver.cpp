@@ -2,8 +2,8 @@
 // each compiled afresh, as for a new request.
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
+#include <ctime>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -53,12 +53,16 @@ Rule order(std::string_view additional, std::string_view length_limit) {
   return Rule::json(parse_json(text, "the schema"));
 }
 
+// Processor time, which a busy machine does not inflate.
 template <class Work>
 double microseconds(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
+  timespec start{}, end{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &start);
   work();
-  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
-      .count();
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &end);
+  return static_cast<double>((end.tv_sec - start.tv_sec) * 1'000'000'000 + end.tv_nsec -
+                             start.tv_nsec) /
+         1000;
 }
 
 double percentile(std::vector<double>& times, size_t percent) {
@@ -101,8 +105,10 @@ int main(int argc, char** argv) {
   measure("with further keys", order("true", ""), output, vocabulary);
   measure("with maxLength", order("false", R"(, "maxLength": 200)"), output, vocabulary);
   measure("regular expression", Rule::regex(R"(\{[^@]+\})"), output, vocabulary);
-  // The slow case: a wide class that is not all of plain text, with a new state at each character.
+  // A wide class that is not all of plain text, with a new state at each character.
   measure("counted class", Rule::regex("[a-zA-Z ]{1,200}"),
           tokenizer->encode("Please leave the parcel with the neighbour if nobody answers"),
           vocabulary);
+  measure("short counted class", Rule::regex("[a-zA-Z ]{1,20}"),
+          tokenizer->encode("Please knock loudly"), vocabulary);
 }

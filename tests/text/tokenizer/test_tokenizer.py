@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from text.tokenizer.tokenizer_styles import awkward_texts, make_styles
 from tokenizers import Tokenizer
 
-GGUF_STYLES = "llama-bpe qwen2 qwen35 gpt-4o tekken bloom gpt-2 smollm gemma4".split()
+GGUF_STYLES = "llama-bpe qwen2 qwen35 gpt-4o tekken bloom deepseek-v3 gpt-2 smollm gemma4".split()
 STYLES = [*GGUF_STYLES, "llama2", "mistral", "unknowns", "nfkc", "behaviors", "flags"]
 TEXTS = [*awkward_texts(2000, 1), "WE'LL pay 12345٣ 元", " Việt", "e\u0301", "½（"]
 

@@ -47,6 +47,15 @@ TEKKEN = GPT_OSS.replace(SUFFIXES + "?", "").replace("{1,3}", "")
 BLOOM = r" ?[^(\s|[.,!?…。，、।۔،])]+"
 
 
+DEEPSEEK_V3 = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+|"""
+    + r" ?[\p{P}\p{S}]+[\r\n]*|"
+    + SPACES,
+]
+
+
 def train(alphabet, spell):
     """Merges that ignore word boundaries, so that a wrong split changes the ids."""
     tokenizer = Tokenizer(models.BPE())
@@ -101,6 +110,7 @@ def make_styles():
         "gpt-4o": bytes_after(split(GPT_OSS), ignore_merges=True),
         "tekken": bytes_after(split(TEKKEN), ignore_merges=True),
         "bloom": bytes_after(split(BLOOM)),
+        "deepseek-v3": bytes_after(*map(split, DEEPSEEK_V3)),
         "gpt-2": bytes_after(gpt2=True),
         "smollm": bytes_after(pre.Digits(individual_digits=True), gpt2=True),
         "gemma4": pieces_after(metaspace, pre.Split(" ", "merged_with_previous"), False),
