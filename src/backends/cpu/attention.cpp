@@ -103,7 +103,7 @@ class Attention {
       head_tasks_ += block.spans();
       head_parts_ += int64_t{block.spans()} * block.rows * shape_.group;
       work_.bytes += 1.0 * (block.end_key - block.first_key) * shape_.kv_heads *
-                     shape_.layout.bytes / kPageTokens;
+                     (shape_.layout.key_bytes + shape_.layout.value_bytes) / kPageTokens;
     }
     return {blocks, next};
   }
@@ -144,9 +144,9 @@ class Attention {
                  .softcap = op_.softcap,
                  .mask_position = sequence.position,
                  .mask_width = sequence.rows};
-    const auto page_at = [&](int position) -> const std::byte* {
-      if (position + kPageTokens <= block.first_key || position >= block.end_key) return nullptr;
-      return pass_.setup.cache.head_at(pass_.step, op_.cache, head, rows_[block.first_row].sequence,
+    const auto page_at = [&](int position) -> HeadPage {
+      if (position + kPageTokens <= block.first_key || position >= block.end_key) return {};
+      return pass_.setup.cache.page_at(pass_.step, op_.cache, head, rows_[block.first_row].sequence,
                                        position);
     };
     for (int page = 0; page < kSpanPages; ++page) {

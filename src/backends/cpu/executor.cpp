@@ -159,7 +159,8 @@ class CpuExecutor final : public HostExecutor {
 Footprint plan_footprint(const Program& program, const Limits& limits, const InstructionSet& set,
                          int threads) {
   const Plan plan(program, limits, set, threads);
-  return {plan.setup.weights.bytes(), plan.scratch_bytes(), plan.setup.cache.page_bytes()};
+  return {plan.setup.weights.bytes(), plan.scratch_bytes() + plan.setup.cache.slack_bytes(),
+          plan.setup.cache.page_bytes()};
 }
 
 std::unique_ptr<Executor> make_executor(const Program& program, const Limits& limits,

@@ -86,8 +86,8 @@ struct Inputs {
   }
 };
 
-// Weights in strips of as many rows as a vector has lanes (see packing.h). A panel is the few
-// strips that a kernel multiplies at once.
+// Packed weights (see packing.h). A panel is the few vectors of rows that a kernel multiplies at
+// once.
 struct Strips {
   Format format;
   const std::byte* data;
@@ -100,13 +100,17 @@ inline constexpr int kPageTokens = 32;
 inline constexpr int kSpanPages = 8;
 inline constexpr int kSpanTokens = kSpanPages * kPageTokens;
 
-// One head's part of a page: keys [column][token], then values [token][column]. With Q8, each is
+// One head's part of a page: keys [column][token], and values [token][column]. With Q8, each is
 // followed by a float scale for every group of columns, in the same order.
 struct HeadLayout {
   KvType type;
   int key_size, value_size;
   int value_stride, value_groups;  // value_size in whole vectors, and in groups
-  int key_scales_at, values_at, value_scales_at, bytes;
+  int key_scales_at, key_bytes, value_scales_at, value_bytes;
+};
+
+struct HeadPage {
+  std::byte *keys, *values;
 };
 
 struct Query {
@@ -122,8 +126,8 @@ struct Span {
   int position;  // of its first key
   float scale, softcap;
   int mask_position, mask_width;
-  const std::byte* pages[kSpanPages];       // the head's part; null where no query looks
-  const std::byte* next_pages[kSpanPages];  // likewise for the next span, to prefetch
+  HeadPage pages[kSpanPages];       // null where no query looks
+  HeadPage next_pages[kSpanPages];  // likewise for the next span, to prefetch
 };
 
 // A query's softmax over some keys is a row of floats: the largest score, the sum of
@@ -148,9 +152,9 @@ struct Kernels {
   void (*multiply_quantized)(const Strips& panel, int strips, const Inputs& inputs, int first_row,
                              int rows, float* sums);
 
-  void (*store_key)(const HeadLayout& layout, const float* key, std::byte* head, int token);
-  void (*store_value)(const HeadLayout& layout, const float* value, std::byte* head, int token);
-  // Writes a part for each query.
+  void (*store_key)(const HeadLayout& layout, const float* key, std::byte* keys, int token);
+  void (*store_value)(const HeadLayout& layout, const float* value, std::byte* values, int token);
+  // Writes a part for each query. That of one that sees no key has a total of 0, and any values.
   void (*attend_span)(const Span& span, const Query* queries, int count, FloatRows parts);
 
   // For the ceilings. The second returns the operations that it did.

@@ -1,5 +1,7 @@
 #include "backends/cpu/kv_cache.h"
 
+#include <numeric>
+
 #include "base/sizes.h"
 
 namespace lanner::cpu {
@@ -18,13 +20,14 @@ HeadLayout lay_out(const Cache& cache, KvType type) {
                        .value_size = cache.value_size,
                        .value_stride = round_up(cache.value_size, kMaxLanes),
                        .value_groups = ceil_div(cache.value_size, kGroupColumns)};
-  const auto append = [&](int token_bytes) {
-    return layout.bytes += round_up(token_bytes * kPageTokens, kLineBytes);
+  const auto for_page = [](int token_bytes) {
+    return round_up(token_bytes * kPageTokens, kLineBytes);
   };
-  layout.key_scales_at = append(cache.key_size * element_bytes);
-  layout.values_at = append(ceil_div(cache.key_size, kGroupColumns) * scale_bytes);
-  layout.value_scales_at = append(layout.value_stride * element_bytes);
-  append(layout.value_groups * scale_bytes);
+  layout.key_scales_at = for_page(cache.key_size * element_bytes);
+  layout.key_bytes =
+      layout.key_scales_at + for_page(ceil_div(cache.key_size, kGroupColumns) * scale_bytes);
+  layout.value_scales_at = for_page(layout.value_stride * element_bytes);
+  layout.value_bytes = layout.value_scales_at + for_page(layout.value_groups * scale_bytes);
   return layout;
 }
 
@@ -34,14 +37,31 @@ KvCache::KvCache(const Program& program, KvType type) : page_bytes_(program.grou
   for (const Cache& cache : program.caches) {
     const HeadLayout layout = lay_out(cache, type);
     caches_.push_back({layout, cache.heads, cache.group, page_bytes_[cache.group]});
-    page_bytes_[cache.group] += int64_t{cache.heads} * layout.bytes;
+    page_bytes_[cache.group] += int64_t{cache.heads} * (layout.key_bytes + layout.value_bytes);
   }
+}
+
+int64_t KvCache::slack_bytes() const {
+  return (kSpanPages - 1) * std::reduce(page_bytes_.begin(), page_bytes_.end());
 }
 
 void KvCache::allocate(std::span<const int> pages) {
   for (size_t group = 0; group < page_bytes_.size(); ++group) {
-    pools_.emplace_back(checked_mul(pages[group], page_bytes_[group], "the KV cache"));
+    const auto whole = round_up<int64_t>(pages[group], kSpanPages);
+    pools_.emplace_back(checked_mul(whole, page_bytes_[group], "the KV cache"));
   }
+}
+
+HeadPage KvCache::page_at(const Step& step, CacheId cache, int head, int sequence,
+                          int position) const {
+  const auto& [layout, heads, group, offset] = caches_[cache];
+  const int64_t page =
+      step.pages[group][step.sequences[sequence].first_page + position / kPageTokens];
+  const int64_t head_at = offset + int64_t{head} * (layout.key_bytes + layout.value_bytes);
+  std::byte* run =
+      pools_[group].data() + (page / kSpanPages * page_bytes_[group] + head_at) * kSpanPages;
+  return {run + page % kSpanPages * layout.key_bytes,
+          run + kSpanPages * layout.key_bytes + page % kSpanPages * layout.value_bytes};
 }
 
 }  // namespace lanner::cpu

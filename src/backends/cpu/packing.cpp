@@ -69,11 +69,12 @@ void interleave(const Fields& fields, const std::byte* in, int64_t row_bytes, in
 
 PackedMatrix::PackedMatrix(const Weight& weight, int experts, const Kernels& kernels)
     : format_(weight.format),
-      lanes_(kernels.lanes),
+      lanes_(kernels.lanes * (is_quantized(format_) ? 1 : kernels.panel_strips)),
+      panel_strips_(kernels.lanes * kernels.panel_strips / lanes_),
       experts_(experts),
       rows_(static_cast<int>(weight.rows / experts)),
       columns_(static_cast<int>(weight.cols)),
-      expert_strips_(round_up(ceil_div(rows_, lanes_), kernels.panel_strips)),
+      expert_strips_(round_up(ceil_div(rows_, lanes_), panel_strips_)),
       strip_bytes_(lanes_ * bytes_for(format_, round_up(columns_, kGroupColumns))) {}
 
 void PackedMatrix::pack(const Weight& weight, int first, int end,

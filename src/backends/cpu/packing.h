@@ -8,9 +8,9 @@
 namespace lanner::cpu {
 
 // A weight with its bytes permuted so that a vector's lanes are rows. A strip is as many rows as
-// there are lanes. Each GGUF block is cut into fields, which are its 16- or 8-bit scales and
-// otherwise four bytes each, and a strip holds each field of all its rows side by side. Zeros pad
-// a row to whole groups, and each expert to whole panels.
+// there are lanes, or for floats, a whole panel. Each GGUF block is cut into fields, which are its
+// 16- or 8-bit scales and otherwise four bytes each, and a strip holds each field of all its rows
+// side by side. Zeros pad a row to whole groups, and each expert to whole panels.
 class PackedMatrix {
  public:
   PackedMatrix(const Weight& weight, int experts, const Kernels& kernels);
@@ -18,6 +18,8 @@ class PackedMatrix {
   Format format() const { return format_; }
   int rows() const { return rows_; }  // of one expert
   int columns() const { return columns_; }
+  int strip_rows() const { return lanes_; }
+  int panel_strips() const { return panel_strips_; }
   int64_t strip_bytes() const { return strip_bytes_; }
   int strip_count() const { return experts_ * expert_strips_; }
   int64_t bytes() const { return strip_count() * strip_bytes_; }
@@ -33,7 +35,7 @@ class PackedMatrix {
 
  private:
   Format format_;
-  int lanes_, experts_, rows_, columns_;
+  int lanes_, panel_strips_, experts_, rows_, columns_;
   int expert_strips_;
   int64_t strip_bytes_;
   std::byte* data_ = nullptr;

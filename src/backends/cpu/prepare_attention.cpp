@@ -87,14 +87,14 @@ class CacheWriter {
 
   void write(int row, int head, int thread) const {
     const RowInfo& info = pass_.rows(op_.keys)[row];
-    std::byte* part =
-        pass_.setup.cache.head_at(pass_.step, op_.cache, head, info.sequence, info.position);
+    const HeadPage page =
+        pass_.setup.cache.page_at(pass_.step, op_.cache, head, info.sequence, info.position);
     const int token = info.position % kPageTokens;
     float* scratch = pass_.scratch(thread).take<float>(0);
     const float* key = pass_[op_.keys][row] + head * layout_.key_size;
-    pass_.kernels.store_key(layout_, keys_.apply(key, row, scratch), part, token);
+    pass_.kernels.store_key(layout_, keys_.apply(key, row, scratch), page.keys, token);
     const float* value = pass_[op_.values][row] + head * layout_.value_size;
-    pass_.kernels.store_value(layout_, values_.apply(value, row, scratch), part, token);
+    pass_.kernels.store_value(layout_, values_.apply(value, row, scratch), page.values, token);
   }
 
   double bytes() const {

@@ -9,23 +9,27 @@ constexpr int kMaxTaskRows = 264, kMinTaskRows = 48, kRowMultiple = 12;
 constexpr int kMaxPanelColumns = 64;
 constexpr int kTaskSums = kMaxTaskRows * kMaxPanelColumns;
 // One row streams its weights, and short tasks let the threads finish together.
-constexpr int64_t kStreamTaskBytes = 32 << 10;
+constexpr int64_t kStreamTaskBytes = 64 << 10;
 constexpr int kTasksPerThread = 4;
 
-int column_tasks(const Product& product, int lanes) {
-  return ceil_div(product.weight->rows(), product.task_strips * lanes);
+int task_columns(const Product& product) {
+  return product.task_strips * product.weight->strip_rows();
+}
+
+int column_tasks(const Product& product) {
+  return ceil_div(product.weight->rows(), task_columns(product));
 }
 
 // Returns the number of tasks. How the work is cut never changes a result.
 int cut_tasks(const Pass& pass, std::span<Product> products) {
   int columns = 0;
   for (Product& product : products) {
-    product.task_strips = pass.kernels.panel_strips;
-    while (product.rows == 1 && product.inputs.type == InputType::Int8 && product.task_strips > 1 &&
-           product.task_strips * product.weight->strip_bytes() > 2 * kStreamTaskBytes) {
+    product.task_strips = product.weight->panel_strips();
+    while (product.rows == 1 && product.task_strips > 1 &&
+           product.task_strips * product.weight->strip_bytes() > kStreamTaskBytes) {
       product.task_strips /= 2;
     }
-    columns += column_tasks(product, pass.kernels.lanes);
+    columns += column_tasks(product);
   }
   const int wanted_blocks = ceil_div(kTasksPerThread * pass.pool.threads(), columns);
   int tasks = 0;
@@ -34,15 +38,16 @@ int cut_tasks(const Pass& pass, std::span<Product> products) {
                                 std::min(wanted_blocks, ceil_div(product.rows, kMinTaskRows)));
     product.task_rows = round_up(ceil_div(product.rows, blocks), kRowMultiple);
     product.first_task = tasks;
-    tasks += ceil_div(product.rows, product.task_rows) * column_tasks(product, pass.kernels.lanes);
+    tasks += ceil_div(product.rows, product.task_rows) * column_tasks(product);
   }
   return tasks;
 }
 
 void run_task(const Kernels& kernels, const Product& product, int task, Carver scratch) {
-  const int across = column_tasks(product, kernels.lanes);
+  const int across = column_tasks(product);
   const int row = task / across * product.task_rows, strip = task % across * product.task_strips;
-  const int rows = std::min(product.task_rows, product.rows - row), column = strip * kernels.lanes;
+  const int rows = std::min(product.task_rows, product.rows - row),
+            column = strip * product.weight->strip_rows();
   const auto sums_of = [&](const PackedMatrix& weight) -> FloatRows {
     float* sums = scratch.take<float>(rows * kMaxPanelColumns);
     const Strips strips = weight.strips(product.expert, strip);
@@ -57,8 +62,7 @@ void run_task(const Kernels& kernels, const Product& product, int task, Carver s
   Pointwise finish = product.finish.from(row, column);
   finish.in = sums_of(*product.weight);
   if (product.up) finish.up = sums_of(*product.up);
-  kernels.pointwise(finish, rows,
-                    std::min(product.task_strips * kernels.lanes, product.weight->rows() - column));
+  kernels.pointwise(finish, rows, std::min(task_columns(product), product.weight->rows() - column));
 }
 
 }  // namespace

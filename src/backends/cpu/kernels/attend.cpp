@@ -9,7 +9,7 @@ namespace lanner::cpu::LANNER_ISA {
 namespace {
 
 constexpr float kLowest = -3e38F, kLargestF16 = 65504;
-constexpr int kStepsPerFetch = 8;
+constexpr int kLeadPages = 2;
 
 template <KvType T>
 constexpr int kElementBytes = T == KvType::F32  ? 4
@@ -67,30 +67,40 @@ void store_strided(const float* in, int width, std::byte* elements, std::byte* s
   }
 }
 
-// Fetches the same bytes of each of a span's pages, at the pace at which others are used.
+// Walks a span's keys, its values, and then the next span's keys, a little ahead of their use.
 class PagePrefetcher {
  public:
-  PagePrefetcher() = default;
-  PagePrefetcher(const std::byte* const* pages, int begin, int end)
-      : page_(pages), pages_end_(pages + kSpanPages), begin_(begin), end_(end), at_(begin) {
-    while (page_ != pages_end_ && !*page_) ++page_;
+  void start(const Span& span) {
+    const auto add = [&](const std::byte* page, int bytes) {
+      if (page) pieces_[count_++] = {page, page + bytes};
+    };
+    const HeadLayout& layout = *span.layout;
+    for (const HeadPage& page : span.pages) add(page.keys, layout.key_bytes);
+    for (const HeadPage& page : span.pages) add(page.values, layout.value_bytes);
+    for (const HeadPage& page : span.next_pages) add(page.keys, layout.key_bytes);
+    next_ = kLeadPages;
+    turn_page();
   }
 
-  template <int Bytes>
-  LANNER_INLINE void step() {
-    if (page_ == pages_end_ || !*page_) return;
-    LANNER_UNROLL for (int i = 0; i < Bytes; i += kLineBytes) prefetch(*page_ + at_ + i);
-    at_ += Bytes;
-    if (at_ >= end_) {
-      at_ = begin_;
-      ++page_;
-    }
+  // Where to fetch the next `bytes` from. With nothing left, somewhere that is in the cache.
+  LANNER_INLINE const std::byte* take(int64_t bytes, const std::byte* cached) {
+    const std::byte* begin = left_.begin;
+    if (!begin) return cached;
+    left_.begin += bytes;
+    if (left_.begin >= left_.end) turn_page();
+    return begin;
   }
 
  private:
-  const std::byte* const* page_ = nullptr;
-  const std::byte* const* pages_end_ = nullptr;
-  int begin_ = 0, end_ = 0, at_ = 0;
+  struct Piece {
+    const std::byte *begin, *end;
+  };
+
+  LANNER_INLINE void turn_page() { left_ = next_ < count_ ? pieces_[next_++] : Piece{}; }
+
+  Piece left_ = {};
+  int next_ = 0, count_ = 0;
+  Piece pieces_[3 * kSpanPages];
 };
 
 // Tokens, counted from the start of the span.
@@ -108,25 +118,27 @@ template <KvType T, int Rows>
   const HeadLayout& layout = *span.layout;
   const std::byte *keys[kPanelStrips], *scales[kPanelStrips];
   LANNER_UNROLL for (int v = 0; v < kPanelStrips; ++v) {
-    const int token = min(max(first + v * kLanes, seen.begin), seen.end - 1) / kLanes * kLanes;
-    const std::byte* page = span.pages[token / kPageTokens];
+    const unsigned token = min(max(first + v * kLanes, seen.begin), seen.end - 1) & -kLanes;
+    const std::byte* page = span.pages[token / kPageTokens].keys;
     keys[v] = page + token % kPageTokens * kElementBytes<T>;
     scales[v] = page + layout.key_scales_at + token % kPageTokens * sizeof(float);
   }
   FloatTile<Rows, kPanelStrips> tile;
   tile.clear();
   for (int64_t column = 0; column < layout.key_size;) {
-    prefetcher.step<kStepsPerFetch * kPanelColumns * kElementBytes<T>>();
+    constexpr int kStepBytes = kPanelColumns * kElementBytes<T>;
     const int64_t scales_at = column / kGroupColumns * kPageTokens * sizeof(float);
-    const int64_t end = min<int64_t>(column + kStepsPerFetch, layout.key_size);
+    const int64_t end = min<int64_t>(column + kGroupColumns, layout.key_size);
+    const std::byte* ahead = prefetcher.take((end - column) * kStepBytes, keys[0]);
     do {
+      fetch<kStepBytes>(ahead);
       tile.add(
           [&](int v) {
             const Floats key = widen<T>(keys[v] + column * kColumnBytes);
             return T == KvType::Q8 ? key * load(scales[v] + scales_at) : key;
           },
           [&](int r) { return queries[r].values[column]; });
-    } while (++column < end);
+    } while (++column != end);
   }
   const float scale = span.scale;
   tile.for_each(
@@ -177,20 +189,23 @@ void weigh_scores(const Span& span, const Query& query, Range seen, float* score
 // Sums `Vectors` vectors of the values' columns, from `column` on.
 template <KvType T, int Rows, int Vectors>
 [[gnu::noinline]] void sum_values(const Span& span, const Scores* weights, Range seen, int column,
-                                  FloatRows parts, PagePrefetcher& prefetcher) {
+                                  bool resumes, FloatRows parts, PagePrefetcher& prefetcher) {
   const HeadLayout& layout = *span.layout;
   const int64_t stride = layout.value_stride * kElementBytes<T>;
+  const auto place = [&](int r, int v) { return parts[r] + kPartValues + column + v * kLanes; };
   FloatTile<Rows, Vectors> tile;
-  tile.clear();
+  tile.for_each([&](Floats& sum, int r, int v) { sum = resumes ? load(place(r, v)) : Floats{}; });
   for (int64_t token = seen.begin; token < seen.end;) {
-    prefetcher.step<kStepsPerFetch * Vectors * kLanes * kElementBytes<T>>();
-    const std::byte* page = span.pages[token / kPageTokens];
-    const int64_t slot = token % kPageTokens;
-    const std::byte* values = page + layout.values_at + slot * stride + column * kElementBytes<T>;
+    constexpr int kStepBytes = Vectors * kLanes * kElementBytes<T>;
+    const std::byte* page = span.pages[static_cast<unsigned>(token) / kPageTokens].values;
+    const int64_t slot = token & (kPageTokens - 1);
+    const std::byte* values = page + slot * stride + column * kElementBytes<T>;
     const auto* scales = reinterpret_cast<const float*>(page + layout.value_scales_at) +
                          slot * layout.value_groups + column / kGroupColumns;
-    const int64_t end = min<int64_t>((token | (kStepsPerFetch - 1)) + 1, seen.end);
+    const int64_t end = min<int64_t>((token | (kPageTokens - 1)) + 1, seen.end);
+    const std::byte* ahead = prefetcher.take((end - token) * kStepBytes, values);
     do {
+      fetch<kStepBytes>(ahead);
       tile.add(
           [&](int v) {
             const Floats value = widen<T>(values + v * kLanes * kElementBytes<T>);
@@ -199,14 +214,12 @@ template <KvType T, int Rows, int Vectors>
           [&](int r) { return weights[r][token]; });
       values += stride;
       scales += layout.value_groups;
-    } while (++token < end);
+    } while (++token != end);
   }
-  tile.for_each(
-      [&](Floats sum, int r, int v) { store(sum, parts[r] + kPartValues + column + v * kLanes); });
+  tile.for_each([&](Floats sum, int r, int v) { store(sum, place(r, v)); });
 }
 
-// The first tile of queries finds the span in memory, and the others in the cache. So the first
-// fetches the values while it scores the keys, and the next span's keys while it sums the values.
+// The first tile of queries finds the span in memory, and the others in the cache.
 template <KvType T, int Rows>
 void attend_tile(const Span& span, const Query* queries, FloatRows parts, bool first_tile) {
   const HeadLayout& layout = *span.layout;
@@ -218,37 +231,41 @@ void attend_tile(const Span& span, const Query* queries, FloatRows parts, bool f
   }
   alignas(kLineBytes) Scores scores[Rows];
   PagePrefetcher prefetcher;
-  if (first_tile) prefetcher = {span.pages, layout.values_at, layout.bytes};
+  if (first_tile) prefetcher.start(span);
   for (int first = seen.begin / kPanelColumns * kPanelColumns; first < seen.end;
        first += kPanelColumns) {
     score_keys<T, Rows>(span, queries, first, seen, scores, prefetcher);
   }
   for (int r = 0; r < Rows; ++r) weigh_scores(span, queries[r], seen, scores[r], parts[r]);
-  if (first_tile) prefetcher = {span.next_pages, 0, layout.values_at};
-  int column = 0;
-  for (; column + kPanelColumns <= layout.value_stride; column += kPanelColumns) {
-    sum_values<T, Rows, kPanelStrips>(span, scores, seen, column, parts, prefetcher);
-  }
-  for (; column < layout.value_stride; column += kLanes) {
-    sum_values<T, Rows, 1>(span, scores, seen, column, parts, prefetcher);
+  // From memory, values are taken a page at a time, in the order in which they arrive.
+  const int piece_tokens = first_tile ? kPageTokens : kSpanTokens;
+  for (Range piece = {seen.begin, 0}; piece.begin < seen.end; piece.begin = piece.end) {
+    piece.end = min((piece.begin | (piece_tokens - 1)) + 1, seen.end);
+    const bool resumes = piece.begin > seen.begin;
+    int column = 0;
+    for (; column + kPanelColumns <= layout.value_stride; column += kPanelColumns) {
+      sum_values<T, Rows, kPanelStrips>(span, scores, piece, column, resumes, parts, prefetcher);
+    }
+    for (; column < layout.value_stride; column += kLanes) {
+      sum_values<T, Rows, 1>(span, scores, piece, column, resumes, parts, prefetcher);
+    }
   }
 }
 
 }  // namespace
 
-void store_key(const HeadLayout& layout, const float* key, std::byte* head, int token) {
+void store_key(const HeadLayout& layout, const float* key, std::byte* page, int token) {
   with_type(layout.type, [&]<KvType T> {
-    store_strided<T>(key, layout.key_size, head + token * kElementBytes<T>,
-                     head + layout.key_scales_at + token * sizeof(float), kPageTokens);
+    store_strided<T>(key, layout.key_size, page + token * kElementBytes<T>,
+                     page + layout.key_scales_at + token * sizeof(float), kPageTokens);
   });
 }
 
-void store_value(const HeadLayout& layout, const float* value, std::byte* head, int token) {
+void store_value(const HeadLayout& layout, const float* value, std::byte* page, int token) {
   with_type(layout.type, [&]<KvType T> {
-    store_strided<T>(value, layout.value_size,
-                     head + layout.values_at + token * layout.value_stride * kElementBytes<T>,
-                     head + layout.value_scales_at + token * layout.value_groups * sizeof(float),
-                     1);
+    store_strided<T>(
+        value, layout.value_size, page + token * layout.value_stride * kElementBytes<T>,
+        page + layout.value_scales_at + token * layout.value_groups * sizeof(float), 1);
   });
 }
 

@@ -7,22 +7,29 @@
 namespace lanner::cpu::LANNER_ISA {
 namespace {
 
-// Each kind adds two columns to a tile. weights(s) and inputs(r) say where the two start.
+constexpr int kChunkColumns = kChunkGroups * kGroupColumns;
+
+// Each kind adds two columns to a tile, from where they start in the panel and in the first row.
 template <Format F>
 struct Widened {
   static constexpr int kWeightBytes = F == Format::F32 ? 4 : 2, kInputBytes = 4;
 
-  LANNER_INLINE static Floats column(const std::byte* pair, int which) {
-    if constexpr (F == Format::F32) return load(pair + which * kVectorBytes);
-    if constexpr (F == Format::F16) return load_f16(pair + which * kVectorBytes / 2);
-    return as<Floats>(which == 0 ? load<Words>(pair) << 16 : load<Words>(pair) & 0xffff0000);
+  LANNER_INLINE static Floats column(const std::byte* weights, int which, int s) {
+    if constexpr (F == Format::BF16) {
+      const auto both = load<Words>(weights + s * kVectorBytes);
+      return as<Floats>(which == 0 ? both << 16 : both & 0xffff0000);
+    }
+    weights += (which * kPanelColumns + s * kLanes) * kWeightBytes;
+    return F == Format::F32 ? load(weights) : load_f16(weights);
   }
 
-  template <class Tile, class Weights, class Rows>
-  LANNER_INLINE static void add_pair(Tile& tile, Weights weights, Rows inputs) {
+  template <class Tile>
+  LANNER_INLINE static void add_pair(Tile& tile, const std::byte* weights,
+                                     const std::byte* inputs) {
     LANNER_UNROLL for (int which = 0; which < 2; ++which) {
-      tile.add([&](int s) { return column(weights(s), which); },
-               [&](int r) { return load<float>(inputs(r) + which * kInputBytes); });
+      tile.add(
+          [&](int s) { return column(weights, which, s); },
+          [&](int r) { return load<float>(inputs + (r * kChunkColumns + which) * kInputBytes); });
     }
   }
 };
@@ -31,50 +38,54 @@ struct Widened {
 struct PairedBf16 {
   static constexpr int kWeightBytes = 2, kInputBytes = 2;
 
-  template <class Tile, class Weights, class Rows>
-  LANNER_INLINE static void add_pair(Tile& tile, Weights weights, Rows inputs) {
+  template <class Tile>
+  LANNER_INLINE static void add_pair(Tile& tile, const std::byte* weights,
+                                     const std::byte* inputs) {
     tile.for_each([&](Floats& sum, int r, int s) {
-      sum = dot_add_bf16(sum, load<Words>(weights(s)), splat(load<int32_t>(inputs(r))));
+      sum = dot_add_bf16(sum, load<Words>(weights + s * kVectorBytes),
+                         splat(load<int32_t>(inputs + r * kChunkColumns * kInputBytes)));
     });
   }
 };
 #endif
 
+template <class Kind>
+constexpr int kPairBytes = 2 * kPanelColumns * Kind::kWeightBytes;
+
+// Prefetches from `ahead` on, `pace` bytes for each line of weights that it uses.
 template <class Kind, int Rows>
-[[gnu::noinline]] void multiply_tile(const std::byte* weights, int64_t strip_bytes,
-                                     const std::byte* inputs, int groups, float* sums,
-                                     ChunkPrefetcher& prefetcher) {
-  constexpr int kRowBytes = kChunkGroups * kGroupColumns * Kind::kInputBytes;
-  constexpr int kPairBytes = 2 * kLanes * Kind::kWeightBytes;
+[[gnu::noinline]] void multiply_tile(const std::byte* weights, const std::byte* inputs, int pairs,
+                                     float* sums, const std::byte* ahead, int64_t pace) {
   FloatTile<Rows, kPanelStrips> tile;
   const auto place = [&](int r, int s) { return sums + r * kPanelColumns + s * kLanes; };
   tile.for_each([&](Floats& sum, int r, int s) { sum = load(place(r, s)); });
-  for (int g = 0; g < groups; ++g) {
-    prefetcher.step();
-    for (int pair = 0; pair < kGroupColumns / 2; ++pair) {
-      Kind::add_pair(
-          tile, [&](int s) { return weights + s * strip_bytes; },
-          [&](int r) { return inputs + r * kRowBytes; });
-      weights += kPairBytes;
-      inputs += 2 * Kind::kInputBytes;
+  const std::byte* later_inputs = inputs + kRowsAhead * kChunkColumns * Kind::kInputBytes;
+ do { fetch<Rows * 2 * Kind::kInputBytes>(later_inputs);
+    LANNER_UNROLL for (int at = 0; at < kPairBytes<Kind>; at += kLineBytes, ahead += pace) {
+      __builtin_prefetch(ahead);
     }
-  }
+    Kind::add_pair(tile, weights, inputs);
+    weights += kPairBytes<Kind>;
+    inputs += 2 * Kind::kInputBytes;
+  } while (--pairs > 0);
   tile.for_each([&](Floats& sum, int r, int s) { store(sum, place(r, s)); });
 }
 
 template <class Kind>
 void multiply(const Strips& panel, const Inputs& inputs, int first_row, int rows, float* sums) {
-  constexpr int64_t kGroupBytes = kGroupColumns * kLanes * Kind::kWeightBytes;
+  constexpr int kChunkBytes = kChunkColumns / 2 * kPairBytes<Kind>;
+  // One tile streams the weights. Several share the fetching of the next chunk.
   const int tiles = (rows + kFloatTileRows - 1) / kFloatTileRows;
+  const int pace = (min(kLineBytes, kPairBytes<Kind>) + tiles - 1) / tiles;
   __builtin_memset(sums, 0, sizeof(float) * rows * kPanelColumns);
-  for (int first = 0; first < panel.groups; first += kChunkGroups) {
-    const int groups = min(kChunkGroups, panel.groups - first);
-    const int64_t offset = first * kGroupBytes;
-    ChunkPrefetcher prefetcher(panel, offset, kChunkGroups * kGroupBytes, tiles * groups);
+  const std::byte* weights = panel.data;
+  for (int first = 0; first < panel.groups; first += kChunkGroups, weights += kChunkBytes) {
+    const int pairs = min(kChunkGroups, panel.groups - first) * kGroupColumns / 2;
+    const std::byte* ahead = weights + (tiles == 1 ? kStreamAheadBytes : pairs * kPairBytes<Kind>);
     for_each_tile<kFloatTileRows>(rows, [&](int row, auto count) {
-      multiply_tile<Kind, count.kValue>(panel.data + offset, panel.strip_bytes,
-                                        inputs.at(first_row + row, first), groups,
-                                        sums + row * kPanelColumns, prefetcher);
+      multiply_tile<Kind, count.kValue>(weights, inputs.at(first_row + row, first), pairs,
+                                        sums + row * kPanelColumns, ahead, pace);
+      ahead += pairs * kPairBytes<Kind> / tiles;
     });
   }
 }

@@ -1,6 +1,6 @@
-// Products of quantized weights and 8-bit inputs. One row is bound by memory, so it decodes the
-// weights in registers. More rows unpack a chunk of the panel to bytes, once for all of them. Both
-// add each group's exact integer product to the sum in the same way, in add_group.
+// Products of quantized weights and 8-bit inputs. A few rows are bound by memory, so they decode
+// the weights in registers. More rows unpack a chunk of the panel to bytes, once for all of them.
+// Both add each group's exact integer product to the sum in the same way, in add_group.
 
 #include "backends/cpu/kernels/entry_points.h"
 #include "backends/cpu/kernels/strip_formats.h"
@@ -11,8 +11,6 @@ namespace {
 
 constexpr int kTileRows = 4;
 constexpr int kQuads = kGroupColumns / 4;
-// Far enough ahead to cover the latency of memory.
-constexpr int kStreamAheadBytes = 4096;
 
 // Formats with a scale for every 16 weights take an input's group in two parts.
 template <class Codes>
@@ -57,6 +55,14 @@ LANNER_INLINE Floats add_group(Floats sum, Ints dot, const Scaling& weights, con
   return mul_add(term, splat(input.scale), sum);
 }
 
+// Each row count is a kernel of its own, so only the usual formats get more than one.
+template <Format F>
+constexpr int kMaxStreamedRows =
+    kLanes > 4 && (F == Format::Q4_K || F == Format::Q6_K || F == Format::Q8_0 ||
+                   F == Format::Q4_0 || F == Format::MXFP4)
+        ? 4
+        : 1;
+
 template <Format F>
 struct Blocks {
   using Codes = StripFormat<F>::Codes;
@@ -64,11 +70,12 @@ struct Blocks {
   static constexpr int kBytes = FormatTag<F>::kBlockBytes * kLanes;
 };
 
-template <Format F>
-void multiply_row(const std::byte* strip, int groups, const Inputs& inputs, int row, float* out) {
+template <Format F, int Rows>
+[[gnu::noinline]] void stream_strip(const std::byte* strip, int groups, const Inputs& inputs,
+                                    int row, float* out) {
   using Codes = Blocks<F>::Codes;
   constexpr int kGroups = Blocks<F>::kGroups, kGroupBytes = Blocks<F>::kBytes / kGroups;
-  Floats sum = {};
+  Floats sums[Rows] = {};
   for (int first = 0; first < groups; first += kChunkGroups) {
     const auto* input = reinterpret_cast<const Int8Group*>(inputs.at(row, first));
     for (const Int8Group* end = input + min(kChunkGroups, groups - first); input < end;) {
@@ -78,20 +85,28 @@ void multiply_row(const std::byte* strip, int groups, const Inputs& inputs, int 
           __builtin_prefetch(strip + kStreamAheadBytes + g * kGroupBytes + at);
         }
         LANNER_UNROLL for (int part = 0; part < kParts<Codes>; ++part) {
-          Ints dot = dot_start<Codes>(*input, part);
+          Ints dots[Rows];
+          LANNER_UNROLL for (int r = 0; r < Rows; ++r) dots[r] =
+              dot_start<Codes>(input[r * kChunkGroups], part);
           LANNER_UNROLL for (int q = 0; q < Codes::kGroup / 4; ++q) {
             const int quad = part * kQuads / 2 + q;
             const Words codes = StripFormat<F>::codes(block, g * kGroupColumns + 4 * quad);
-            dot = dot_add<Codes::kWide>(dot, codes, quad_of(*input, quad));
+            LANNER_UNROLL for (int r = 0; r < Rows; ++r) {
+              dots[r] =
+                  dot_add<Codes::kWide>(dots[r], codes, quad_of(input[r * kChunkGroups], quad));
+            }
           }
           const Scaling scaling = scaling_of<F>(block, g * kParts<Codes> + part);
-          sum = add_group<Codes>(sum, dot, scaling, *input, part);
+          LANNER_UNROLL for (int r = 0; r < Rows; ++r) {
+            sums[r] = add_group<Codes>(sums[r], dots[r], scaling, input[r * kChunkGroups], part);
+            pin(sums[r]);
+          }
         }
       }
       strip += Blocks<F>::kBytes;
     }
   }
-  store(sum, out);
+  LANNER_UNROLL for (int r = 0; r < Rows; ++r) store(sums[r], out + r * kPanelColumns);
 }
 
 struct UnpackedGroup {
@@ -117,14 +132,42 @@ void unpack(const std::byte* __restrict strip, int s, int groups, UnpackedGroup*
   }
 }
 
+// Fetches the chunk after the one in use, a little for each group that a tile multiplies. Asked
+// for all at once, the lines would stall the arithmetic that they should hide behind.
+class ChunkPrefetcher {
+ public:
+  // `offset` is where the chunk in use starts in each strip. `steps` calls will share the work.
+  LANNER_INLINE ChunkPrefetcher(const Strips& panel, int64_t offset, int64_t chunk_bytes, int steps)
+      : strip_bytes_(panel.strip_bytes) {
+    offset += chunk_bytes;
+    next_ = panel.data + offset + (offset < strip_bytes_ ? 0 : (kPanelStrips - 1) * strip_bytes_);
+    end_ = next_ + chunk_bytes;
+    step_bytes_ = (chunk_bytes / steps + kLineBytes - 1) / kLineBytes * kLineBytes;
+  }
+
+  LANNER_INLINE void step() {
+    for (const auto* end = next_ + min(step_bytes_, end_ - next_); next_ < end;
+         next_ += kLineBytes) {
+      LANNER_UNROLL for (int s = 0; s < kPanelStrips; ++s)
+          __builtin_prefetch(next_ + s * strip_bytes_);
+    }
+  }
+
+ private:
+  const std::byte *next_, *end_;
+  int64_t strip_bytes_, step_bytes_;
+};
+
 // The registers go to the integer products. The float sums are touched once a group, and stay in
 // the first cache.
 template <class Codes, int Rows>
 [[gnu::noinline]] void multiply_tile(const UnpackedGroup* __restrict weights, int groups,
                                      const Int8Group* __restrict inputs, float* sums,
                                      ChunkPrefetcher& prefetcher) {
-  for (const UnpackedGroup* end = weights + groups; weights < end; ++weights, ++inputs) {
-    prefetcher.step();
+  const auto* later_inputs = reinterpret_cast<const std::byte*>(inputs + kRowsAhead * kChunkGroups);
+for (const UnpackedGroup* end = weights + groups; weights < end; ++weights, ++inputs) {
+prefetcher.step();
+fetch<Rows * sizeof(Int8Group)>(later_inputs);
     LANNER_UNROLL for (int part = 0; part < kParts<Codes>; ++part) {
       Ints dots[Rows][kPanelStrips];
       LANNER_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -182,13 +225,16 @@ void multiply_panel(const Strips& panel, Unpack* unpack_strip, const Inputs& inp
 void multiply_quantized(const Strips& panel, int strips, const Inputs& inputs, int first_row,
                         int rows, float* sums) {
   with_block_format(panel.format, [&]<Format F>(FormatTag<F>) {
-    if (rows > 1) {
+    constexpr int kMaxRows = kMaxStreamedRows<F>;
+    if (rows > kMaxRows) {
       using Codes = Blocks<F>::Codes;
       return multiply_panel<Codes>(panel, unpack<F>, inputs, first_row, rows, sums);
     }
     for (int s = 0; s < strips; ++s) {
-      multiply_row<F>(panel.data + s * panel.strip_bytes, panel.groups, inputs, first_row,
-                      sums + s * kLanes);
+      with_count<kMaxRows>(rows, [&](auto count) {
+        stream_strip<F, count.kValue>(panel.data + s * panel.strip_bytes, panel.groups, inputs,
+                                      first_row, sums + s * kLanes);
+      });
     }
   });
 }

@@ -6,6 +6,8 @@
 namespace lanner::cpu::LANNER_ISA {
 namespace {
 
+
+
 LANNER_INLINE Floats activate(const Activation& activation, Floats x, Floats up) {
   switch (activation.kind) {
     case Activation::Kind::Silu: return x * sigmoid(x) * up;
@@ -35,7 +37,7 @@ LANNER_INLINE void quantize_input(const Group& group, Int8Group& out) {
 void read_memory(const std::byte* data, int64_t bytes) {
   Words seen = {};
   for (int64_t at = 0; at < bytes; at += kLineBytes) {
-    __builtin_prefetch(data + at + 4096);
+    __builtin_prefetch(data + at + kStreamAheadBytes);
     seen |= load<Words>(data + at);
   }
   [[maybe_unused]] const volatile Words kept = seen;
@@ -61,6 +63,11 @@ void pointwise(const Pointwise& given, int rows, int columns) {
   for (int row = 0; row < rows; ++row) {
     for (int i = 0; i < columns; i += kLanes) {
       const int left = columns - i;
+      // A product's tile is short pieces of distant rows, which no hardware prefetcher follows.
+      if (row + kRowsAhead < rows) {
+        __builtin_prefetch(op.out[row + kRowsAhead] + i, 1);
+        if (op.residual.data) __builtin_prefetch(op.residual[row + kRowsAhead] + i);
+      }
       Floats x = load_up_to(op.in[row] + i, left);
       if (op.bias.data) x += load_up_to(op.bias[row] + i, left);
       Floats up = op.up.data ? load_up_to(op.up[row] + i, left) : splat(1.F);

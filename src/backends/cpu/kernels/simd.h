@@ -9,6 +9,7 @@
 // the namespace that keeps its code apart from the others'. Each header gives:
 //
 //   mul_add(a, b, c)            a * b + c, fused where the processor can
+//   load_first, store_first     fewer floats than there are lanes, where there are masks for that
 //   load_f16, store_f16         between floats and 16-bit floats in memory
 //   load_int8, store_int8, load_uint16
 //   look_up(table, codes)       each byte, under 16, through a table
@@ -35,6 +36,8 @@ inline constexpr int kLanes = 4, kRegisters = 16;
 
 inline constexpr int kVectorBytes = kLanes * 4;
 inline constexpr int kPanelStrips = kRegisters / 8;
+// Far enough ahead of a stream to cover the latency of memory.
+inline constexpr int kStreamAheadBytes = 8192, kRowsAhead = 12;
 
 using Floats [[gnu::vector_size(kVectorBytes)]] = float;
 using Ints [[gnu::vector_size(kVectorBytes)]] = int32_t;
@@ -71,6 +74,17 @@ LANNER_INLINE T min(T a, T b) {
   return a < b ? a : b;
 }
 
+// Makes GCC finish a value here. It otherwise reorders a long unrolled loop at will, gathering the
+// prefetches into bursts and spilling the products.
+template <class Vector>
+LANNER_INLINE void pin(Vector& value) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(value));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(value));
+#endif
+}
+
 // Combines the lanes as a tree: the first half with the second, and so on.
 template <class Vector, class Combine>
 LANNER_INLINE auto reduce(Vector v, Combine combine) {
@@ -102,24 +116,17 @@ LANNER_INLINE Ints lane_indices() {
   return load<Ints>(kIndices);
 }
 
-// A row's last vector goes through the same code as the others, padded with zeros.
-LANNER_INLINE Floats load_up_to(const float* from, int count) {
-  if (count >= kLanes) [[likely]] {
-    return load(from);
-  }
-  float padded[kLanes] = {};
-  if (count > 0) __builtin_memcpy(padded, from, count * sizeof(float));
-  return load(padded);
+#if !defined(LANNER_ISA_AVX512) && !defined(LANNER_ISA_AVX2)
+LANNER_INLINE Floats load_first(const float* from, int count) {
+  return Floats{count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
 }
 
-LANNER_INLINE void store_up_to(Floats value, float* to, int count) {
-  if (count >= kLanes) [[likely]] {
-    return store(value, to);
+LANNER_INLINE void store_first(Floats value, float* to, int count) {
+  LANNER_UNROLL for (int i = 0; i < kLanes - 1; ++i) {
+    if (i < count) to[i] = value[i];
   }
-  float padded[kLanes];
-  store(value, padded);
-  __builtin_memcpy(to, padded, count * sizeof(float));
 }
+#endif
 
 struct ByteTable {
   uint8_t bytes[16];
@@ -136,3 +143,16 @@ struct ByteTable {
 #else
 #include "backends/cpu/kernels/simd_portable.h"
 #endif
+
+namespace lanner::cpu::LANNER_ISA {
+
+// A row's last vector goes through the same code as the others, padded with zeros.
+LANNER_INLINE Floats load_up_to(const float* from, int count) {
+  return __builtin_expect(count >= kLanes, true) ? load(from) : load_first(from, count);
+}
+
+LANNER_INLINE void store_up_to(Floats value, float* to, int count) {
+  __builtin_expect(count >= kLanes, true) ? store(value, to) : store_first(value, to, count);
+}
+
+}  // namespace lanner::cpu::LANNER_ISA

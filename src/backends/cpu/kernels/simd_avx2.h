@@ -12,6 +12,14 @@ inline constexpr bool kWideDotDiffers = true;
 
 LANNER_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+LANNER_INLINE Floats load_first(const float* from, int count) {
+  return _mm256_maskload_ps(from, as<__m256i>(lane_indices() < count));
+}
+
+LANNER_INLINE void store_first(Floats value, float* to, int count) {
+  _mm256_maskstore_ps(to, as<__m256i>(lane_indices() < count), value);
+}
+
 LANNER_INLINE Floats load_f16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 LANNER_INLINE void store_f16(Floats value, void* to) {

@@ -11,6 +11,18 @@ inline constexpr bool kWideDotDiffers = false;
 
 LANNER_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+LANNER_INLINE __mmask16 first_lanes(int count) {
+  return _mm512_cmplt_epi32_mask(as<__m512i>(lane_indices()), _mm512_set1_epi32(count));
+}
+
+LANNER_INLINE Floats load_first(const float* from, int count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), from);
+}
+
+LANNER_INLINE void store_first(Floats value, float* to, int count) {
+  _mm512_mask_storeu_ps(to, first_lanes(count), value);
+}
+
 LANNER_INLINE Floats load_f16(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
 LANNER_INLINE void store_f16(Floats value, void* to) {

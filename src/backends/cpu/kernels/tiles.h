@@ -2,7 +2,7 @@
 
 #include "backends/cpu/kernels/simd.h"
 
-// What the products share: sums in registers, and weights fetched ahead of their use.
+// What the products share: tiles of sums in registers.
 
 namespace lanner::cpu::LANNER_ISA {
 
@@ -33,6 +33,13 @@ LANNER_INLINE void for_each_tile(int rows, Visit visit) {
   }
 }
 
+// Prefetches some bytes, and moves past them.
+template <int Bytes>
+LANNER_INLINE void fetch(const std::byte*& ahead) {
+  LANNER_UNROLL for (int i = 0; i < Bytes; i += kLineBytes) __builtin_prefetch(ahead + i);
+  ahead += Bytes;
+}
+
 // Sums of floats. Each lane adds its terms one at a time, in order, whatever the tile's shape.
 template <int Rows, int Vectors>
 struct FloatTile {
@@ -57,33 +64,6 @@ struct FloatTile {
     LANNER_UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = vector(v);
     for_each([&](Floats& sum, int r, int v) { sum = mul_add(vectors[v], splat(factor(r)), sum); });
   }
-};
-
-LANNER_INLINE void prefetch(const std::byte* address) { __builtin_prefetch(address, 0, 2); }
-
-// Fetches the chunk after the one in use, a little for each group that a tile multiplies. Asked
-// for all at once, the lines would stall the arithmetic that they should hide behind.
-class ChunkPrefetcher {
- public:
-  // `offset` is where the chunk in use starts in each strip. `steps` calls will share the work.
-  LANNER_INLINE ChunkPrefetcher(const Strips& panel, int64_t offset, int64_t chunk_bytes, int steps)
-      : strip_bytes_(panel.strip_bytes) {
-    offset += chunk_bytes;
-    next_ = panel.data + (offset < strip_bytes_ ? offset : kPanelStrips * strip_bytes_);
-    end_ = next_ + chunk_bytes;
-    step_bytes_ = (chunk_bytes / steps + kLineBytes - 1) / kLineBytes * kLineBytes;
-  }
-
-  LANNER_INLINE void step() {
-    for (const auto* end = next_ + min(step_bytes_, end_ - next_); next_ < end;
-         next_ += kLineBytes) {
-      LANNER_UNROLL for (int s = 0; s < kPanelStrips; ++s) prefetch(next_ + s * strip_bytes_);
-    }
-  }
-
- private:
-  const std::byte *next_, *end_;
-  int64_t strip_bytes_, step_bytes_;
 };
 
 }  // namespace lanner::cpu::LANNER_ISA
