@@ -119,7 +119,7 @@ Translation translate_chat_completion(const RequestField& body, const ServedMode
   if (body["logprobs"].flag(top > 0)) request.logprobs = top;
   read_format(body["response_format"], request);
   auto reply = std::make_unique<ChatReply>(body, request, model);
-  return {{std::move(request)}, std::move(reply)};
+  return {std::move(request), std::move(reply)};
 }
 
 }  // namespace lanner

@@ -13,7 +13,8 @@ namespace lanner {
 namespace {
 
 constexpr int kDefaultMaxTokens = 16;
-constexpr size_t kMaxSequences = 1024;  // prompts times n
+constexpr size_t kMaxSequences = 1024;        // prompts times n
+constexpr size_t kMaxScoredTokens = 1 << 20;  // of prompts, times n
 
 struct Prompt {
   std::vector<Token> tokens;
@@ -176,10 +177,17 @@ Translation translate_completion(const RequestField& body, const ServedModel& mo
   read_format(body["response_format"], request);
 
   std::vector<Prompt> prompts = read_prompts(body, model.text.tokenizer, request.choices);
-  std::vector<Request> requests(prompts.size(), request);
-  for (size_t i = 0; i < prompts.size(); ++i) requests[i].prompt = prompts[i].tokens;
-  return {std::move(requests),
-          std::make_unique<CompletionReply>(body, request, std::move(prompts), model)};
+  std::vector<std::vector<Token>> batch;
+  size_t tokens = 0;
+  for (const Prompt& prompt : prompts) {
+    batch.push_back(prompt.tokens);
+    tokens += prompt.tokens.size() * request.choices;
+  }
+  if (request.prompt_logprobs && tokens > kMaxScoredTokens) {
+    body["prompt"].reject(str("times n has more than {} tokens to score", kMaxScoredTokens));
+  }
+  auto reply = std::make_unique<CompletionReply>(body, request, std::move(prompts), model);
+  return {std::move(request), std::move(reply), std::move(batch)};
 }
 
 }  // namespace lanner

@@ -20,8 +20,9 @@ struct ServedModel {
 
 // An HTTP request in the engine's terms, and the way back to the client's.
 struct Translation {
-  std::vector<Request> requests;  // one, except for a batch of prompts; all have as many choices
+  Request request;
   std::unique_ptr<Reply> reply;
+  std::vector<std::vector<Token>> prompts;  // unless it is a chat, it is made once for each
 };
 
 // These throw InvalidRequest. The result does not refer to `body`.

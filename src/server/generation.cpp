@@ -14,9 +14,13 @@ constexpr auto kKeepAliveInterval = 3s;
 }  // namespace
 
 Generation::Generation(Engine& engine, Translation translation)
-    : reply_(std::move(translation.reply)), choices_per_stream_(translation.requests[0].choices) {
-  for (Request& request : translation.requests)
-    streams_.push_back(engine.submit(std::move(request)));
+    : reply_(std::move(translation.reply)), choices_per_stream_(translation.request.choices) {
+  Request& request = translation.request;
+  if (request.chat) streams_.push_back(engine.submit(request));
+  for (std::vector<Token>& prompt : translation.prompts) {
+    request.prompt = std::move(prompt);
+    streams_.push_back(engine.submit(request));
+  }
 }
 
 bool Generation::run(const std::function<bool()>& client_left, const HttpWriter& write) {

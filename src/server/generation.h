@@ -13,7 +13,7 @@ namespace lanner {
 // One HTTP request's work in the engine. Destroying it cancels what is unfinished.
 class Generation {
  public:
-  // Submits the requests, and throws as Engine::submit does.
+  // Submits it, and throws as Engine::submit does.
   Generation(Engine& engine, Translation translation);
 
   // Feeds the reply to its end. A streamed one is passed to `write` as it grows, with all that is
@@ -21,7 +21,7 @@ class Generation {
   bool run(const std::function<bool()>& client_left, const HttpWriter& write);
 
   Reply& reply() { return *reply_; }
-  // Summed over the requests.
+  // Summed over the prompts.
   Usage usage() const;
 
  private:

@@ -139,7 +139,7 @@ Translation translate_message(const RequestField& body, const ServedModel& model
   request.stop = read_stops(body["stop_sequences"]);
   read_format(body["output_config"]["format"], request);
   read_format(body["output_format"], request);
-  return {{std::move(request)}, make_message_reply(body["stream"].flag(false), model.name)};
+  return {std::move(request), make_message_reply(body["stream"].flag(false), model.name)};
 }
 
 }  // namespace lanner

@@ -20,9 +20,9 @@ class Reply {
   explicit Reply(bool streamed) : streamed_(streamed) {}
   virtual ~Reply() = default;
 
-  // One stream for each request.
+  // One stream for each prompt.
   virtual void begin(std::span<const Stream> streams) = 0;
-  // Choices are numbered across the requests.
+  // Choices are numbered across the prompts.
   virtual void add(Event event) = 0;
   virtual void end(const Usage& usage) = 0;
 

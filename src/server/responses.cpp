@@ -8,6 +8,7 @@
 namespace lanner {
 namespace {
 
+constexpr size_t kMaxNamespaceBytes = 256;  // each of its tools keeps a copy
 constexpr const char* kNothingIsStored =
     "refers to stored state, and this server stores none; send the whole conversation as input";
 
@@ -18,6 +19,9 @@ class Toolbox {
     for (const RequestField& tool : tools.items()) add(tool, "");
     for (const RequestField& group : tools.items()) {
       if (group["type"].string() != "namespace") continue;
+      if (group["name"].string().size() > kMaxNamespaceBytes) {
+        group["name"].reject(str("has more than {} bytes", kMaxNamespaceBytes));
+      }
       for (const RequestField& tool : group["tools"].items()) add(tool, group["name"].string());
     }
   }
@@ -200,7 +204,7 @@ Translation translate_response(const RequestField& body, const ServedModel& mode
     request.logprobs = body["top_logprobs"].integer(0, kMaxTopLogprobs).value_or(0);
   }
   auto reply = make_response_reply(body, request, std::move(tools.by_name), model);
-  return {{std::move(request)}, std::move(reply)};
+  return {std::move(request), std::move(reply)};
 }
 
 }  // namespace lanner

@@ -9,6 +9,8 @@
 namespace lanner {
 namespace {
 
+constexpr size_t kMaxSchemaBytes = 1 << 20;
+
 std::vector<std::pair<Token, float>> read_logit_bias(const RequestField& field) {
   if (field && field.object().size() > kMaxLogitBiases) {
     field.reject(str("has more than {} entries", kMaxLogitBiases));
@@ -37,6 +39,12 @@ void constrain(Request& request, const RequestField& source, Rule rule) {
   request.constraint = std::move(rule);
 }
 
+Rule schema_rule(const RequestField& schema) {
+  const std::string text = schema.is_string() ? schema.string() : dump_json(schema.json());
+  if (text.size() > kMaxSchemaBytes) schema.reject(str("has more than {} bytes", kMaxSchemaBytes));
+  return Rule::json(schema.is_string() ? parse_json(text, schema.name()) : schema.json());
+}
+
 Rule choice_rule(const RequestField& list) {
   std::vector<Rule> choices;
   for (const RequestField& choice : list.items()) choices.push_back(Rule::text(choice.string()));
@@ -51,9 +59,7 @@ void read_structured_outputs(const RequestField& body, Request& request) {
     return present ? present : body["guided_" + kind];
   };
   if (const RequestField schema = spelled("json")) {
-    constrain(
-        request, schema,
-        Rule::json(schema.is_string() ? parse_json(schema.string(), "the schema") : schema.json()));
+    constrain(request, schema, schema_rule(schema));
   }
   if (const RequestField regex = spelled("regex"))
     constrain(request, regex, Rule::regex(regex.string()));
@@ -115,7 +121,7 @@ void read_format(const RequestField& format, Request& request) {
   const std::string type = format["type"].string();
   const RequestField schema = (format["json_schema"] ? format["json_schema"] : format)["schema"];
   if (type == "json_schema" || (type == "json_object" && schema)) {
-    constrain(request, format, Rule::json(schema.required().json()));
+    constrain(request, format, schema_rule(schema.required()));
   } else if (type == "json_object") {
     constrain(request, format, Rule::any_json_object());
   } else if (type != "text") {

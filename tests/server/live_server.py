@@ -108,7 +108,9 @@ class LiveServer:
     def metrics(self):
         lines = self.open("/metrics").read().decode().splitlines()
         samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
-        return {re.sub(r'\{model_name="[^"]*"\}', "", name): float(value) for name, value in samples}
+        return {
+            re.sub(r'\{model_name="[^"]*"\}', "", name): float(value) for name, value in samples
+        }
 
     def load(self):
         """How many sequences are running and waiting, and the share of the pages in use."""

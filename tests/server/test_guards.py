@@ -46,6 +46,8 @@ def test_a_body_that_is_no_json_object(tiny, path, body, cause):
         (CHAT, {"messages": IMAGE}, "image"),
         (CHAT, {"response_format": schema_format({"type": "string", "pattern": "("})}, "("),
         (CHAT, {"response_format": schema_format({"unevaluatedItems": False})}, "unevaluatedItems"),
+        (CHAT, {"response_format": schema_format({"title": "a" * 2**20})}, "1048576"),
+        (COMPLETIONS, {"prompt": ["a" * 2000] * 8, "n": 128, "echo": True, "logprobs": 0}, "score"),
         (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type"),
         (CHAT, {"guided_grammar": "root ::= 'a'"}, "guided_grammar"),
         (CHAT, {"tool_choice": "required"}, "tool"),
