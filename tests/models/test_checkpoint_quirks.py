@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -48,31 +47,6 @@ def test_the_two_spellings_do_differ(tiny):
     )
     assert "rope_parameters" not in old and "rope_theta" not in new
     assert new["rope_parameters"][SLIDING]["rope_theta"] == old["rope_local_base_freq"]
-
-
-@pytest.mark.parametrize("name", VARIANTS)
-def test_quantize_keeps_every_setting(name, tiny, command, evaluate, tmp_path):
-    done = command.run("quantize", tiny(name).saved, tmp_path / "m.gguf", "--to", "q8_0")
-    assert done.returncode == 0, done.stderr
-    got = evaluate(tmp_path / "m.gguf", TEXT, "reference")
-    wanted = evaluate(tiny(name).saved, TEXT, "reference", "--quantize", "q8_0")
-    np.testing.assert_allclose(got["logprobs"], wanted["logprobs"], atol=REFERENCE_LIMIT, rtol=0)
-
-
-@pytest.mark.parametrize(
-    "name", ["llama3_tied", "qwen3", "gpt2", "bloom", "gemma2", "gemma4_donors", "gpt_oss_mxfp4"]
-)
-def test_quantize_lays_tensors_out_as_the_converter_does(name, tiny, command, tmp_path):
-    def tensors(path):
-        stored = gguf.GGUFReader(path).tensors
-        return {t.name: gguf.dequantize(t.data, t.tensor_type) for t in stored}
-
-    command.run("quantize", tiny(name).saved, tmp_path / "m.gguf", "--to", "q8_0")
-    got, wanted = tensors(tmp_path / "m.gguf"), tensors(tiny(name).gguf)
-    assert got.keys() == wanted.keys()
-    for key, values in wanted.items():
-        step = np.abs(values).max() / 127
-        np.testing.assert_allclose(got[key], values, atol=step, rtol=0, err_msg=key)
 
 
 def test_a_redundant_copy_of_a_tied_head(tiny, copy_of, assert_matches, tmp_path):

@@ -9,8 +9,9 @@ from models.variants import VARIANTS, WINDOW
 TEXT = random_text(3 * WINDOW)
 
 
-def shapes(path):
-    return {tensor.name: tensor.shape.tolist() for tensor in gguf.GGUFReader(path).tensors}
+def tensors(path):
+    stored = gguf.GGUFReader(path).tensors
+    return {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in stored}
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -25,11 +26,16 @@ def test_the_file_runs_as_quantizing_at_load_does(name, tiny, command, evaluate,
 
 
 @pytest.mark.parametrize(
-    "name", ["llama3_tied", "qwen3_moe", "gpt2", "bloom", "gemma3", "gpt_oss_mxfp4"]
+    "name",
+    ["llama3_tied", "qwen3_moe", "gpt2", "bloom", "gemma3", "gemma4_donors", "gpt_oss_mxfp4"],
 )
-def test_tensors_have_ggufs_names_and_shapes(name, tiny, command, tmp_path):
-    command.json("quantize", tiny(name).saved, tmp_path / "m.gguf", "--to", "q4_0")
-    assert shapes(tmp_path / "m.gguf") == shapes(tiny(name).gguf)
+def test_tensors_have_ggufs_names_and_layout(name, tiny, command, tmp_path):
+    command.json("quantize", tiny(name).saved, tmp_path / "m.gguf", "--to", "q8_0")
+    got, wanted = tensors(tmp_path / "m.gguf"), tensors(tiny(name).gguf)
+    assert got.keys() == wanted.keys()
+    for key, values in wanted.items():
+        step = np.abs(values).max() / 127
+        np.testing.assert_allclose(got[key], values, atol=step, rtol=0, err_msg=key, strict=True)
 
 
 def test_a_setting_that_other_programs_will_miss_is_announced(tiny, command, tmp_path):
