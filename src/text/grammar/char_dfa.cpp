@@ -69,7 +69,8 @@ CharDfa CharDfa::one_of(std::span<const std::string_view> strings, Budget& budge
   return CharDfa(std::move(trie));
 }
 
-bool CharDfa::matches(std::string_view text) const {
+bool CharDfa::matches(std::string_view text, Budget& budget) const {
+  budget.spend(5 + 2 * text.size());
   if (empty()) return false;
   uint32_t at = 0;
   for (const char32_t code : decode_characters(text)) {

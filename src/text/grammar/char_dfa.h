@@ -47,7 +47,7 @@ class CharDfa {
 
   const std::vector<State>& states() const { return states_; }
   bool empty() const { return states_.empty(); }
-  bool matches(std::string_view text) const;
+  bool matches(std::string_view text, Budget& budget) const;
 
   CharDfa complement() const;
   CharDfa intersect(const CharDfa& other, Budget& budget) const;

@@ -92,13 +92,23 @@ class SchemaCompiler {
   // A oneOf is an anyOf if no two branches share a value. That is known once all is settled.
   std::vector<Variant> checked_variants(const Schemas& schemas) {
     std::vector<Variant> variants = reader_.variants(schemas);
-    for (auto a = variants.begin(); a != variants.end(); ++a) {
-      for (auto b = variants.begin(); b != a && !a->branches.empty(); ++b) {
-        budget_.spend(5 * a->branches.size());
-        const Json* parting = a->parts_from(*b);
+    // A long oneOf is usually an enum with titles, whose pairs need no closer look.
+    std::vector<const Json*> constants;
+    for (const Variant& variant : variants) {
+      const auto values =
+          variant.branches.empty() ? std::nullopt : reader_.shape(variant.schemas).values;
+      const bool constant = values && values->size() == 1 && values->front()->is_primitive();
+      constants.push_back(constant ? values->front() : nullptr);
+    }
+    for (size_t a = 0; a < variants.size(); ++a) {
+      for (size_t b = 0; b < a && !variants[a].branches.empty(); ++b) {
+        budget_.spend(3 * variants[a].branches.size());
+        if (constants[a] != nullptr && constants[b] != nullptr && *constants[a] != *constants[b])
+          continue;
+        const Json* parting = variants[a].parts_from(variants[b]);
         if (parting == nullptr) continue;
-        Schemas both = b->schemas;
-        for (const Json* schema : a->schemas) add_schema(both, *schema);
+        Schemas both = variants[b].schemas;
+        for (const Json* schema : variants[a].schemas) add_schema(both, *schema);
         if (const Term term = of_variant(both); term != kNothing)
           overlaps_.emplace_back(term, parting);
       }
@@ -138,19 +148,22 @@ class SchemaCompiler {
   // One value of an enum, if the other keywords allow it.
   Term literal(const Json& exact, const Shape& shape, Schemas schemas) {
     if (exact.is_structured()) {
-      const Json& own = remembered(value_schemas_, &exact, [&] { return schema_of_value(exact); });
+      const Json& own = remembered(value_schemas_, &exact, [&] {
+        budget_.spend(10 * dump_json(exact).size());
+        return schema_of_value(exact);
+      });
       schemas.insert(schemas.begin(), &own);
       const Shape narrowed = reader_.shape(schemas);
       return exact.is_array() ? array(narrowed) : object(narrowed);
     }
     if (exact.is_string()) {
       const auto text = exact.get<std::string_view>();
-      return strings(shape.string).contains(text) ? syntax_.string(text) : kNothing;
+      return strings(shape.string).contains(text, budget_) ? syntax_.string(text) : kNothing;
     }
     if (exact.is_number()) {
       const CharDfa& numbers =
           remembered(numbers_, shape.number, [&] { return plain_numbers(shape.number, budget_); });
-      if (!numbers.matches(exact == 0 ? "0" : plain_decimal(exact))) return kNothing;
+      if (!numbers.matches(exact == 0 ? "0" : plain_decimal(exact), budget_)) return kNothing;
     }
     budget_.spend(100);
     return automaton_.text(dump_json(exact));
@@ -223,7 +236,7 @@ class SchemaCompiler {
       bool covered = i < named.size() && named[i] != nullptr;
       if (covered) add_schema(schemas, *named[i]);
       for (const auto& [source, schema] : entries(shape.properties[i].patterned)) {
-        budget_.spend(20);
+        budget_.spend(20 + source.size() / 8);
         if (!matches(source, schema)) continue;
         add_schema(schemas, schema);
         covered = true;
@@ -280,7 +293,7 @@ class SchemaCompiler {
     std::vector<std::string_view> names;
     std::map<std::string_view, Property> properties;
     const auto property = [&](std::string_view name) -> Property& {
-      budget_.spend(30 + shape.properties.size());
+      budget_.spend(30 + name.size() + shape.properties.size());
       const auto [entry, added] = properties.try_emplace(name);
       if (added) names.push_back(name);
       entry->second.named.resize(shape.properties.size());
@@ -296,10 +309,10 @@ class SchemaCompiler {
     std::vector<JsonSyntax::Member> members;
     for (const std::string_view name : names) {
       const auto matches = [&](std::string_view source, auto&) {
-        return pattern(source).matches(name);
+        return pattern(source).matches(name, budget_);
       };
       const bool may_appear =
-          std::ranges::any_of(allowed, [&](auto& set) { return set.contains(name); });
+          std::ranges::any_of(allowed, [&](auto& set) { return set.contains(name, budget_); });
       const Term term =
           may_appear ? property_value(shape, properties[name].named, matches) : kNothing;
       if (term == kNothing && properties[name].required) return kNothing;

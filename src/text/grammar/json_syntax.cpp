@@ -10,9 +10,10 @@ constexpr uint32_t kMaxIndent = 32;
 
 }  // namespace
 
-bool StringSet::contains(std::string_view text) const {
+bool StringSet::contains(std::string_view text, Budget& budget) const {
+  if (!dfa.matches(text, budget)) return false;
   const size_t characters = decode_characters(text).size();
-  return characters >= length.min && characters <= length.max && dfa.matches(text);
+  return characters >= length.min && characters <= length.max;
 }
 
 JsonSyntax::JsonSyntax(Automaton& automaton, std::optional<StringDelimiter> delimiter,
@@ -43,7 +44,7 @@ Term JsonSyntax::string(const StringSet& set) {
 Term JsonSyntax::string(std::string_view text) {
   budget_.spend(50 + 10 * text.size());
   if (delimiter_) {
-    if (!delimiter_->contents.matches(text)) return kNothing;
+    if (!delimiter_->contents.matches(text, budget_)) return kNothing;
     return automaton_.sequence({delimiter_->term, automaton_.text(text), delimiter_->term});
   }
   decode_characters(text);  // throws the right error for what is not UTF-8

@@ -14,7 +14,7 @@ struct StringSet {
   CharDfa dfa = CharDfa::any_string();
   Counts length;
 
-  bool contains(std::string_view text) const;
+  bool contains(std::string_view text, Budget& budget) const;
 };
 
 // Gemma's variant of JSON: see JsonOptions.

@@ -55,12 +55,19 @@ std::string percent_decoded(std::string_view text) {
   return out;
 }
 
-const Json* follow_pointer(const Json& root, const std::string& pointer) {
+const Json* follow_pointer(const Json& root, std::string_view pointer, Budget& budget) {
+  const Json* at = &root;
   try {
-    return &root.at(Json::json_pointer(pointer));
+    while (!pointer.empty()) {
+      const std::string step(pointer.substr(0, pointer.find('/', 1)));
+      budget.spend(at->size() / 2);  // keys are searched one by one
+      at = &at->at(Json::json_pointer(step));
+      pointer.remove_prefix(step.size());
+    }
   } catch (const Json::exception&) {
     return nullptr;
   }
+  return at;
 }
 
 uint8_t read_types(const Json& value) {
@@ -90,22 +97,24 @@ uint8_t types_left_by_not(const Json& value) {
 }
 
 // Unlike ==, this ignores the order of keys.
-bool same_value(const Json& a, const Json& b) {
+bool same_value(const Json& a, const Json& b, Budget& budget) {
+  budget.spend(1 + (a.is_string() ? a.get<std::string_view>().size() / 64 : 0));
   if (!a.is_structured() || a.type() != b.type()) return a == b;
   if (a.size() != b.size()) return false;
-  if (a.is_array()) return std::equal(a.begin(), a.end(), b.begin(), same_value);
+  const auto same = [&](const Json& x, const Json& y) { return same_value(x, y, budget); };
+  if (a.is_array()) return std::equal(a.begin(), a.end(), b.begin(), same);
   for (const auto& item : a.items()) {
-    if (!b.contains(item.key()) || !same_value(item.value(), b[item.key()])) return false;
+    budget.spend(b.size());
+    if (!b.contains(item.key()) || !same(item.value(), b[item.key()])) return false;
   }
   return true;
 }
 
 void keep_values(std::vector<const Json*> allowed, Shape& shape, Budget& budget) {
-  budget.spend(allowed.size() * (1 + (shape.values ? shape.values->size() : 0)));
   if (shape.values) {
     std::erase_if(allowed, [&](const Json* value) {
       return std::ranges::none_of(*shape.values,
-                                  [&](auto* old) { return same_value(*old, *value); });
+                                  [&](auto* old) { return same_value(*old, *value, budget); });
     });
   }
   shape.values = std::move(allowed);
@@ -180,7 +189,7 @@ void SchemaReader::refuse(const Json& schema, std::string_view keyword,
 }
 
 const Json& SchemaReader::at_pointer(const std::string& pointer) const {
-  const Json* schema = follow_pointer(root_, pointer);
+  const Json* schema = follow_pointer(root_, pointer, budget_);
   if (schema == nullptr) fail<InvalidRequest>("there is nothing at #{}", pointer);
   return *schema;
 }
@@ -188,6 +197,7 @@ const Json& SchemaReader::at_pointer(const std::string& pointer) const {
 const Json& SchemaReader::resolve(const Json& schema) {
   if (!schema["$ref"].is_string()) refuse(schema, "$ref", "must be a string");
   const auto& address = schema["$ref"].get_ref<const std::string&>();
+  budget_.spend(address.size() / 8);
   const Json*& target = resolved_[address];
   if (target != nullptr) return *target;
 
@@ -203,7 +213,8 @@ const Json& SchemaReader::resolve(const Json& schema) {
   const std::string fragment = percent_decoded(address.substr(std::min(hash + 1, address.size())));
   if (const Json* base = hash == 0 ? &root_ : named(root_, "$id", address.substr(0, hash))) {
     const bool is_pointer = fragment.empty() || fragment[0] == '/';
-    target = is_pointer ? follow_pointer(*base, fragment) : named(*base, "$anchor", fragment);
+    target =
+        is_pointer ? follow_pointer(*base, fragment, budget_) : named(*base, "$anchor", fragment);
   }
   if (target == nullptr) target = named(root_, "$id", address);
   if (target == nullptr)
@@ -271,7 +282,8 @@ Shape SchemaReader::shape(const Schemas& variant) const {
     shape.items.emplace_back();
     shape.properties.emplace_back();
     for (const auto& [keyword, value] : schema->get_ref<const Json::object_t&>()) {
-      budget_.spend(20);
+      budget_.spend(20 +
+                    (value.is_string() ? value.get<std::string_view>().size() / 64 : value.size()));
       try {
         read_keyword(*schema, keyword, value, shape);
       } catch (const Refusal& refusal) {

@@ -129,7 +129,7 @@ def test_large_schemas(ask):
     wide = {"type": "object", "properties": dict.fromkeys(names, INTEGER)}
     assert check(ask, wide, [{"field_7": 1, "field_2999": 2}, {"field_8": ""}], walks=1) == 1
     assert check(ask, {"enum": names}, ["field_2999", "field_3000"]) == 1
-    assert check(ask, {"oneOf": [{"const": name} for name in names[:300]]}, ["field_9", "x"]) == 1
+    assert check(ask, {"oneOf": [{"const": name} for name in names]}, ["field_9", "x"]) == 1
     chain = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(2000)}
     assert check(ask, {"$ref": "#/$defs/0", "$defs": chain | {"2000": INTEGER}}, [[[]], [1]]) == 1
 
@@ -262,6 +262,7 @@ DOUBLING = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range
         ({"dependentRequired": {"a": ["b"]}}, "'dependentRequired'"),
         ({"unevaluatedProperties": False}, "'unevaluatedProperties'"),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "'oneOf'"),
+        ({"oneOf": [{"const": 1}, {"const": 1.0}]}, "'oneOf'"),
         ({"minProperties": 2}, "'minProperties'"),
         ({"multipleOf": 1234567}, "'multipleOf'"),
         ({"format": "regex"}, "'format'"),
@@ -272,6 +273,7 @@ DOUBLING = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range
         ({"pattern": "^.*a.{40}$"}, "too complex"),
         ({"pattern": "((a{1000}){1000}){1000}"}, "too complex"),
         ({"$ref": "#/$defs/0", "$defs": DOUBLING}, "too complex"),
+        ({"const": "a" * 100_000, "anyOf": [{"maxLength": 1}] * 5000}, "too complex"),
         ({"$ref": "other.json"}, "other.json"),
         ({"$ref": "#"}, "'$ref'"),
         ({"type": "text"}, "'type'"),
