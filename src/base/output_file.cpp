@@ -15,7 +15,7 @@ namespace lanner {
 
 namespace fs = std::filesystem;
 
-OutputFile::OutputFile(fs::path path) : path_(fs::absolute(std::move(path))) {
+OutputFile::OutputFile(const fs::path& path) : path_(fs::absolute(path)) {
   std::error_code error;
   fs::create_directories(path_.parent_path(), error);
   if (error) fail("cannot make the folder {}: {}", path_.parent_path().string(), error.message());

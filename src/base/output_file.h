@@ -11,7 +11,7 @@ namespace lanner {
 class OutputFile {
  public:
   // Makes the file and its folders if need be, and keeps what it holds already.
-  explicit OutputFile(std::filesystem::path path);
+  explicit OutputFile(const std::filesystem::path& path);
   ~OutputFile();
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;

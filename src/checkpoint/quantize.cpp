@@ -1,5 +1,6 @@
 #include "checkpoint/quantize.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 
@@ -15,18 +16,45 @@ namespace {
 
 constexpr int64_t kTaskWeights = 16 << 10;  // a few hundred microseconds of work
 
+// How one matrix is to be encoded.
+struct Recipe {
+  Weight source;
+  Format format;
+  std::vector<float> column_emphasis;  // or empty
+};
+
+// The final norm's gain tells, with no sample text, which of the head's columns meet large inputs:
+// in GPT-2 a few are over ten times the rest. A small gain is no sign of a small input, since
+// models use it to tame their largest channels.
+std::vector<float> head_emphasis(const Checkpoint& checkpoint, int64_t cols) {
+  constexpr float kMostEmphasis = 1e4F;
+  const auto norm = checkpoint.tensors().find(
+      *dialect_of(checkpoint.config()).standard_name("output_norm.weight"));
+  if (norm == checkpoint.tensors().end() || norm->second.rows != 1 || norm->second.cols != cols)
+    return {};
+  std::vector<float> squares = norm->second.floats();
+  for (float& gain : squares) gain = std::isfinite(gain) ? gain * gain : 0;
+  std::vector<float> sorted = squares;
+  std::ranges::sort(sorted);
+  const float median = sorted[cols / 2];
+  if (!std::isnormal(median)) return {};
+  for (float& square : squares) square = std::clamp(square / median, 1.0F, kMostEmphasis);
+  return squares;
+}
+
 // What the views of one checkpoint share.
 class Encoder {
  public:
   Encoder(int threads, std::string label, int64_t total_bytes)
       : pool_(threads), progress_(std::move(label), total_bytes) {}
 
-  void read(const Weight& source, Format format, int64_t first, std::span<std::byte> out) {
-    const int64_t row_bytes = bytes_for(format, source.cols), rows = std::ssize(out) / row_bytes;
-    const int64_t task_rows = ceil_div(kTaskWeights, source.cols);
+  void read(const Recipe& recipe, int64_t first, std::span<std::byte> out) {
+    const int64_t row_bytes = bytes_for(recipe.format, recipe.source.cols),
+                  rows = std::ssize(out) / row_bytes;
+    const int64_t task_rows = ceil_div(kTaskWeights, recipe.source.cols);
     const auto run_task = [&](int task, int) {
       const int64_t row = task * task_rows, count = std::min(task_rows, rows - row);
-      encode_rows(source, format, first + row, out.subspan(row * row_bytes, count * row_bytes));
+      encode_rows(recipe, first + row, out.subspan(row * row_bytes, count * row_bytes));
     };
     const auto tasks = static_cast<int>(ceil_div(rows, task_rows));
     const std::unique_ptr<std::atomic<int>, Leave> reading(&readers_);
@@ -42,7 +70,8 @@ class Encoder {
     void operator()(std::atomic<int>* readers) const { --*readers; }
   };
 
-  void encode_rows(const Weight& source, Format format, int64_t first, std::span<std::byte> out) {
+  void encode_rows(const Recipe& recipe, int64_t first, std::span<std::byte> out) {
+    const auto& [source, format, columns] = recipe;
     std::vector<float> values(std::ssize(out) / bytes_for(format, source.cols) * source.cols);
     source.decode_rows(first, values);
     for (const float value : values) {
@@ -50,7 +79,11 @@ class Encoder {
         fail("cannot quantize {}: it holds the value {}", source.name, value);
       }
     }
-    encode(format, values, out);
+    std::vector<float> emphasis;
+    while (!columns.empty() && emphasis.size() < values.size()) {
+      emphasis.insert(emphasis.end(), columns.begin(), columns.end());
+    }
+    encode(format, values, out, emphasis);
     progress_.advance(std::ssize(out));
   }
 
@@ -78,7 +111,8 @@ Checkpoint quantized(const Checkpoint& checkpoint, std::string_view mix_name, in
   const Mix& mix = find_mix(mix_name);
   const Config& config = checkpoint.config();
   Tensors tensors;
-  std::vector<std::pair<Weight*, Format>> changes;
+  std::vector<std::pair<Weight*, Recipe>> changes;
+  const bool tied = !checkpoint.has("lm_head.weight");
   int64_t total_bytes = 0;
   for (const auto& [name, source] : checkpoint.tensors()) {
     if (is_quantized(source.format) && source.format != Format::Q8_0 &&
@@ -92,20 +126,22 @@ Checkpoint quantized(const Checkpoint& checkpoint, std::string_view mix_name, in
     if (gguf_name && is_never_read(*gguf_name, config)) continue;
     Weight& weight = tensors[name] = source;
     if (!gguf_name) continue;
-    const Format format =
-        mix.format_for(*gguf_name, weight, config, !checkpoint.has("lm_head.weight"));
+    const Format format = mix.format_for(*gguf_name, weight, config, tied);
     if (format == weight.format) continue;
-    changes.emplace_back(&weight, format);
+    const bool is_head = gguf_name == (tied ? "token_embd.weight" : "output.weight");
+    changes.emplace_back(
+        &weight, Recipe{source, format,
+                        is_head ? head_emphasis(checkpoint, source.cols) : std::vector<float>()});
     total_bytes += weight.rows * bytes_for(format, weight.cols);
   }
 
   const auto encoder =
       std::make_shared<Encoder>(threads, str("Quantizing to {}", mix.name), total_bytes);
-  for (const auto& [weight, format] : changes) {
-    weight->read = [encoder, source = *weight, format](int64_t first, std::span<std::byte> out) {
-      encoder->read(source, format, first, out);
+  for (const auto& [weight, recipe] : changes) {
+    weight->read = [encoder, recipe](int64_t first, std::span<std::byte> out) {
+      encoder->read(recipe, first, out);
     };
-    weight->format = format;
+    weight->format = recipe.format;
     weight->stored = {};
   }
   return checkpoint.with_tensors(std::move(tensors));

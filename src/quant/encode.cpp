@@ -41,13 +41,13 @@ void pack(const uint8_t* __restrict codes, int count, uint8_t* __restrict bytes)
 
 // Formats whose block is one group, with its scale in f16.
 template <Format F>
-void encode_small_blocks(std::span<const float> values, uint8_t* block) {
-  const Groups<F> groups(values);
+void encode_small_blocks(const Input& input, uint8_t* block) {
+  const Groups<F> groups(input);
   Fit fit = groups.search();
   for (float& scale : fit.scale) scale = as_half(scale);
   for (float& offset : fit.offset) offset = as_half(offset);
   const auto all_codes = groups.codes(fit);
-  for (size_t b = 0; b < values.size() / 32; ++b, block += info(F).block_bytes) {
+  for (size_t b = 0; b < input.values.size() / 32; ++b, block += info(F).block_bytes) {
     const uint8_t* codes = &all_codes[b * 32];
     put_half(fit.scale[b], block);
     if constexpr (Traits<F>::kHasOffset) put_half(-fit.offset[b], block + 2);
@@ -66,7 +66,7 @@ void encode_small_blocks(std::span<const float> values, uint8_t* block) {
 template <Format F>
 class SuperBlocks {
  public:
-  explicit SuperBlocks(std::span<const float> values) : groups_(values) {
+  explicit SuperBlocks(const Input& input) : groups_(input) {
     const Fit ideal = groups_.search();
     for (int first = 0; first < kLanes; first += kGroups) {
       set_unit(ideal.scale, first, unit_.scale);
@@ -159,18 +159,18 @@ class SuperBlocks {
 };
 
 template <Format F>
-void encode_as(std::span<const float> values, uint8_t* bytes) {
-  while (!values.empty()) {
-    const auto piece = values.first(std::min<size_t>(values.size(), kLanes * Traits<F>::kGroup));
+void encode_as(const Input& input, uint8_t* bytes) {
+  constexpr size_t kPiece = kLanes * Traits<F>::kGroup;
+  for (size_t first = 0; first < input.values.size(); first += kPiece) {
+    const Input piece = input.part(first, kPiece);
     if constexpr (info(F).block_weights == kSuperBlock) {
       const SuperBlocks<F> blocks(piece);
-      for (int b = 0; b < std::ssize(piece) / kSuperBlock; ++b)
+      for (int b = 0; b < std::ssize(piece.values) / kSuperBlock; ++b)
         blocks.write(b, bytes + b * info(F).block_bytes);
     } else {
       encode_small_blocks<F>(piece, bytes);
     }
-    bytes += bytes_for(F, std::ssize(piece));
-    values = values.subspan(piece.size());
+    bytes += bytes_for(F, std::ssize(piece.values));
   }
 }
 
@@ -182,20 +182,21 @@ void encode_halves(std::span<const float> values, uint8_t* bytes) {
   }
 }
 
-void encode_portably(Format format, std::span<const float> values, uint8_t* bytes) {
+void encode_portably(Format format, const Input& input, uint8_t* bytes) {
+  const std::span<const float> values = input.values;
   switch (format) {
     case Format::F32: std::memcpy(bytes, values.data(), values.size_bytes()); return;
     case Format::F16: return encode_halves<float_to_f16>(values, bytes);
     case Format::BF16: return encode_halves<float_to_bf16>(values, bytes);
-    case Format::Q8_0: return encode_as<Format::Q8_0>(values, bytes);
-    case Format::Q4_0: return encode_as<Format::Q4_0>(values, bytes);
-    case Format::Q5_0: return encode_as<Format::Q5_0>(values, bytes);
-    case Format::Q5_1: return encode_as<Format::Q5_1>(values, bytes);
-    case Format::Q4_K: return encode_as<Format::Q4_K>(values, bytes);
-    case Format::Q5_K: return encode_as<Format::Q5_K>(values, bytes);
-    case Format::Q6_K: return encode_as<Format::Q6_K>(values, bytes);
-    case Format::IQ4_NL: return encode_as<Format::IQ4_NL>(values, bytes);
-    case Format::IQ4_XS: return encode_as<Format::IQ4_XS>(values, bytes);
+    case Format::Q8_0: return encode_as<Format::Q8_0>(input, bytes);
+    case Format::Q4_0: return encode_as<Format::Q4_0>(input, bytes);
+    case Format::Q5_0: return encode_as<Format::Q5_0>(input, bytes);
+    case Format::Q5_1: return encode_as<Format::Q5_1>(input, bytes);
+    case Format::Q4_K: return encode_as<Format::Q4_K>(input, bytes);
+    case Format::Q5_K: return encode_as<Format::Q5_K>(input, bytes);
+    case Format::Q6_K: return encode_as<Format::Q6_K>(input, bytes);
+    case Format::IQ4_NL: return encode_as<Format::IQ4_NL>(input, bytes);
+    case Format::IQ4_XS: return encode_as<Format::IQ4_XS>(input, bytes);
     case Format::Q4_1:
     case Format::Q2_K:
     case Format::Q3_K:
@@ -205,21 +206,22 @@ void encode_portably(Format format, std::span<const float> values, uint8_t* byte
 
 #ifdef __x86_64__
 // The same code, inlined whole and so compiled again with wider vectors.
-[[gnu::target("avx2"), gnu::flatten]] void encode_with_avx2(Format format,
-                                                            std::span<const float> values,
+[[gnu::target("avx2"), gnu::flatten]] void encode_with_avx2(Format format, const Input& input,
                                                             uint8_t* bytes) {
-  encode_portably(format, values, bytes);
+  encode_portably(format, input, bytes);
 }
 #endif
 
 }  // namespace
 
-void encode(Format format, std::span<const float> values, std::span<std::byte> blocks) {
+void encode(Format format, std::span<const float> values, std::span<std::byte> blocks,
+            std::span<const float> emphasis) {
+  const Input input{values, emphasis};
   auto* bytes = reinterpret_cast<uint8_t*>(blocks.data());
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return encode_with_avx2(format, values, bytes);
+  if (__builtin_cpu_supports("avx2")) return encode_with_avx2(format, input, bytes);
 #endif
-  encode_portably(format, values, bytes);
+  encode_portably(format, input, bytes);
 }
 
 }  // namespace lanner

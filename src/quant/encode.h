@@ -12,7 +12,9 @@ inline constexpr float kLargestEncodable = 65504;
 
 // The inverse of decode, for all formats but Q4_1, Q2_K, Q3_K and MXFP4. `values` are a whole
 // number of blocks, finite and within kLargestEncodable. A block's bytes depend only on its own
-// values, and are the same on every processor.
-void encode(Format format, std::span<const float> values, std::span<std::byte> blocks);
+// values, and are the same on every processor. `emphasis`, if given, says how many times each
+// value's squared error counts.
+void encode(Format format, std::span<const float> values, std::span<std::byte> blocks,
+            std::span<const float> emphasis = {});
 
 }  // namespace lanner

@@ -26,6 +26,17 @@ struct Fit {
   Lanes scale{}, offset{};
 };
 
+// Values, and how many times each one's squared error counts; once if `emphasis` is empty.
+struct Input {
+  std::span<const float> values, emphasis;
+
+  Input part(size_t first, size_t most) const {
+    const size_t count = std::min(most, values.size() - first);
+    return {values.subspan(first, count),
+            emphasis.empty() ? emphasis : emphasis.subspan(first, count)};
+  }
+};
+
 inline float inverse(float value) { return std::abs(value) > 1e-30F ? 1 / value : 0; }
 
 // Adding 1.5 * 2^23 leaves no bits for a fraction.
@@ -97,11 +108,11 @@ class Groups {
   static constexpr bool kHasOffset = Traits<F>::kHasOffset;
   using Codes = std::array<uint8_t, kLanes * kSize>;
 
-  // Lanes beyond the end of `values` hold zeros.
-  explicit Groups(std::span<const float> values) {
-    for (size_t l = 0; l < values.size() / kSize; ++l) {
-      for (int i = 0; i < kSize; ++i) values_[i][l] = values[l * kSize + i];
-    }
+  // Lanes beyond the end of the input hold zeros.
+  explicit Groups(const Input& input) {
+    for (Lanes& row : importance_) row.fill(1);
+    spread(input.values, values_);
+    spread(input.emphasis, importance_);
     Lanes squares{};
     low_ = high_ = values_[0];
     for (const Lanes& row : values_) {
@@ -118,7 +129,7 @@ class Groups {
     for (int l = 0; l < kLanes; ++l) per_rms[l] = inverse(std::sqrt(squares[l] / kSize));
     for (int i = 0; i < kSize; ++i) {
       for (int l = 0; l < kLanes; ++l) {
-        importance_[i][l] = 1 + std::abs(values_[i][l]) * per_rms[l];
+        importance_[i][l] *= 1 + std::abs(values_[i][l]) * per_rms[l];
         total_importance_[l] += importance_[i][l];
       }
     }
@@ -158,13 +169,20 @@ class Groups {
   // Trials put the group's ends at about its outermost levels.
   Fit trial(int index) const {
     if constexpr (kHasOffset) {
-      return spanning(0.3F * (index / 4 - 1), 0.3F * (index % 4 - 1));
+      constexpr float kOverhangs[] = {-0.3F, 0, 0.3F, 0.6F};
+      return spanning(kOverhangs[index / 4], kOverhangs[index % 4]);
     } else if constexpr (!Levels<F>::kEven) {
       return with_extreme_at(index < 11 ? -143 + 4.0F * index : 105 + 4.0F * (index - 11));
     } else {
       constexpr int kBits = Traits<F>::kBits;
       constexpr float kStep = kBits == 4 ? 0.15F : kBits == 5 ? 0.25F : 0.4F;
       return with_extreme_at(Levels<F>::least() - (kBits == 8 ? 0 : 0.9F) + kStep * index);
+    }
+  }
+
+  static void spread(std::span<const float> groups, std::array<Lanes, kSize>& lanes) {
+    for (size_t l = 0; l < groups.size() / kSize; ++l) {
+      for (int i = 0; i < kSize; ++i) lanes[i][l] = groups[l * kSize + i];
     }
   }
 

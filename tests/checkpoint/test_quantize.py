@@ -73,6 +73,14 @@ def test_the_search_beats_plain_rounding(mix, folder, driver):
     assert np.square(loaded["values"][name] - exact).sum() < 0.95 * np.square(rounded - exact).sum()
 
 
+def test_the_head_is_most_exact_where_the_final_gain_is_large(driver, tmp_path):
+    head, gain = normal(2000, 256), np.ones(256, np.float32)
+    gain[5] = 20
+    folder = write_folder(tmp_path / "m", {EMBEDDING: head, "model.norm.weight": gain})
+    errors = np.square(driver.load(folder, "q8_0")["values"]["embed_tokens.weight"] - head).mean(0)
+    assert errors[5] < np.median(errors) / 4
+
+
 def test_from_a_gguf_its_keys_are_kept(driver, tmp_path):
     source = write_gguf(tmp_path / "in.gguf", add_keys=lambda w: w.add_token_list(["a", "é"]))
     driver.run("quantize", source, tmp_path / "q8.gguf", "q8_0")
