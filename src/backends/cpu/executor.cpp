@@ -26,6 +26,7 @@ struct Plan {
               limits,
               threads,
               program.buffers,
+              program.logits,
               Weights(program, set.kernels),
               KvCache(program, limits.kv_type)} {
     const auto ops = static_cast<int>(program.ops.size());

@@ -23,12 +23,21 @@ struct Forms {
   }
 };
 
+// GPT-2's last layer norm leaves a few channels 100 times the rest, and rounding those rows to 8
+// bits costs 4% in perplexity. So a head with no RMS norm of its own also multiplies what rounding
+// lost.
+bool keeps_remainders(const Linear& op, const Setup& setup) {
+  return op.out == setup.logits && op.parts.size() == 1 && !op.norm && !op.activation &&
+         !op.residual && is_quantized(setup.weights.matrix(op.parts[0].weight).format());
+}
+
 }  // namespace
 
 Temporaries temporaries(const Linear& op, const Setup& setup) {
   int64_t bytes = Carver::bytes<Product>(std::ssize(op.parts));
   Forms forms(op, setup, setup.max_rows(op.out));
   for (const Inputs& form : forms.all()) bytes += input_bytes(form.type, form.rows, op.in.width);
+  if (keeps_remainders(op, setup)) bytes *= 2;
   return {bytes, product_thread_bytes(op.in.width)};
 }
 
@@ -41,8 +50,15 @@ Work run(const Linear& op, const Pass& pass) {
   for (Inputs& form : forms.all()) {
     form.data = shared.take<std::byte>(input_bytes(form.type, rows, width));
   }
+  Inputs remainders{nullptr, InputType::Int8, rows};
+  if (keeps_remainders(op, pass.setup)) {
+    remainders.data = shared.take<std::byte>(input_bytes(remainders.type, rows, width));
+  }
   pass.for_each_row(rows, width, [&](int row, int thread) {
     prepare_row(pass, thread, pass[op.in][row], width, op.norm, forms.all(), row);
+    if (remainders.data) {
+      prepare_remainder(pass, thread, pass[op.in][row], width, forms.inputs[0], remainders, row);
+    }
   });
 
   const std::span products(shared.take<Product>(std::ssize(op.parts)),
@@ -51,6 +67,7 @@ Work run(const Linear& op, const Pass& pass) {
     const PackedMatrix& weight = weights.matrix(op.parts[part].weight);
     products[part] = {.weight = &weight,
                       .inputs = *forms.find(pass.setup.set.input_type(weight.format())),
+                      .remainders = remainders,
                       .rows = rows,
                       .finish = {.bias = {weights.floats(op.parts[part].bias)},
                                  .up = pass[op.up],

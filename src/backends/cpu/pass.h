@@ -22,6 +22,7 @@ struct Setup {
   Limits limits;
   int threads;
   std::vector<Buffer> buffers;
+  std::optional<Value> logits;
   Weights weights;
   KvCache cache;
 

@@ -48,20 +48,21 @@ void run_task(const Kernels& kernels, const Product& product, int task, Carver s
   const int row = task / across * product.task_rows, strip = task % across * product.task_strips;
   const int rows = std::min(product.task_rows, product.rows - row),
             column = strip * product.weight->strip_rows();
-  const auto sums_of = [&](const PackedMatrix& weight) -> FloatRows {
+  const auto sums_of = [&](const PackedMatrix& weight, const Inputs& inputs) -> FloatRows {
     float* sums = scratch.take<float>(rows * kMaxPanelColumns);
     const Strips strips = weight.strips(product.expert, strip);
-    if (product.inputs.type == InputType::Int8) {
-      kernels.multiply_quantized(strips, product.task_strips, product.inputs,
-                                 product.first_row + row, rows, sums);
+    if (inputs.type == InputType::Int8) {
+      kernels.multiply_quantized(strips, product.task_strips, inputs, product.first_row + row, rows,
+                                 sums);
     } else {
-      kernels.multiply_floats(strips, product.inputs, product.first_row + row, rows, sums);
+      kernels.multiply_floats(strips, inputs, product.first_row + row, rows, sums);
     }
     return {sums, kernels.panel_strips * kernels.lanes};
   };
   Pointwise finish = product.finish.from(row, column);
-  finish.in = sums_of(*product.weight);
-  if (product.up) finish.up = sums_of(*product.up);
+  finish.in = sums_of(*product.weight, product.inputs);
+  if (product.up) finish.up = sums_of(*product.up, product.inputs);
+  if (product.remainders.data) finish.residual = sums_of(*product.weight, product.remainders);
   kernels.pointwise(finish, rows, std::min(task_columns(product), product.weight->rows() - column));
 }
 
@@ -83,6 +84,16 @@ void prepare_row(const Pass& pass, int thread, const float* in, int width,
     in = normalized;
   }
   for (const Inputs& inputs : targets) pass.kernels.prepare_input(in, width, inputs, row);
+}
+
+void prepare_remainder(const Pass& pass, int thread, const float* in, int width,
+                       const Inputs& rounded, const Inputs& remainders, int row) {
+  float* lost = pass.scratch(thread).take<float>(width);
+  for (int i = 0; i < width; ++i) {
+    const auto* group = reinterpret_cast<const Int8Group*>(rounded.at(row, i / kGroupColumns));
+    lost[i] = in[i] - group->scale * static_cast<float>(group->codes[i % kGroupColumns]);
+  }
+  pass.kernels.prepare_input(lost, width, remainders, row);
 }
 
 Work multiply(const Pass& pass, std::span<Product> products) {

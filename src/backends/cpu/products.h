@@ -12,6 +12,8 @@ struct Product {
   const PackedMatrix* up = nullptr;  // of a gated activation
   int expert = 0;
   Inputs inputs;
+  Inputs
+      remainders{};  // optional, with no activation or residual: what rounding took from `inputs`
   int first_row = 0, rows;
   Pointwise finish;  // from first_row on; the sums become its `in`, and when gated its `up`
 
@@ -26,6 +28,10 @@ int64_t product_thread_bytes(int columns);
 // Normalizes a row if asked, and makes it row `row` of each of `targets`.
 void prepare_row(const Pass& pass, int thread, const float* in, int width,
                  const std::optional<NormSpec>& norm, std::span<const Inputs> targets, int row);
+
+// Makes row `row` of `remainders` from what that row of `rounded`, an Int8 form of `in`, has lost.
+void prepare_remainder(const Pass& pass, int thread, const float* in, int width,
+                       const Inputs& rounded, const Inputs& remainders, int row);
 
 // Runs all the products as one loop, with one barrier.
 Work multiply(const Pass& pass, std::span<Product> products);
