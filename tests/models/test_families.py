@@ -52,7 +52,9 @@ def test_greedy_tokens_are_transformers_best(name, device, tiny, command, oracle
 
 
 @tuned
-@pytest.mark.parametrize("name", ["qwen3", "gpt_oss_mxfp4", "gemma4_donors", "gemma4_experts"])
+@pytest.mark.parametrize(
+    "name", ["qwen3", "gpt2", "gpt_oss_mxfp4", "gemma4_donors", "gemma4_experts"]
+)
 @pytest.mark.parametrize("matrix_type", ["Q8_0", "Q4_0"])
 def test_quantized_file_matches_reference(
     name, matrix_type, device, tiny, evaluate, oracle, tmp_path

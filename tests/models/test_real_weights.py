@@ -34,17 +34,34 @@ def test_matches_transformers(model_id, letters, evaluate):
         oracle.check(result["logprobs"], name)
 
 
+def pieces(count):
+    """Over 4,000 tokens in all. GPT-2 needs five pieces, to stay within its 1,024 positions."""
+    letters = 20_000 // count
+    return [PROSE[start : start + letters] for start in range(0, 20_000, letters)]
+
+
+def perplexity(scores):
+    scores = np.concatenate(scores)
+    assert len(scores) >= 4000
+    return math.exp(-np.mean(scores))
+
+
 @pytest.mark.long
-@pytest.mark.parametrize(("model_id", "pieces"), [(SMOLLM2, 1), (GPT2, 5)])
-def test_cpu_perplexity(model_id, pieces, evaluate):
-    """GPT-2 takes the text in pieces, each within its 1,024 positions."""
-    model, got, wanted = load(model_id, torch.float32), [], []
-    letters = 20_000 // pieces
-    for start in range(0, 20_000, letters):
-        result = evaluate(model_id, PROSE[start : start + letters], "cpu")
-        got += result["logprobs"]
-        wanted += list(logprobs(model, result["tokens"]))
-    ours, theirs = math.exp(-np.mean(got)), math.exp(-np.mean(wanted))
-    print(f"perplexity {ours:.4f}, Transformers {theirs:.4f}, {len(got)} tokens")
-    assert len(got) >= 4000
+@pytest.mark.parametrize(("model_id", "count"), [(SMOLLM2, 1), (GPT2, 5)])
+def test_cpu_perplexity(model_id, count, evaluate):
+    results = [evaluate(model_id, text, "cpu") for text in pieces(count)]
+    model = load(model_id, torch.float32)
+    ours = perplexity([result["logprobs"] for result in results])
+    theirs = perplexity([logprobs(model, result["tokens"]) for result in results])
+    print(f"perplexity {ours:.4f}, Transformers {theirs:.4f}")
     assert ours == pytest.approx(theirs, rel=0.005)
+
+
+@pytest.mark.long
+def test_quantized_gpt2_perplexity(evaluate):
+    """A few channels of its head's input dwarf the rest, which rounding to 8 bits would lose."""
+    cpu, reference = (
+        perplexity([evaluate(GPT2, t, name, "--quantize", "q8_0")["logprobs"] for t in pieces(5)])
+        for name in ("cpu", "reference")
+    )
+    assert cpu == pytest.approx(reference, rel=0.01)
