@@ -3,6 +3,7 @@
 //   backends_test --gtest_filter='cuda.attend_*'
 
 #include <gtest/gtest.h>
+#include <sys/auxv.h>
 
 #include <cstdlib>
 
@@ -59,10 +60,13 @@ const Target kTargets[] = {
 #ifdef __x86_64__
     {"cpu_avx512", make_cpu_backend, kCpu, true,
      [] { return __builtin_cpu_supports("avx512vnni") != 0; }, "LANNER_CPU", "avx512"},
+    {"cpu_avxvnni", make_cpu_backend, kCpu, true,
+     [] { return __builtin_cpu_supports("avxvnni") != 0; }, "LANNER_CPU", "avxvnni"},
     {"cpu_avx2", make_cpu_backend, kCpu, true, [] { return __builtin_cpu_supports("avx2") != 0; },
      "LANNER_CPU", "avx2"},
-#else
-    {"cpu", make_cpu_backend, kCpu, true},
+#elif defined(__aarch64__)
+    {"cpu_neon", make_cpu_backend, kCpu, true,
+     [] { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }, "LANNER_CPU", "neon"},
 #endif
     {"cpu_portable", make_cpu_backend, kCpu, true, [] { return true; }, "LANNER_CPU", "portable"},
 #ifdef LANNER_WITH_CUDA

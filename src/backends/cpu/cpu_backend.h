@@ -7,7 +7,7 @@
 namespace lanner {
 
 // Uses the widest instructions that the processor has. The environment variable LANNER_CPU, read
-// here, caps them: avx512, avx2, neon or portable. Any other value throws an Error.
+// here, caps them: avx512, avxvnni, avx2, neon or portable. Any other value throws an Error.
 std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options);
 
 }  // namespace lanner

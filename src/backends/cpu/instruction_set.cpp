@@ -14,6 +14,9 @@ namespace lanner::cpu {
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace avxvnni {
+extern const Kernels kKernels;
+}
 namespace avx2 {
 extern const Kernels kKernels;
 }
@@ -26,7 +29,8 @@ extern const Kernels kKernels;
 
 namespace {
 
-constexpr std::array<std::string_view, 4> kWidestFirst = {"avx512", "avx2", "neon", "portable"};
+constexpr std::array<std::string_view, 5> kWidestFirst = {"avx512", "avxvnni", "avx2", "neon",
+                                                          "portable"};
 
 std::vector<InstructionSet> supported_sets() {
   std::vector<InstructionSet> sets;
@@ -39,6 +43,8 @@ std::vector<InstructionSet> supported_sets() {
       sets.push_back(
           {"avx512", bf16 ? "AVX-512 VNNI BF16" : "AVX-512 VNNI", avx512::kKernels, bf16});
     }
+    if (__builtin_cpu_supports("avxvnni"))
+      sets.push_back({"avxvnni", "AVX-VNNI", avxvnni::kKernels});
     sets.push_back({"avx2", "AVX2", avx2::kKernels});
   }
 #elif defined(__aarch64__)
@@ -55,7 +61,7 @@ InstructionSet choose_instruction_set() {
   const std::string_view cap = setting && *setting ? setting : kWidestFirst[0];
   const auto rank = [](std::string_view name) { return std::ranges::find(kWidestFirst, name); };
   if (rank(cap) == kWidestFirst.end()) {
-    fail("LANNER_CPU is \"{}\", but must be avx512, avx2, neon or portable", cap);
+    fail("LANNER_CPU is \"{}\", but must be avx512, avxvnni, avx2, neon or portable", cap);
   }
   const std::vector<InstructionSet> sets = supported_sets();
   return *std::ranges::find_if(sets, [&](const auto& set) { return rank(set.name) >= rank(cap); });

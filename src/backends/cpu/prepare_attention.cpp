@@ -7,6 +7,13 @@
 namespace lanner::cpu {
 namespace {
 
+// A head's rows lie far apart, where no hardware prefetcher follows.
+void prefetch_later_row(FloatRows rows, int row, int column, int width) {
+  constexpr int kRowsAhead = 2;
+  for (int i = 0; i < width; i += kMaxLanes)
+    __builtin_prefetch(rows[row + kRowsAhead] + column + i);
+}
+
 // Normalizes and turns one head of a row.
 class HeadTransform {
  public:
@@ -91,6 +98,8 @@ class CacheWriter {
         pass_.setup.cache.page_at(pass_.step, op_.cache, head, info.sequence, info.position);
     const int token = info.position % kPageTokens;
     float* scratch = pass_.scratch(thread).take<float>(0);
+    prefetch_later_row(pass_[op_.keys], row, head * layout_.key_size, layout_.key_size);
+    prefetch_later_row(pass_[op_.values], row, head * layout_.value_size, layout_.value_size);
     const float* key = pass_[op_.keys][row] + head * layout_.key_size;
     pass_.kernels.store_key(layout_, keys_.apply(key, row, scratch), page.keys, token);
     const float* value = pass_[op_.values][row] + head * layout_.value_size;
@@ -139,6 +148,8 @@ Work run(const PrepareAttention& op, const Pass& pass) {
   for_each_head(pass, rows, heads, [&](int row, int head, int thread) {
     if (writer) writer->write(row, head, thread);
     for (int at = head * share; at < (head + 1) * share; at += op.head_size) {
+      prefetch_later_row(pass[op.queries], row, at, op.head_size);
+      prefetch_later_row(pass[op.out], row, at, op.head_size);
       queries.write(pass[op.queries][row] + at, row, pass[op.out][row] + at);
     }
   });

@@ -110,23 +110,29 @@ struct Range {
 
 using Scores = float[kSpanTokens];
 
-// Scores kPanelColumns keys from `first` on. Those outside `seen` get any value.
+// A tile's width. With few queries, two vectors would leave too few sums to fill the pipelines.
+template <int Rows>
+constexpr int kVectors = Rows <= 3 ? 4 : kPanelStrips;
+template <int Rows>
+constexpr int kColumns = kVectors<Rows> * kLanes;
+
+// Scores kColumns<Rows> keys from `first` on. Those outside `seen` get any value.
 template <KvType T, int Rows>
 [[gnu::noinline]] void score_keys(const Span& span, const Query* queries, int first, Range seen,
                                   Scores* scores, PagePrefetcher& prefetcher) {
   constexpr int kColumnBytes = kPageTokens * kElementBytes<T>;
   const HeadLayout& layout = *span.layout;
-  const std::byte *keys[kPanelStrips], *scales[kPanelStrips];
-  LANNER_UNROLL for (int v = 0; v < kPanelStrips; ++v) {
+  const std::byte *keys[kVectors<Rows>], *scales[kVectors<Rows>];
+  LANNER_UNROLL for (int v = 0; v < kVectors<Rows>; ++v) {
     const unsigned token = min(max(first + v * kLanes, seen.begin), seen.end - 1) & -kLanes;
     const std::byte* page = span.pages[token / kPageTokens].keys;
     keys[v] = page + token % kPageTokens * kElementBytes<T>;
     scales[v] = page + layout.key_scales_at + token % kPageTokens * sizeof(float);
   }
-  FloatTile<Rows, kPanelStrips> tile;
+  FloatTile<Rows, kVectors<Rows>> tile;
   tile.clear();
   for (int64_t column = 0; column < layout.key_size;) {
-    constexpr int kStepBytes = kPanelColumns * kElementBytes<T>;
+    constexpr int kStepBytes = kColumns<Rows> * kElementBytes<T>;
     const int64_t scales_at = column / kGroupColumns * kPageTokens * sizeof(float);
     const int64_t end = min<int64_t>(column + kGroupColumns, layout.key_size);
     const std::byte* ahead = prefetcher.take((end - column) * kStepBytes, keys[0]);
@@ -232,8 +238,8 @@ void attend_tile(const Span& span, const Query* queries, FloatRows parts, bool f
   alignas(kLineBytes) Scores scores[Rows];
   PagePrefetcher prefetcher;
   if (first_tile) prefetcher.start(span);
-  for (int first = seen.begin / kPanelColumns * kPanelColumns; first < seen.end;
-       first += kPanelColumns) {
+  for (int first = seen.begin / kColumns<Rows> * kColumns<Rows>; first < seen.end;
+       first += kColumns<Rows>) {
     score_keys<T, Rows>(span, queries, first, seen, scores, prefetcher);
   }
   for (int r = 0; r < Rows; ++r) weigh_scores(span, queries[r], seen, scores[r], parts[r]);
@@ -243,8 +249,8 @@ void attend_tile(const Span& span, const Query* queries, FloatRows parts, bool f
     piece.end = min((piece.begin | (piece_tokens - 1)) + 1, seen.end);
     const bool resumes = piece.begin > seen.begin;
     int column = 0;
-    for (; column + kPanelColumns <= layout.value_stride; column += kPanelColumns) {
-      sum_values<T, Rows, kPanelStrips>(span, scores, piece, column, resumes, parts, prefetcher);
+    for (; column + kColumns<Rows> <= layout.value_stride; column += kColumns<Rows>) {
+      sum_values<T, Rows, kVectors<Rows>>(span, scores, piece, column, resumes, parts, prefetcher);
     }
     for (; column < layout.value_stride; column += kLanes) {
       sum_values<T, Rows, 1>(span, scores, piece, column, resumes, parts, prefetcher);

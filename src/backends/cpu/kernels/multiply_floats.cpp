@@ -16,8 +16,11 @@ struct Widened {
 
   LANNER_INLINE static Floats column(const std::byte* weights, int which, int s) {
     if constexpr (F == Format::BF16) {
-      const auto both = load<Words>(weights + s * kVectorBytes);
-      return as<Floats>(which == 0 ? both << 16 : both & 0xffff0000);
+      auto both = load<Words>(weights + s * kVectorBytes);
+      if (which == 1 && kRegisters > 16) return as<Floats>(both & 0xffff0000);
+      if (which == 1) both >>= 16;
+      pin(both);  // or the two shifts become that mask, which has no register to live in
+      return as<Floats>(both << 16);
     }
     weights += (which * kPanelColumns + s * kLanes) * kWeightBytes;
     return F == Format::F32 ? load(weights) : load_f16(weights);
@@ -60,7 +63,8 @@ template <class Kind, int Rows>
   const auto place = [&](int r, int s) { return sums + r * kPanelColumns + s * kLanes; };
   tile.for_each([&](Floats& sum, int r, int s) { sum = load(place(r, s)); });
   const std::byte* later_inputs = inputs + kRowsAhead * kChunkColumns * Kind::kInputBytes;
- do { fetch<Rows * 2 * Kind::kInputBytes>(later_inputs);
+  do {
+    fetch<Rows * 2 * Kind::kInputBytes>(later_inputs);
     LANNER_UNROLL for (int at = 0; at < kPairBytes<Kind>; at += kLineBytes, ahead += pace) {
       __builtin_prefetch(ahead);
     }

@@ -165,9 +165,9 @@ template <class Codes, int Rows>
                                      const Int8Group* __restrict inputs, float* sums,
                                      ChunkPrefetcher& prefetcher) {
   const auto* later_inputs = reinterpret_cast<const std::byte*>(inputs + kRowsAhead * kChunkGroups);
-for (const UnpackedGroup* end = weights + groups; weights < end; ++weights, ++inputs) {
-prefetcher.step();
-fetch<Rows * sizeof(Int8Group)>(later_inputs);
+  for (const UnpackedGroup* end = weights + groups; weights < end; ++weights, ++inputs) {
+    prefetcher.step();
+    fetch<Rows * sizeof(Int8Group)>(later_inputs);
     LANNER_UNROLL for (int part = 0; part < kParts<Codes>; ++part) {
       Ints dots[Rows][kPanelStrips];
       LANNER_UNROLL for (int r = 0; r < Rows; ++r) {

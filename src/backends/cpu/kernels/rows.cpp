@@ -6,20 +6,35 @@
 namespace lanner::cpu::LANNER_ISA {
 namespace {
 
+// Calls visit(first column, columns left), so that only the last call has to check for the end.
+template <class Visit>
+LANNER_INLINE void for_each_vector(int width, Visit visit) {
+  int i = 0;
+  for (; i + kLanes <= width; i += kLanes) visit(i, kLanes);
+  if (i < width) visit(i, width - i);
+}
 
-
-LANNER_INLINE Floats activate(const Activation& activation, Floats x, Floats up) {
-  switch (activation.kind) {
-    case Activation::Kind::Silu: return x * sigmoid(x) * up;
-    case Activation::Kind::GeluTanh:
-      return x * sigmoid(x * mul_add(x * x, splat(0.0713548163F), splat(1.59576912F))) * up;
-    case Activation::Kind::GeluErf: return x * cumulative_normal(x) * up;
-    case Activation::Kind::Softcap: return softcap(x, activation.limit) * up;
-    case Activation::Kind::ClampedSwiglu:
-      x = min(splat(activation.limit), x);
-      return x * sigmoid(activation.alpha * x) * (clamp(up, activation.limit) + 1);
+// f(x, up) is the activation.
+template <class Function>
+[[gnu::flatten]] void pointwise_with(const Pointwise& whole, int rows, int columns, Function f) {
+  for (int row = 0; row < rows; ++row) {
+    const Pointwise op = whole.from(row, 0);
+    // A product's tile is short pieces of distant rows, which no hardware prefetcher follows.
+    const int ahead = row + kRowsAhead < rows ? kRowsAhead : 0;
+    for_each_vector(columns, [&](int i, int left) {
+      __builtin_prefetch(op.out[ahead] + i, 1);
+      Floats x = load_up_to(op.in.data + i, left), up = splat(1.F);
+      if (op.bias.data) x += load_up_to(op.bias.data + i, left);
+      if (op.up.data) up = load_up_to(op.up.data + i, left);
+      if (op.up_bias.data) up += load_up_to(op.up_bias.data + i, left);
+      x = f(x, up);
+      if (op.residual.data) {
+        __builtin_prefetch(op.residual[ahead] + i);
+        x += load_up_to(op.residual.data + i, left);
+      }
+      store_up_to(x * op.scale, op.out.data + i, left);
+    });
   }
-  __builtin_unreachable();
 }
 
 LANNER_INLINE void quantize_input(const Group& group, Int8Group& out) {
@@ -58,24 +73,26 @@ int64_t repeat_dot_products(int repeats) {
 
 }  // namespace
 
-void pointwise(const Pointwise& given, int rows, int columns) {
-  const Pointwise op = given;  // a copy, which no store can change
-  for (int row = 0; row < rows; ++row) {
-    for (int i = 0; i < columns; i += kLanes) {
-      const int left = columns - i;
-      // A product's tile is short pieces of distant rows, which no hardware prefetcher follows.
-      if (row + kRowsAhead < rows) {
-        __builtin_prefetch(op.out[row + kRowsAhead] + i, 1);
-        if (op.residual.data) __builtin_prefetch(op.residual[row + kRowsAhead] + i);
-      }
-      Floats x = load_up_to(op.in[row] + i, left);
-      if (op.bias.data) x += load_up_to(op.bias[row] + i, left);
-      Floats up = op.up.data ? load_up_to(op.up[row] + i, left) : splat(1.F);
-      if (op.up_bias.data) up += load_up_to(op.up_bias[row] + i, left);
-      x = op.activation ? activate(*op.activation, x, up) : x * up;
-      if (op.residual.data) x += load_up_to(op.residual[row] + i, left);
-      store_up_to(x * op.scale, op.out[row] + i, left);
-    }
+void pointwise(const Pointwise& op, int rows, int columns) {
+  const auto with = [&](auto f) { pointwise_with(op, rows, columns, f); };
+  if (!op.activation) return with([](Floats x, Floats up) { return x * up; });
+  const float limit = op.activation->limit, alpha = op.activation->alpha;
+  switch (op.activation->kind) {
+    case Activation::Kind::Silu:
+      return with([](Floats x, Floats up) { return x * sigmoid(x) * up; });
+    case Activation::Kind::GeluTanh:
+      return with([](Floats x, Floats up) {
+        return x * sigmoid(x * mul_add(x * x, splat(0.0713548163F), splat(1.59576912F))) * up;
+      });
+    case Activation::Kind::GeluErf:
+      return with([](Floats x, Floats up) { return x * cumulative_normal(x) * up; });
+    case Activation::Kind::Softcap:
+      return with([=](Floats x, Floats up) { return softcap(x, limit) * up; });
+    case Activation::Kind::ClampedSwiglu:
+      return with([=](Floats x, Floats up) {
+        x = min(splat(limit), x);
+        return x * sigmoid(alpha * x) * (clamp(up, limit) + 1);
+      });
   }
 }
 

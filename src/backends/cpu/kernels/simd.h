@@ -17,6 +17,9 @@
 //                               bytes of x are signed. Those of w are under 128, or if Wide, any
 //                               value plus kWideZero. Unless Wide, the finished sum of a lane's
 //                               first two bytes, and of its last two, must fit in 16 bits.
+//
+// Where such sums are not plain integers, it defines LANNER_SUMS_IN_PAIRS, and also gives:
+//
 //   dot_total<Wide>(sum)        the integers that such a sum stands for
 //   dot_constant(terms), dot_shift(sum, n)   the lanes' total, and sum * 2^n, in that same form
 
@@ -145,6 +148,20 @@ struct ByteTable {
 #endif
 
 namespace lanner::cpu::LANNER_ISA {
+
+#ifdef LANNER_SUMS_IN_PAIRS
+inline constexpr bool kWideDotDiffers = true;
+#else
+inline constexpr bool kWideDotDiffers = false;
+
+template <bool Wide>
+LANNER_INLINE Ints dot_total(Ints sum) {
+  return sum;
+}
+
+LANNER_INLINE int32_t dot_constant(Ints terms) { return sum_lanes(terms); }
+LANNER_INLINE Ints dot_shift(Ints sum, int bits) { return sum << bits; }
+#endif
 
 // A row's last vector goes through the same code as the others, padded with zeros.
 LANNER_INLINE Floats load_up_to(const float* from, int count) {

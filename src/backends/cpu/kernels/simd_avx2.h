@@ -2,13 +2,9 @@
 
 #include <immintrin.h>
 
-// AVX2 with FMA and F16C; see simd.h. Narrow dot products stay in pairs of 16-bit sums until the
-// end of a group, which halves their multiplications. Those sums may wrap on the way.
+// AVX2 with FMA and F16C, and with or without AVX-VNNI; see simd.h.
 
-namespace lanner::cpu::avx2 {
-
-inline constexpr int kWideZero = 0;
-inline constexpr bool kWideDotDiffers = true;
+namespace lanner::cpu::LANNER_ISA {
 
 LANNER_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -46,6 +42,22 @@ LANNER_INLINE Words look_up(const ByteTable& table, Words codes) {
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(&table)), as<__m256i>(codes)));
 }
 
+#ifdef __AVXVNNI__
+
+inline constexpr int kWideZero = 128;
+
+template <bool Wide>
+LANNER_INLINE Ints dot_add(Ints sum, Words w, Ints x) {
+  return as<Ints>(_mm256_dpbusd_avx_epi32(as<__m256i>(sum), as<__m256i>(w), as<__m256i>(x)));
+}
+
+#else
+
+// Narrow dot products stay in pairs of 16-bit sums until the end of a group, which halves their
+// multiplications. Those sums may wrap on the way.
+#define LANNER_SUMS_IN_PAIRS
+inline constexpr int kWideZero = 0;
+
 LANNER_INLINE Ints add_pairs(__m256i pairs) {
   return as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
@@ -79,4 +91,6 @@ LANNER_INLINE Ints dot_shift(Ints sum, int bits) {
   return as<Ints>(_mm256_slli_epi16(as<__m256i>(sum), bits));
 }
 
-}  // namespace lanner::cpu::avx2
+#endif
+
+}  // namespace lanner::cpu::LANNER_ISA

@@ -7,7 +7,6 @@
 namespace lanner::cpu::avx512 {
 
 inline constexpr int kWideZero = 128;
-inline constexpr bool kWideDotDiffers = false;
 
 LANNER_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -50,14 +49,6 @@ template <bool Wide>
 LANNER_INLINE Ints dot_add(Ints sum, Words w, Ints x) {
   return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(w), as<__m512i>(x)));
 }
-
-template <bool Wide>
-LANNER_INLINE Ints dot_total(Ints sum) {
-  return sum;
-}
-
-LANNER_INLINE int32_t dot_constant(Ints terms) { return sum_lanes(terms); }
-LANNER_INLINE Ints dot_shift(Ints sum, int bits) { return sum << bits; }
 
 // Adds the products of each lane's two bf16 values. Only some processors have it.
 LANNER_INLINE Floats dot_add_bf16(Floats sum, Words w, Ints x) {

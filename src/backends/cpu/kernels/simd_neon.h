@@ -7,7 +7,6 @@
 namespace lanner::cpu::neon {
 
 inline constexpr int kWideZero = 0;
-inline constexpr bool kWideDotDiffers = false;
 
 LANNER_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
@@ -33,13 +32,5 @@ template <bool Wide>
 LANNER_INLINE Ints dot_add(Ints sum, Words w, Ints x) {
   return vdotq_s32(sum, as<int8x16_t>(w), as<int8x16_t>(x));
 }
-
-template <bool Wide>
-LANNER_INLINE Ints dot_total(Ints sum) {
-  return sum;
-}
-
-LANNER_INLINE int32_t dot_constant(Ints terms) { return vaddvq_s32(terms); }
-LANNER_INLINE Ints dot_shift(Ints sum, int bits) { return sum << bits; }
 
 }  // namespace lanner::cpu::neon

@@ -11,7 +11,6 @@
 namespace lanner::cpu::portable {
 
 inline constexpr int kWideZero = 0;
-inline constexpr bool kWideDotDiffers = false;
 
 using Shorts [[gnu::vector_size(kVectorBytes)]] = int16_t;
 
@@ -63,13 +62,5 @@ LANNER_INLINE Ints dot_add(Ints sum, Words w, Ints x) {
   return sum + multiply_pairs(weights << 8 >> 8, inputs << 8 >> 8) +
          multiply_pairs(weights >> 8, inputs >> 8);
 }
-
-template <bool Wide>
-LANNER_INLINE Ints dot_total(Ints sum) {
-  return sum;
-}
-
-LANNER_INLINE int32_t dot_constant(Ints terms) { return sum_lanes(terms); }
-LANNER_INLINE Ints dot_shift(Ints sum, int bits) { return sum << bits; }
 
 }  // namespace lanner::cpu::portable

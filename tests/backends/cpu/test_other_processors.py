@@ -1,0 +1,107 @@
+"""The kernels for processors that this machine is not. The long tests need qemu-user."""
+
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[3]
+BUILD_TOOLS = ROOT / ".env" / "build" / "bin"
+HOST_ONLY = ("gxx_", "sysroot_", "cmake", "ninja", "ccache", "pkg-config")
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="starts from x86-64")
+
+
+def run(*command, **variables):
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", env=environment
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def need(program):
+    return shutil.which(program) or pytest.skip(f"{program} is not installed")
+
+
+def test_wide_instructions_stay_in_their_kernels(lanner):
+    """The linker keeps one copy of an inline function, which must not be a wide kernel's."""
+    listing = run(
+        BUILD_TOOLS / "x86_64-conda-linux-gnu-objdump",
+        "-dC",
+        "--no-addresses",
+        "--no-show-raw-insn",
+        lanner,
+    )
+    functions = [text.split("\n", 1) for text in listing.split("\n\n") if text.startswith("<")]
+    with_avx = [name for name, code in functions if "\tv" in code]
+    with_avx512 = [name for name, code in functions if "%zmm" in code]
+    assert with_avx512
+    assert [name for name in with_avx if not re.search("cpu::avx(2|vnni|512)::", name)] == []
+    assert [name for name in with_avx512 if "cpu::avx512::" not in name] == []
+
+
+def test_lanner_cpu_caps_the_instructions(lanner):
+    assert "portable kernels" in run(lanner, "devices", LANNER_CPU="portable")
+    assert "AVX-512" not in run(lanner, "devices", LANNER_CPU="avx2")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("processor", "kernels"), [("Nehalem", "portable"), ("Haswell", "avx2")])
+@pytest.mark.parametrize("options", [[], ["--quantize", "q4_0"]])
+def test_older_x86_answers_alike(lanner, toy, processor, kernels, options):
+    command = [lanner, "run", toy, "Hi", "--device", "cpu", "--max-tokens", "8", "--json"]
+    command += ["--temperature", "0", *options]
+    emulated = json.loads(run(need("qemu-x86_64"), "-cpu", processor, *command))
+    assert len(emulated["tokens"]) == 8
+    assert emulated["tokens"] == json.loads(run(*command, LANNER_CPU=kernels))["tokens"]
+
+
+def cross_compile_op_suite(folder):
+    """Returns the command that runs it under qemu."""
+    qemu, compiler, libraries = need("qemu-aarch64"), folder / "compiler", folder / "libraries"
+    if not (folder / "ready").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        pins = (ROOT / "environment.yml").read_text().splitlines(keepends=True)
+        wanted = [pin for pin in pins if not pin.lstrip(" -").startswith(HOST_ONLY)]
+        (folder / "libraries.yml").write_text("".join(wanted))
+        make_env = ROOT / "tools" / "make_env.sh"
+        run(make_env, compiler, Path(__file__).with_name("arm_environment.yml"))
+        run(
+            make_env,
+            libraries,
+            folder / "libraries.yml",
+            CONDA_SUBDIR="linux-aarch64",
+            CONDA_OVERRIDE_GLIBC="2.28",
+        )
+        (folder / "ready").touch()
+    settings = {
+        "CMAKE_SYSTEM_NAME": "Linux",
+        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
+        "CMAKE_CXX_COMPILER": compiler / "bin" / "aarch64-conda-linux-gnu-g++",
+        "CMAKE_MAKE_PROGRAM": BUILD_TOOLS / "ninja",
+        "PKG_CONFIG_EXECUTABLE": BUILD_TOOLS / "pkg-config",
+        "CMAKE_PREFIX_PATH": libraries,
+        "CMAKE_BUILD_TYPE": "Release",
+        "LANNER_CUDA": "OFF",
+    }
+    cmake, build = BUILD_TOOLS / "cmake", folder / "build"
+    run(cmake, "-GNinja", "-S", ROOT, "-B", build, *(f"-D{k}={v}" for k, v in settings.items()))
+    run(cmake, "--build", build, "--target", "backends_test")
+    sysroot = compiler / "aarch64-conda-linux-gnu" / "sysroot"
+    return [qemu, "-cpu", "neoverse-n1", "-L", sysroot, build / "bin" / "backends_test"]
+
+
+@pytest.mark.long
+def test_op_suite_passes_on_arm():
+    suite = cross_compile_op_suite(ROOT / "build" / "arm")
+    cases = "cpu_neon.*:cpu_portable.model_*"
+    output = run(*suite, f"--gtest_filter={cases}", "--gtest_brief=1")
+    assert "SKIPPED" not in output
+    assert int(re.search(r"PASSED +\] (\d+)", output)[1]) > 250
