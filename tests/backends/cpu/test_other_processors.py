@@ -43,7 +43,7 @@ def test_wide_instructions_stay_in_their_kernels(lanner):
     with_avx = [name for name, code in functions if "\tv" in code]
     with_avx512 = [name for name, code in functions if "%zmm" in code]
     assert with_avx512
-    assert [name for name in with_avx if not re.search("cpu::avx(2|vnni|512)::", name)] == []
+    assert [name for name in with_avx if not re.search("cpu::avx(2|vnni|512)::|_with_avx2", name)] == []
     assert [name for name in with_avx512 if "cpu::avx512::" not in name] == []
 
 

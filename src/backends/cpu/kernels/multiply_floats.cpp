@@ -16,11 +16,8 @@ struct Widened {
 
   LANNER_INLINE static Floats column(const std::byte* weights, int which, int s) {
     if constexpr (F == Format::BF16) {
-      auto both = load<Words>(weights + s * kVectorBytes);
-      if (which == 1 && kRegisters > 16) return as<Floats>(both & 0xffff0000);
-      if (which == 1) both >>= 16;
-      pin(both);  // or the two shifts become that mask, which has no register to live in
-      return as<Floats>(both << 16);
+      const auto both = load<Words>(weights + s * kVectorBytes);
+      return as<Floats>(which == 0 ? both << 16 : both & 0xffff0000);
     }
     weights += (which * kPanelColumns + s * kLanes) * kWeightBytes;
     return F == Format::F32 ? load(weights) : load_f16(weights);
