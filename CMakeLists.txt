@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(lanner VERSION 0.1.0 LANGUAGES CXX)
 
 option(LANNER_CUDA "Build the CUDA backend if nvcc is found" ON)
+option(LANNER_VULKAN "Build the Vulkan backend if its headers and glslc are found" ON)
 option(LANNER_TESTS "Build the tests" ON)
 set(LANNER_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
@@ -27,15 +28,22 @@ include(cmake/targets.cmake)
 if(LANNER_CUDA)
   include(cmake/cuda.cmake)
 endif()
+if(LANNER_VULKAN)
+  include(cmake/vulkan.cmake)
+endif()
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 set(LANNER_FOLDERS
-  base quant checkpoint program models backends/reference backends/cpu backends/cuda cache scheduler
-  text/tokenizer text/jinja text/chat text/grammar text/reply engine server cli)
+  base quant checkpoint program models backends/reference backends/cpu backends/cuda
+  backends/vulkan cache scheduler text/tokenizer text/jinja text/chat text/grammar text/reply engine
+  server cli)
 if(NOT LANNER_CUDA)
   list(REMOVE_ITEM LANNER_FOLDERS backends/cuda)
+endif()
+if(NOT LANNER_VULKAN)
+  list(REMOVE_ITEM LANNER_FOLDERS backends/vulkan)
 endif()
 foreach(folder IN LISTS LANNER_FOLDERS)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)

@@ -8,6 +8,9 @@ dependencies:
   - ccache=4.14
   - pkg-config=0.29.2
   - libhwy=1.4.0
+  - libvulkan-headers=1.4.341.0
+  - libvulkan-loader=1.4.341.0
+  - shaderc=2026.3
   - pcre2=10.47
   - libutf8proc=2.11.3
   - nlohmann_json=3.12.0

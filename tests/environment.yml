@@ -7,3 +7,5 @@ dependencies:
   - pip=26.2.1
   - numpy=2.5.4
   - pytorch-cpu=2.13.0
+  - mesa-lavapipe=26.2.3
+  - vulkan-validation-layers=1.4.341.0

@@ -21,11 +21,12 @@ INCLUDES = {
     "backends/reference": ["program"],
     "backends/cpu": ["program"],
     "backends/cuda": ["program"],
+    "backends/vulkan": ["program"],
     "cache": ["base"],
     "scheduler": ["cache", "program"],
     "text": ["checkpoint"],
     "engine": ["models", "scheduler", "text"]
-    + ["backends/reference", "backends/cpu", "backends/cuda"],
+    + ["backends/reference", "backends/cpu", "backends/cuda", "backends/vulkan"],
     "server": ["engine"],
     "cli": ["server"],
 }

@@ -126,9 +126,9 @@ Option json_flag(bool& json) { return {"--json", "", "Print the result as JSON",
 Option device_option(std::string& device) {
   return {"--device",
           "NAME",
-          "auto (the default), cpu, cuda[:N], or reference for plain float32",
+          "auto (the default), cpu, cuda[:N], vulkan[:N], or reference for plain float32",
           text(device),
-          {"auto", "cpu", "cuda", "reference"}};
+          {"auto", "cpu", "cuda", "vulkan", "reference"}};
 }
 
 Option threads_option(int& threads) {

@@ -1,7 +1,11 @@
 lanner_library(engine
   lanner_models lanner_scheduler lanner_chat lanner_reply lanner_grammar lanner_tokenizer
   lanner_checkpoint lanner_reference lanner_cpu)
+if(TARGET lanner_vulkan)
+  target_link_libraries(lanner_engine PRIVATE lanner_vulkan)
+  set_property(SOURCE devices.cpp APPEND PROPERTY COMPILE_DEFINITIONS LANNER_WITH_VULKAN)
+endif()
 if(TARGET lanner_cuda)
   target_link_libraries(lanner_engine PRIVATE lanner_cuda)
-  set_source_files_properties(devices.cpp PROPERTIES COMPILE_DEFINITIONS LANNER_WITH_CUDA)
+  set_property(SOURCE devices.cpp APPEND PROPERTY COMPILE_DEFINITIONS LANNER_WITH_CUDA)
 endif()

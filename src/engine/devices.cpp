@@ -7,6 +7,7 @@
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/reference/reference_backend.h"
+#include "backends/vulkan/vulkan_backend.h"
 #include "base/error.h"
 #include "base/log.h"
 
@@ -20,6 +21,15 @@ std::unique_ptr<Backend> make_cuda_backend(const BackendOptions&) {
 }
 #endif
 
+#ifndef LANNER_WITH_VULKAN
+int count_vulkan_devices() { return 0; }
+int count_vulkan_gpus() { return 0; }
+
+std::unique_ptr<Backend> make_vulkan_backend(const BackendOptions&) {
+  fail("this lanner was built without Vulkan; install its headers and glslc, and build it again");
+}
+#endif
+
 namespace {
 
 bool has_nvidia_driver() {
@@ -28,25 +38,42 @@ bool has_nvidia_driver() {
          std::filesystem::exists("/proc/driver/nvidia", ignored);
 }
 
-std::optional<int> cuda_index(std::string_view device) {
-  if (device == "cuda") return 0;
-  constexpr std::string_view kPrefix = "cuda:";
-  if (!device.starts_with(kPrefix)) return std::nullopt;
+// The kinds of GPU, best first.
+struct GpuKind {
+  std::string_view name;
+  std::unique_ptr<Backend> (*make)(const BackendOptions&);
+  int (*count)();
+  bool (*has_driver)() = [] { return false; };  // then, with no card, `make` says why
+};
+
+constexpr GpuKind kGpuKinds[] = {{"cuda", make_cuda_backend, count_cuda_devices, has_nvidia_driver},
+                                 {"vulkan", make_vulkan_backend, count_vulkan_gpus}};
+
+// The N of KIND:N, or 0 for KIND alone.
+std::optional<int> index_of(std::string_view device, std::string_view kind) {
+  if (device == kind) return 0;
+  if (!device.starts_with(kind) || device[kind.size()] != ':') return std::nullopt;
   const char* last = device.data() + device.size();
   int index = 0;
-  const auto [end, error] = std::from_chars(device.data() + kPrefix.size(), last, index);
+  const auto [end, error] = std::from_chars(device.data() + kind.size() + 1, last, index);
   if (error != std::errc() || end != last || index < 0) return std::nullopt;
   return index;
 }
 
 std::unique_ptr<Backend> open_best(const BackendOptions& options) {
-  if (count_cuda_devices() > 0 || has_nvidia_driver()) {
+  std::string reasons;
+  for (const GpuKind& kind : kGpuKinds) {
+    if (kind.count() == 0 && !kind.has_driver()) continue;
     try {
-      return make_cuda_backend(options);
+      auto backend = kind.make(options);
+      if (!reasons.empty()) log_warning(str("using {}, since {}", kind.name, reasons));
+      return backend;
     } catch (const Error& error) {
-      log_warning(str("using the CPU, since the GPU cannot be used: {}", error.what()));
+      reasons += str("{}{}", reasons.empty() ? "" : "; and ", error.what());
     }
   }
+  if (!reasons.empty())
+    log_warning(str("using the CPU, since the GPU cannot be used: {}", reasons));
   return make_cpu_backend(options);
 }
 
@@ -56,19 +83,25 @@ std::unique_ptr<Backend> open_device(std::string_view device, BackendOptions opt
   if (device == "auto") return open_best(options);
   if (device == "cpu") return make_cpu_backend(options);
   if (device == "reference") return make_reference_backend(options);
-  const std::optional<int> index = cuda_index(device);
-  if (!index) fail("there is no device \"{}\": use auto, cpu, cuda, cuda:N or reference", device);
-  options.device_index = *index;
-  try {
-    return make_cuda_backend(options);
-  } catch (const Error& error) {
-    fail("cannot use the device {}: {}", device, error.what());
+  for (const GpuKind& kind : kGpuKinds) {
+    const std::optional<int> index = index_of(device, kind.name);
+    if (!index) continue;
+    options.device_index = *index;
+    try {
+      return kind.make(options);
+    } catch (const Error& error) {
+      fail("cannot use the device {}: {}", device, error.what());
+    }
   }
+  fail("there is no device \"{}\": use auto, cpu, cuda[:N], vulkan[:N] or reference", device);
 }
 
 std::vector<std::string> list_devices() {
   std::vector<std::string> names;
-  for (int i = 0, count = count_cuda_devices(); i < count; ++i) names.push_back(str("cuda:{}", i));
+  for (const GpuKind& kind : kGpuKinds) {
+    for (int i = 0, count = kind.count(); i < count; ++i)
+      names.push_back(str("{}:{}", kind.name, i));
+  }
   names.emplace_back("cpu");
   return names;
 }

@@ -9,8 +9,9 @@
 
 namespace lanner {
 
-// Opens auto, cpu, cuda[:N] or reference. `auto` prefers a GPU, and logs why when the machine has
-// an NVIDIA driver but no card can be used. A device that is named and absent is an Error.
+// Opens auto, cpu, cuda[:N], vulkan[:N] or reference. `auto` prefers a GPU, and logs why when the
+// machine has an NVIDIA driver but no card can be used. A device that is named and absent is an
+// Error.
 std::unique_ptr<Backend> open_device(std::string_view device, BackendOptions options);
 
 // The names of the devices that are present, best first, for open_device.

@@ -23,7 +23,7 @@ enum class Workload : uint8_t {
 // A zero or an empty value asks for the default.
 struct EngineOptions {
   std::string model;            // a hub id, a folder or a GGUF file
-  std::string device = "auto";  // auto, cpu, cuda[:N] or reference
+  std::string device = "auto";  // auto, cpu, cuda[:N], vulkan[:N] or reference
   int threads = 0;
   int context = 0;       // positions in a sequence; the model's own, cut to what fits
   std::string quantize;  // a mix, applied at load

@@ -12,6 +12,7 @@
 #include "backends/reference/reference_backend.h"
 #include "backends/suite/cases.h"
 #include "backends/suite/compare.h"
+#include "backends/vulkan/vulkan_backend.h"
 #include "base/error.h"
 #include "program/printer.h"
 
@@ -40,6 +41,8 @@ struct Tolerances {
 constexpr Tolerances kCpu{2e-5, 2e-5, 7e-3, 1.8e-2, 1.5e-2, 4e-2};
 // Weights, activations, Q, K, V and probabilities in bf16; sums in f32.
 [[maybe_unused]] constexpr Tolerances kCuda{2e-5, 5e-3, 7e-3, 8e-3, 1.5e-2, 4e-2};
+// Products in f16 or f32; for a few rows, int8 activations for quantized weights.
+[[maybe_unused]] constexpr Tolerances kVulkan{2e-5, 2e-5, 2e-3, 1.8e-2, 1.5e-2, 4e-2};
 
 struct Target {
   const char* name;
@@ -53,6 +56,12 @@ struct Target {
 
 #ifdef LANNER_WITH_CUDA
 bool has_card() { return count_cuda_devices() > 0; }
+#endif
+#ifdef LANNER_WITH_VULKAN
+// An emulated device is slow, so it counts only where its driver is named: see test_vulkan.py.
+bool has_vulkan() {
+  return (std::getenv("VK_DRIVER_FILES") ? count_vulkan_devices() : count_vulkan_gpus()) > 0;
+}
 #endif
 
 const Target kTargets[] = {
@@ -73,6 +82,11 @@ const Target kTargets[] = {
     {"cuda", make_cuda_backend, kCuda, false, has_card},
     {"cuda_portable", make_cuda_backend, kCuda, false, has_card, "LANNER_CUDA_PORTABLE", "1"},
     {"cuda_deterministic", make_cuda_backend, kCuda, true, has_card},
+#endif
+#ifdef LANNER_WITH_VULKAN
+    {"vulkan", make_vulkan_backend, kVulkan, false, has_vulkan},
+    {"vulkan_plain", make_vulkan_backend, kVulkan, false, has_vulkan, "LANNER_VULKAN_PLAIN", "1"},
+    {"vulkan_deterministic", make_vulkan_backend, kVulkan, true, has_vulkan},
 #endif
 };
 

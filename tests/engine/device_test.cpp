@@ -16,7 +16,8 @@ namespace {
 class OnDevice : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    if (GetParam() == "cuda" && list_devices().size() == 1) GTEST_SKIP() << "no GPU";
+    const bool is_gpu = GetParam() == "cuda" || GetParam() == "vulkan";
+    if (is_gpu && std::ranges::count(list_devices(), GetParam() + ":0") == 0) GTEST_SKIP() << "no GPU";
   }
 
   std::unique_ptr<Engine> load(EngineOptions options = {}) const {
@@ -232,7 +233,7 @@ TEST_P(OnDevice, BenchRunsExactlyTheStepsThatItTimes) {
   EXPECT_NEAR(step_bytes, weights + 3 * (32 + 78) * 64 * element, 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(, OnDevice, testing::Values("reference", "cpu", "cuda"),
+INSTANTIATE_TEST_SUITE_P(, OnDevice, testing::Values("reference", "cpu", "cuda", "vulkan"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace

@@ -1,0 +1,175 @@
+#include <algorithm>
+#include <bit>
+
+#include "backends/vulkan/pass.h"
+#include "base/sizes.h"
+
+namespace lanner::vulkan {
+namespace {
+
+constexpr uint32_t kSplitKeys = 256;
+// Rows whose splits would need more than this go in several dispatches.
+constexpr int64_t kMostPartialBytes = 64 << 20;
+
+uint32_t splits_of(const Attend& op, uint32_t longest) {
+  const bool windowed = op.window != 0 && op.causal;
+  return ceil_div(windowed ? std::min<uint32_t>(longest, op.window) : longest, kSplitKeys);
+}
+
+int64_t partial_bytes(const Program& program, const Attend& op, uint32_t splits) {
+  return int64_t{4} * op.heads * splits * (round_up(program.caches[op.cache].value_size, 8) + 4);
+}
+
+Kernel cache_kernel(const Pass& pass, std::string_view shader, uint32_t threads, uint32_t key_size,
+                    uint32_t value_size, std::initializer_list<uint32_t> more = {}) {
+  Kernel kernel{shader, threads, {pass.cache.shader_type(), key_size, value_size}};
+  kernel.constants.insert(kernel.constants.end(), more);
+  return kernel;
+}
+
+// The keys that a step's rows see, at most: enough for a profile.
+Work work_of(const Pass& pass, const Attend& op, std::string_view name, double loads, double rows) {
+  const Cache& cache = pass.program.caches[op.cache];
+  const double keys =
+      op.window != 0 ? std::min<double>(op.window, pass.frame.longest) : pass.frame.longest;
+  return {name, loads * keys * static_cast<double>(pass.cache.token_bytes(cache)),
+          2 * rows * keys * op.heads * (cache.key_size + cache.value_size)};
+}
+
+void attend_rows(const Pass& pass, const Attend& op, AttendArguments arguments,
+                 const RowSet& rows) {
+  const Cache& cache = pass.program.caches[op.cache];
+  const uint32_t threads = std::min(pass.abilities.large_workgroup, tune("VK_AR_THREADS", 512));
+  const uint32_t pieces = ceil_div(cache.value_size, 8), group = op.heads / cache.heads;
+  uint32_t heads = std::min(
+      {group, tune("VK_AR_HEADS", 8), threads / pieces, 2048U / round_up(cache.key_size, 8)});
+  while (group % heads != 0) --heads;
+  const uint32_t slices = std::min(16U, std::bit_floor(threads / (heads * pieces)));
+  const auto kernel = [&](bool merging) {
+    return cache_kernel(pass, "attend_rows", threads, cache.key_size, cache.value_size,
+                        {heads, slices, merging});
+  };
+
+  Grid grid{rows.count, op.heads / heads};
+  const bool fills_device = grid.x * grid.y >= 4 * pass.abilities.cores && !pass.deterministic;
+  arguments.splits = fills_device ? 1 : splits_of(op, pass.frame.longest);
+  arguments.split_keys = arguments.splits == 1 ? pass.frame.longest : kSplitKeys;
+  arguments.partials = pass.workspace;
+  const int64_t at_once =
+      arguments.splits == 1
+          ? rows.count
+          : std::max<int64_t>(
+                1, kMostPartialBytes / partial_bytes(pass.program, op, arguments.splits));
+  for (uint32_t done = 0; done < rows.count; done += grid.x) {
+    grid.x = std::min<int64_t>(at_once, rows.count - done);
+    arguments.work = rows.infos + sizeof(uint) * done;
+    pass.commands.dispatch(kernel(false), {grid.x, grid.y, arguments.splits}, arguments,
+                           work_of(pass, op, "attend: rows", grid.x, grid.x));
+    if (arguments.splits > 1)
+      pass.commands.dispatch(kernel(true), grid, arguments, {"attend: merge"});
+  }
+}
+
+void attend_tiles(const Pass& pass, const Attend& op, AttendArguments arguments) {
+  const Cache& cache = pass.program.caches[op.cache];
+  const uint32_t fragment = pass.abilities.fragment, value_size = cache.value_size;
+  const uint32_t threads = query_tile_rows(pass.abilities, false) / fragment * pass.abilities.lanes;
+  const uint32_t own_values = std::min(128U, round_up(value_size, fragment));
+  const int widest = std::max<int>(cache.key_size, own_values);
+  const uint32_t tile_keys = fragment == 8 || widest > 256 ? 16
+                             : widest > 64                 ? tune("VK_AT_KEYS128", 32)
+                                                           : tune("VK_AT_KEYS64", 64);
+  const bool adjusts = op.softcap != 0 || op.slopes || op.mask;
+  const uint32_t tiles = pass.frame.tiles.count,
+                 rows = pass.frame.all.count - pass.frame.lone.count;
+  arguments.work = pass.frame.tiles.infos;
+  pass.commands.dispatch(
+      cache_kernel(pass, "attend_tiles.COOPERATIVE", threads, cache.key_size, value_size,
+                   {fragment, tile_keys, own_values, adjusts}),
+      {arguments.heads, tiles, ceil_div(value_size, own_values)}, arguments,
+      work_of(pass, op, "attend: tiles", 1, op.window == 0 && op.causal ? rows / 2.0 : rows));
+}
+
+void prepare_heads(const Pass& pass, const PrepareAttention& op, bool has_queries) {
+  const auto heads = [&](Value value, const std::optional<NormSpec>& norm) {
+    return HeadArguments{pass.address(value), norm ? pass.weights.floats(norm->gain) : 0,
+                         pass.stride(value), epsilon_of(norm)};
+  };
+  const RowSet& rows = pass.rows(op.queries);
+  PrepareArguments arguments{.rows = rows.infos};
+  uint32_t value_size = op.head_size;
+  if (has_queries) {
+    arguments.queries = heads(op.queries, op.query_norm);
+    arguments.result = pass.address(op.out);
+    arguments.query_heads = op.queries.width / op.head_size;
+  }
+  if (op.write) {
+    arguments.keys = heads(op.write->keys, op.key_norm);
+    arguments.values = heads(op.write->values, op.value_norm);
+    arguments.kv_heads = pass.program.caches[op.write->cache].heads;
+    arguments.cache = pass.cache.arguments(op.write->cache);
+    value_size = pass.program.caches[op.write->cache].value_size;
+  }
+  if (op.rope) {
+    arguments.frequencies = pass.weights.floats(op.rope->frequencies);
+    arguments.pairs = pass.program.weights[op.rope->frequencies].cols;
+    arguments.factor = op.rope->factor;
+  }
+  const uint32_t pieces = ceil_div(std::max<uint32_t>(op.head_size, value_size), 8);
+  const uint32_t all_heads = arguments.query_heads + 2 * arguments.kv_heads;
+  pass.commands.dispatch(cache_kernel(pass, "prepare_heads", round_up(pieces, pass.abilities.lanes),
+                                      op.head_size, value_size),
+                         {rows.count, all_heads}, arguments,
+                         {"prepare heads", 8.0 * rows.count * all_heads * op.head_size});
+}
+
+}  // namespace
+
+int query_tile_rows(const Abilities& abilities, bool deterministic) {
+  return deterministic ? 0 : static_cast<int>(tune("VK_AT_WARPS", 4) * abilities.fragment);
+}
+
+int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context) {
+  const int64_t each = partial_bytes(program, op, splits_of(op, std::bit_ceil<uint32_t>(context)));
+  return std::max(each, std::min(rows * each, kMostPartialBytes));
+}
+
+void record(const Pass& pass, const Rope& op) {
+  prepare_heads(pass, {.queries = op.in, .head_size = op.head_size, .rope = op.spec, .out = op.out},
+                true);
+}
+
+void record(const Pass& pass, const KvWrite& op) {
+  prepare_heads(
+      pass, {.queries = op.keys, .head_size = pass.program.caches[op.cache].key_size, .write = op},
+      false);
+}
+
+void record(const Pass& pass, const PrepareAttention& op) { prepare_heads(pass, op, true); }
+
+void record(const Pass& pass, const Attend& op) {
+  const AttendArguments arguments{
+      .queries = pass.address(op.queries),
+      .mask = pass.address(op.mask),
+      .slopes = pass.weights.floats(op.slopes),
+      .sinks = pass.weights.floats(op.sinks),
+      .result = pass.address(op.out),
+      .rows = pass.rows(op.out).infos,
+      .query_stride = pass.stride(op.queries),
+      .mask_stride = pass.stride(op.mask),
+      .mask_width = static_cast<uint>(op.mask ? op.mask->width : 0),
+      .heads = static_cast<uint>(op.heads),
+      .kv_heads = static_cast<uint>(pass.program.caches[op.cache].heads),
+      .window = static_cast<uint>(op.window),
+      .causal = op.causal,
+      .scale = op.scale,
+      .softcap = op.softcap,
+      .cache = pass.cache.arguments(op.cache)};
+  const Frame& frame = pass.frame;
+  if (pass.kind(op.out) == Rows::Picked) return attend_rows(pass, op, arguments, frame.lone_picked);
+  if (frame.tiles.count != 0) attend_tiles(pass, op, arguments);
+  if (frame.tiles.count != 0 && frame.lone.count != 0) pass.commands.overlap();
+  attend_rows(pass, op, arguments, frame.lone);
+}
+
+}  // namespace lanner::vulkan

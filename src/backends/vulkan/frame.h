@@ -1,0 +1,32 @@
+#pragma once
+
+#include "backends/vulkan/kv_cache.h"
+
+namespace lanner::vulkan {
+
+struct RowSet {
+  uint32_t count = 0;
+  Address infos = 0;
+};
+
+// All that recorded commands know of a step: steps with equal frames can replay the same ones. The
+// rest of its description is in device memory, at these addresses.
+struct Frame {
+  RowSet all, picked;
+  // Attention takes each of all the rows either alone or in a tile, and each picked row alone.
+  RowSet lone, lone_picked;  // indices
+  RowSet tiles;              // QueryTiles
+  Address outputs = 0;
+  uint32_t longest = 0;  // a power of two that no sequence's length exceeds
+  int64_t bytes = 0;     // of the description, rounded up
+
+  const RowSet& rows(Rows which) const { return which == Rows::All ? all : picked; }
+};
+
+int64_t description_capacity(const Limits& limits, size_t groups);
+
+// Describes `step` in `out`, which will be copied to `target`. `tile_rows` is 0 for no tiles.
+Frame describe(const Step& step, const KvCache& cache, int tile_rows, std::span<std::byte> out,
+               Address target);
+
+}  // namespace lanner::vulkan

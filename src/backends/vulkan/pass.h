@@ -1,0 +1,68 @@
+#pragma once
+
+#include "backends/vulkan/frame.h"
+#include "backends/vulkan/weights.h"
+
+namespace lanner::vulkan {
+
+// One step's forward pass, as it is recorded.
+struct Pass {
+  const Program& program;
+  const Weights& weights;
+  const KvCache& cache;
+  const Abilities& abilities;
+  bool deterministic;
+  std::span<const Place> buffers;
+  Address workspace;  // each op's to use, as far as its workspace_bytes
+  Address last_sampled;
+  const Frame& frame;
+  Commands& commands;
+
+  Rows kind(Value value) const { return program.buffers[value.buffer].rows; }
+  const RowSet& rows(Value value) const { return frame.rows(kind(value)); }
+  // Both are 0 for no value.
+  Address address(std::optional<Value> value) const {
+    return value ? buffers[value->buffer].address + sizeof(float) * value->offset : 0;
+  }
+  uint32_t stride(std::optional<Value> value) const {
+    return value ? program.buffers[value->buffer].width : 0;
+  }
+  double bytes(Value value) const { return 4.0 * rows(value).count * value.width; }
+};
+
+ActivationArguments arguments_of(const std::optional<Activation>& activation);
+inline float epsilon_of(const std::optional<NormSpec>& norm) {
+  return norm ? norm->epsilon : kNoNorm;
+}
+
+// The rows in a tile of attention, or 0 if every row goes alone.
+int query_tile_rows(const Abilities& abilities, bool deterministic);
+
+// For a step of at most `rows`.
+int64_t workspace_bytes(const Program& program, const Linear& op, int64_t rows);
+int64_t workspace_bytes(const Program& program, const Experts& op, int64_t rows);
+int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context);
+
+// An op is recorded only if it has rows.
+void record(const Pass& pass, const Embed& op);
+void record(const Pass& pass, const Norm& op);
+void record(const Pass& pass, const NormResidual& op);
+void record(const Pass& pass, const Activate& op);
+void record(const Pass& pass, const Combine& op);
+void record(const Pass& pass, const PickRows& op);
+
+void record(const Pass& pass, const Linear& op);
+void record(const Pass& pass, const Route& op);
+void record(const Pass& pass, const Experts& op);
+
+void record(const Pass& pass, const Rope& op);
+void record(const Pass& pass, const KvWrite& op);
+void record(const Pass& pass, const PrepareAttention& op);
+void record(const Pass& pass, const Attend& op);
+
+}  // namespace lanner::vulkan
+#include <cstdlib>
+inline uint32_t tune(const char* name, uint32_t otherwise) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : otherwise;
+}

@@ -1,0 +1,29 @@
+vec4 times_sigmoid(vec4 x, vec4 of) { return x / (1 + exp(min(-of, 80))); }
+
+// Abramowitz and Stegun's 7.1.26, within 1.5e-7.
+vec4 normal_distribution(vec4 x) {
+  const vec4 t = 1 / (1 + 0.3275911 * 0.70710678 * abs(x));
+  const vec4 series =
+      0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)));
+  const vec4 tail = 0.5 * t * series * exp(-0.5 * x * x);
+  return mix(1 - tail, tail, lessThan(x, vec4(0)));
+}
+
+vec4 activate(ActivationArguments activation, vec4 x, vec4 up) {
+  const float limit = activation.limit;
+  precise vec4 y = x;
+  if (activation.kind == kSilu) {
+    y = times_sigmoid(x, x);
+  } else if (activation.kind == kGeluTanh) {
+    y = times_sigmoid(x, 1.5957691216 * (x + 0.044715 * x * x * x));
+  } else if (activation.kind == kGeluErf) {
+    y = x * normal_distribution(x);
+  } else if (activation.kind == kSoftcap) {
+    y = limit * exact_tanh(x / limit);
+  } else if (activation.kind == kClampedSwiglu) {
+    y = times_sigmoid(min(x, limit), activation.alpha * min(x, limit));
+    up = clamp(up, -limit, limit) + 1;
+  }
+  y *= up;
+  return y;
+}

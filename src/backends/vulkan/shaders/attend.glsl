@@ -1,0 +1,44 @@
+// What the two attention shaders share.
+
+#include "kv.glsl"
+
+layout(push_constant) uniform Arguments { AttendArguments p; };
+
+// The score of a hidden key, and where a running maximum starts: far enough above it that a hidden
+// key has no mass even then. Finite, so that their difference is a number.
+const float kHidden = -1e30, kLowestTop = -1e29;
+
+struct Query {
+  uint row;
+  int position, sequence_start;
+  int first_key, end_key;
+};
+
+Query query_of(uint row) {
+  RowInfos rows = RowInfos(p.rows);
+  const int position = rows.at[row].position;
+  return Query(row, position, rows.at[row].sequence_start,
+               p.window == 0 ? 0 : max(0, position - int(p.window) + 1),
+               p.causal != 0 ? position + 1 : rows.at[row].sequence_end);
+}
+
+// Takes scale * q.k through the softcap, ALiBi and the mask.
+float adjust_score(float score, Query query, uint head, int key) {
+  if (p.softcap != 0) score = p.softcap * exact_tanh(vec4(score / p.softcap)).x;
+  if (p.slopes != 0) score = fma(Floats(p.slopes).at[head], float(key - query.position), score);
+  const uint column = key - query.sequence_start;
+  if (p.mask != 0 && column < p.mask_width) {
+    score = max(score + Floats(row_at(p.mask, query.row, p.mask_stride)).at[column], kHidden);
+  }
+  return score;
+}
+
+// What a head's weighted sum is multiplied by, given its mass relative to exp(top).
+float normalizer(uint head, float top, float mass) {
+  if (mass == 0) return 0;
+  return 1 / (p.sinks == 0 ? mass : mass + exp(min(Floats(p.sinks).at[head] - top, 80)));
+}
+
+Address result_of(uint row, uint head) {
+  return row_at(p.result, row, p.heads * kValueSize) + 4 * head * kValueSize;
+}

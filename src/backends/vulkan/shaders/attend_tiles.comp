@@ -1,0 +1,237 @@
+#version 460
+// Attention for a tile of a sequence's rows and one head, on cooperative matrices. Each subgroup has
+// a fragment's height of queries; keys and values pass through shared memory a tile at a time.
+//
+// A thread does not know which elements of a fragment it holds, so a row's maximum is dear. It is
+// not needed: any `top` near it serves. Scores are only compared with the top, element by element,
+// and the rows are reduced in the rare tile where one has outgrown it. Scores are in base 2.
+
+#include "common.glsl"
+#include "attend.glsl"
+
+layout(constant_id = 6) const uint kFragment = 16;
+layout(constant_id = 7) const uint kTileKeys = 32;    // divides a page
+layout(constant_id = 8) const uint kOwnValues = 64;   // wide values are shared among workgroups
+layout(constant_id = 9) const bool kAdjusts = false;  // has a softcap, ALiBi or a mask
+
+#define HEAD gl_WorkGroupID.x
+#define Sums FRAGMENT(float, Accumulator)
+#define EACH_ELEMENT(e) UNROLLED for (int e = 0; e < top.length(); ++e)
+POINTER(QueryTiles, QueryTile, 4);
+
+const float kLog2E = 1.44269504, kSlack = 10;  // 2^kSlack is well within f16
+const uint kFragmentPieces = kFragment / 8, kElements = kFragment * kFragment;
+const uint kDepth = (kKeySize + kFragment - 1) / kFragment;
+const uint kKeyFragments = kTileKeys / kFragment, kValueFragments = kOwnValues / kFragment;
+// The quads in a line of shared memory. One more spreads the lines over the banks.
+const uint kKeyQuads = kDepth * kFragmentPieces, kValueQuads = kOwnValues / 8;
+const uint kKeyLine = kKeyQuads + 1, kValueLine = kValueQuads + 1, kMassLine = kTileKeys / 8 + 1;
+const uint kKeyLoads = (kTileKeys * kKeyQuads + kThreads - 1) / kThreads;
+const uint kValueLoads = (kTileKeys * kValueQuads + kThreads - 1) / kThreads;
+
+shared uvec4 keys[kTileKeys * kKeyLine], values[kTileKeys * kValueLine];
+shared uvec4 masses[kSubgroups * kFragment * kMassLine];
+shared float spilled[kSubgroups * kElements], row_results[kSubgroups * kFragment];
+shared float element_places[kElements];  // 0, 1, 2...: loaded as a fragment, it gives the secret away
+
+uint tile_rows;
+Query first_query;
+FRAGMENT(float16_t, A) queries[kDepth];
+Sums scores[kKeyFragments], top, mass, sums[kValueFragments];
+uvec4 next_keys[kKeyLoads], next_values[kValueLoads];
+
+uvec4 load_f16(Address vector, uint i, uint pieces) {
+  if (i >= pieces) return uvec4(0);
+  return kKvType == kKvF16 ? Quads(vector).at[i] : to_f16_saturating(load_cached(vector, i, pieces));
+}
+
+// Keys past the end repeat the last, since what the page holds there may not be numbers.
+void fetch_tile(Address page, uint start, uint end) {
+  UNROLLED for (uint j = 0; j < kKeyLoads; ++j) {
+    const uint i = j * kThreads + THREAD, key = min(start + i / kKeyQuads, end - 1);
+    next_keys[j] = load_f16(key_at(page, key), i % kKeyQuads, kKeyPieces);
+  }
+  UNROLLED for (uint j = 0; j < kValueLoads; ++j) {
+    const uint i = j * kThreads + THREAD, key = min(start + i / kValueQuads, end - 1);
+    const uint piece = gl_WorkGroupID.z * kValueQuads + i % kValueQuads;
+    next_values[j] = load_f16(value_at(page, key), piece, kValuePieces);
+  }
+}
+
+void share_tile() {
+  UNROLLED for (uint j = 0; j < kKeyLoads; ++j) {
+    const uint i = j * kThreads + THREAD;
+    if (i < kTileKeys * kKeyQuads) keys[i + i / kKeyQuads] = next_keys[j];
+  }
+  UNROLLED for (uint j = 0; j < kValueLoads; ++j) {
+    const uint i = j * kThreads + THREAD;
+    if (i < kTileKeys * kValueQuads) values[i + i / kValueQuads] = next_values[j];
+  }
+}
+
+void spill(Sums fragment) {
+  subgroupBarrier();
+  coopMatStore(fragment, spilled, gl_SubgroupID * kElements, kFragment, kByRows);
+  subgroupBarrier();
+}
+
+// Gives every element its row's sum, or else its maximum.
+Sums reduce_rows(Sums fragment, bool adds) {
+  spill(fragment);
+  for (uint r = gl_SubgroupInvocationID; r < kFragment; r += kLanes) {
+    const uint row = gl_SubgroupID * kFragment + r;
+    float result = adds ? 0 : kHidden;
+    for (uint i = 0; i < kFragment; ++i) {
+      const float x = spilled[row * kFragment + (i + r) % kFragment];
+      result = adds ? result + x : max(result, x);
+    }
+    row_results[row] = result;
+  }
+  subgroupBarrier();
+  coopMatLoad(fragment, element_places, 0, kFragment, kByRows);
+  EACH_ELEMENT(e) fragment[e] = row_results[gl_SubgroupID * kFragment + uint(fragment[e]) / kFragment];
+  return fragment;
+}
+
+void raise_top(Sums largest) {
+  Sums factor = reduce_rows(largest, false);
+  EACH_ELEMENT(e) {
+    const float raised = max(top[e], factor[e]);
+    factor[e] = exp2(top[e] - raised);
+    top[e] = raised;
+    mass[e] *= factor[e];
+  }
+  UNROLLED for (uint v = 0; v < kValueFragments; ++v) EACH_ELEMENT(e) sums[v][e] *= factor[e];
+}
+
+// Rows past the tile's last repeat it.
+Query tile_query(uint row) {
+  Query query = first_query;
+  query.row += min(row, tile_rows - 1);
+  query.position += int(min(row, tile_rows - 1));
+  if (p.window != 0) query.first_key = max(0, query.position - int(p.window) + 1);
+  if (p.causal != 0) query.end_key = query.position + 1;
+  return query;
+}
+
+Query own_query(uint row) { return tile_query(gl_SubgroupID * kFragment + row); }
+uint own_masses() { return gl_SubgroupID * kFragment * kMassLine; }
+
+// The subgroup's queries become fragments by way of its part of `masses`.
+void load_queries() {
+  UNROLLED for (uint d = 0; d < kDepth; ++d) {
+    for (uint i = gl_SubgroupInvocationID; i < kFragment * kFragmentPieces; i += kLanes) {
+      const uint r = i / kFragmentPieces, piece = i % kFragmentPieces;
+      const Address row = row_at(p.queries, own_query(r).row, p.query_stride) + 4 * HEAD * kKeySize;
+      const Piece q = load_piece(row, d * kFragment + 8 * piece, kKeySize);
+      masses[own_masses() + r * kMassLine + piece] = to_f16_saturating(q * (p.scale * kLog2E));
+    }
+    subgroupBarrier();
+    coopMatLoad(queries[d], masses, own_masses(), kMassLine, kByRows);
+    subgroupBarrier();
+  }
+}
+
+void score_keys() {
+  UNROLLED for (uint k = 0; k < kKeyFragments; ++k) scores[k] = Sums(0);
+  UNROLLED for (uint d = 0; d < kDepth; ++d) {
+    UNROLLED for (uint k = 0; k < kKeyFragments; ++k) {
+      FRAGMENT(float16_t, B) key;
+      coopMatLoad(key, keys, k * kFragment * kKeyLine + d * kFragmentPieces, kKeyLine, kByColumns);
+      scores[k] = coopMatMulAdd(queries[d], key, scores[k]);
+    }
+  }
+}
+
+void adjust_and_hide(int start) {
+  Sums places;
+  coopMatLoad(places, element_places, 0, kFragment, kByRows);
+  EACH_ELEMENT(e) {
+    const uint place = uint(places[e]);
+    const Query query = own_query(place / kFragment);
+    UNROLLED for (uint k = 0; k < kKeyFragments; ++k) {
+      const int key = start + int(k * kFragment + place % kFragment);
+      float score = scores[k][e];
+      if (kAdjusts) score = kLog2E * adjust_score(score / kLog2E, query, HEAD, key);
+      scores[k][e] = key >= query.first_key && key < query.end_key ? score : kHidden;
+    }
+  }
+}
+
+void add_values() {
+  Sums largest = scores[0];
+  float excess = 0;
+  EACH_ELEMENT(e) {
+    UNROLLED for (uint k = 1; k < kKeyFragments; ++k) largest[e] = max(largest[e], scores[k][e]);
+    excess = max(excess, largest[e] - top[e]);
+  }
+  if (subgroupAny(excess > kSlack)) raise_top(largest);
+
+  UNROLLED for (uint k = 0; k < kKeyFragments; ++k) {
+    EACH_ELEMENT(e) {
+      scores[k][e] = exp2(scores[k][e] - top[e]);
+      mass[e] += scores[k][e];
+    }
+    const FRAGMENT(float16_t, Accumulator) rounded = FRAGMENT(float16_t, Accumulator)(scores[k]);
+    coopMatStore(rounded, masses, own_masses() + k * kFragmentPieces, kMassLine, kByRows);
+  }
+  subgroupBarrier();
+  UNROLLED for (uint k = 0; k < kKeyFragments; ++k) {
+    FRAGMENT(float16_t, A) weights;
+    coopMatLoad(weights, masses, own_masses() + k * kFragmentPieces, kMassLine, kByRows);
+    UNROLLED for (uint v = 0; v < kValueFragments; ++v) {
+      FRAGMENT(float16_t, B) value;
+      const uint first = k * kFragment * kValueLine + v * kFragmentPieces;
+      coopMatLoad(value, values, first, kValueLine, kByRows);
+      sums[v] = coopMatMulAdd(weights, value, sums[v]);
+    }
+  }
+}
+
+void store_results() {
+  Sums factor = reduce_rows(mass, true);
+  EACH_ELEMENT(e) factor[e] = normalizer(HEAD, top[e] / kLog2E, factor[e]);
+  ROLLED for (uint f = 0; f < kValueFragments; ++f) {
+    Sums result = sums[0];
+    UNROLLED for (uint v = 1; v < kValueFragments; ++v) {  // a variable index would leave registers
+      if (v == f) result = sums[v];
+    }
+    EACH_ELEMENT(e) result[e] *= factor[e];
+    spill(result);
+    for (uint i = 4 * gl_SubgroupInvocationID; i < kElements; i += 4 * kLanes) {
+      const uint r = i / kFragment, at = gl_SubgroupID * kElements + i;
+      if (gl_SubgroupID * kFragment + r >= tile_rows) break;
+      store_four(result_of(own_query(r).row, HEAD),
+                 gl_WorkGroupID.z * kOwnValues + f * kFragment + i % kFragment, kValueSize,
+                 vec4(spilled[at], spilled[at + 1], spilled[at + 2], spilled[at + 3]));
+    }
+  }
+}
+
+void main() {
+  tile_rows = QueryTiles(p.work).at[gl_WorkGroupID.y].rows;
+  first_query = query_of(QueryTiles(p.work).at[gl_WorkGroupID.y].first_row);
+  const Address pages = RowInfos(p.rows).at[first_query.row].pages;
+  const uint kv_head = HEAD / (p.heads / p.kv_heads);
+  const int first = first_query.first_key & -int(kTileKeys), end = tile_query(tile_rows).end_key;
+  fetch_tile(head_in_page(pages, p.cache, kv_head, first), first, end);
+  for (uint i = THREAD; i < kElements; i += kThreads) element_places[i] = float(i);
+  load_queries();
+  top = Sums(kLowestTop);
+  mass = Sums(0);
+  UNROLLED for (uint v = 0; v < kValueFragments; ++v) sums[v] = Sums(0);
+
+  const Query earliest = own_query(0), latest = own_query(kFragment - 1);
+  ROLLED for (int start = first; start < end; start += int(kTileKeys)) {
+    const int stop = start + int(kTileKeys);
+    const Address next_page = head_in_page(pages, p.cache, kv_head, min(stop, end - 1));
+    barrier();
+    share_tile();
+    barrier();
+    if (stop < end) fetch_tile(next_page, stop, end);
+    score_keys();
+    if (kAdjusts || start < latest.first_key || stop > earliest.end_key) adjust_and_hide(start);
+    add_values();
+  }
+  store_results();
+}

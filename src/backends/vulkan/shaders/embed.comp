@@ -1,0 +1,24 @@
+#version 460
+// A workgroup decodes one row of a packed table, which a tied head multiplies by too.
+
+#include "common.glsl"
+#include "weights.glsl"
+
+layout(push_constant) uniform Arguments { EmbedArguments p; };
+
+void main() {
+  const uint row = gl_WorkGroupID.x, chunks = ceil_div(p.width, kChunkColumns);
+  RowInfos rows = RowInfos(p.rows);
+  int index = p.by_position != 0 ? rows.at[row].position : rows.at[row].token;
+  if (index < 0) index = int(Words(p.last_sampled).at[rows.at[row].slot]);
+  const WeightRow weights = weight_row(p.table, chunks, index);
+  for (uint c = THREAD; c < chunks; c += kThreads) {
+    Chunk chunk;
+    load_chunk(weights, c, chunk);
+    const Scales scales = scales_of(chunk, weights);
+    UNROLLED for (uint i = 0; i < 4; ++i) {
+      store_piece(row_at(p.result, row, p.width), c * kChunkColumns + 8 * i, p.width,
+                  floats_of(chunk, scales, i) * p.scale);
+    }
+  }
+}

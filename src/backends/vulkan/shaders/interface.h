@@ -1,0 +1,192 @@
+// What the host and the shaders agree on, in the language that C++ and GLSL share. Each shader
+// takes one of these structs as its push constants, so none may pass 128 bytes. An Address of 0
+// stands for an absent operand, and strides count floats.
+
+#ifndef LANNER_VULKAN_INTERFACE_H
+#define LANNER_VULKAN_INTERFACE_H
+
+#ifdef __cplusplus
+#include <cstdint>
+namespace lanner::vulkan {
+using uint = uint32_t;
+using Address = uint64_t;
+#else
+#define Address uint64_t
+#endif
+
+// The step.
+
+const int kPageTokens = 64;
+
+struct RowInfo {
+  Address pages;  // the sequence's table: [page][cache group] of each page's Address
+  int token, position, slot;
+  int row;                           // among all the step's rows
+  int sequence_start, sequence_end;  // the positions that its sequence has in this step
+};
+
+struct QueryTile {
+  uint first_row, rows;
+};
+
+// Weights: see weights.glsl.
+
+const uint kBandRows = 16, kChunkColumns = 32;
+
+const uint kLinearCodes = 0, kMxfp4Codes = 1, kNonLinearCodes = 2;
+const uint kF16Codes = 3, kBf16Codes = 4, kF32Codes = 5;
+
+// What a chunk of one row has. From kScaleAndOffset on, these are integers that multiply the f16
+// scale and offset of a block of eight chunks.
+const uint kNoScales = 0, kF16Scale = 1, kF16ScaleAndMinimum = 2, kExponent = 3;
+const uint kScaleAndOffset = 4, kTwoScales = 5, kTwoScalesAndOffsets = 6;
+
+// Ops on rows.
+
+const uint kSilu = 0, kGeluTanh = 1, kGeluErf = 2, kSoftcap = 3, kClampedSwiglu = 4, kIdentity = 5;
+
+struct ActivationArguments {
+  uint kind;
+  float limit, alpha;
+};
+
+struct EmbedArguments {
+  Address table, rows, last_sampled, result;
+  uint width, by_position;
+  float scale;
+};
+
+// result = (norm(source) * gain + bias + residual) * scale, for each `width` columns.
+struct NormArguments {
+  Address source, gain, bias, residual, result;
+  uint source_stride, residual_stride, result_stride, width, centered;
+  float epsilon, scale;
+};
+
+// result = (activation(a, up = factor) + addend) * scale, with a's rows picked if `rows` is given.
+struct PointwiseArguments {
+  Address a, factor, addend, rows, result;
+  uint a_stride, b_stride, width;
+  float scale;
+  ActivationArguments activation;
+};
+
+// Products.
+
+const float kNoNorm = -1;  // as an epsilon
+// How a product ends. Otherwise, an operand is the `up` of its activation.
+const uint kGated = 1, kPlusOperand = 2;
+
+struct ProductArguments {
+  Address source, gain, weights, bias, operand, result;
+  Address routing;  // for experts: Route's output, or for tiles, sort_choices' output
+  Address factors;  // for tiles, whose source is stage_rows' output
+  uint source_stride, operand_stride, result_stride;
+  uint rows, inputs, outputs;  // of the source; the weights' columns; their rows, for one expert
+  uint ending;                 // 0, kGated or kPlusOperand
+  uint experts_per_row;
+  uint source_repeats;  // how many rows of the result come from each of the source
+  uint height, slices;  // for multiply_rows
+  float epsilon;
+  ActivationArguments activation;
+};
+
+const uint kMaxExperts = 2048;
+
+struct RouteArguments {
+  Address logits, expert_scales, routes;
+  uint logits_stride, experts, count, renormalize;
+};
+
+// A choice is a row's expert of some rank: row * count + rank.
+struct ExpertTile {
+  uint expert, rows;
+  Address choices;
+};
+
+struct SortArguments {
+  Address routes, tiles, sorted;
+  uint choices, count, experts, tile_rows, tile_count;
+};
+
+struct MixArguments {
+  Address answers, routes, residual, result;
+  uint residual_stride, width, count;
+};
+
+// Attention.
+
+const uint kKvF32 = 0, kKvF16 = 1, kKvBf16 = 2, kKvQ8 = 3;
+
+struct CacheArguments {
+  uint offset;  // bytes into each page
+  uint group, groups;
+};
+
+struct HeadArguments {
+  Address source, gain;
+  uint stride;
+  float epsilon;
+};
+
+struct PrepareArguments {
+  HeadArguments queries, keys, values;
+  Address frequencies, rows, result;
+  uint query_heads, kv_heads, pairs;
+  float factor;
+  CacheArguments cache;
+};
+
+struct AttendArguments {
+  Address queries, mask, slopes, sinks, result, rows;
+  Address work;      // the rows or QueryTiles to do
+  Address partials;  // if keys are split among workgroups
+  uint query_stride, mask_stride, mask_width;
+  uint heads, kv_heads, window, causal;
+  uint split_keys, splits;
+  float scale, softcap;
+  CacheArguments cache;
+};
+
+// Sampling.
+
+const uint kRunTokens = 256, kTopLogprobs = 20;
+const uint kInPrompt = 0x80000000U;  // a flag beside a token's uses in the output
+
+struct OutputInfo {
+  uint64_t noise_key;
+  Address biases;  // pairs of a token and a float
+  uint bias_count;
+  float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+  int top_k, top_logprobs, slot, score;
+  uint penalized;
+};
+
+struct RunSummary {
+  float raw_largest, largest, best_score;
+  uint best;
+};
+
+struct SampledOutput {
+  uint token;
+  float logprob;
+  uint top_tokens[kTopLogprobs];
+  float top_logprobs[kTopLogprobs];
+};
+
+struct SampleArguments {
+  Address logits, adjusted, outputs, runs, counts, last_sampled, results;
+  Address masks;  // one for every output, if any has one
+  uint vocabulary;
+};
+
+struct ProbeArguments {
+  Address memory;
+  uint quads, rounds;  // to read; of products
+};
+
+#ifdef __cplusplus
+}  // namespace lanner::vulkan
+#endif
+
+#endif

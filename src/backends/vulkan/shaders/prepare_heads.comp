@@ -1,0 +1,67 @@
+#version 460
+// Rope, KvWrite and PrepareAttention. A workgroup takes one head of a row's queries, keys or values
+// through its norm and rope, to the result or the cache.
+
+#include "common.glsl"
+#include "kv.glsl"
+#include "reduce.glsl"
+
+layout(push_constant) uniform Arguments { PrepareArguments p; };
+
+shared float normed[8 * (kKeyPieces > kValuePieces ? kKeyPieces : kValuePieces)];
+
+// A device's sine is good only near 0, so whole turns are taken away first, in integers.
+float within_a_turn(float angle) {
+  const uint bits = floatBitsToUint(angle), exponent = bits >> 23;
+  if (angle < 3) return angle;
+  const uint64_t turns = uint64_t(bits & 0x7fffffu | 0x800000u) * 174992710548ul;  // 2^40 / 2 pi
+  return float(int(uint(turns >> 158 - exponent))) * (6.283185307 / 4294967296.0);
+}
+
+void main() {
+  const uint row = gl_WorkGroupID.x;
+  const bool is_query = gl_WorkGroupID.y < p.query_heads;
+  const bool is_value = gl_WorkGroupID.y >= p.query_heads + p.kv_heads;
+  const uint head = gl_WorkGroupID.y - (is_query ? 0 : p.query_heads) - (is_value ? p.kv_heads : 0);
+  const uint size = is_value ? kValueSize : kKeySize, pieces = ceil_div(size, 8);
+  HeadArguments own = p.keys;
+  if (is_query) own = p.queries;
+  if (is_value) own = p.values;
+  const uint position = RowInfos(p.rows).at[row].position;
+  Address target = row_at(p.result, row, p.query_heads * size) + 4 * head * size;
+  if (!is_query) {
+    target = head_in_page(RowInfos(p.rows).at[row].pages, p.cache, head, position);
+    target = is_value ? value_at(target, position) : key_at(target, position);
+  }
+
+  Floats source = Floats(row_at(own.source, row, own.stride) + 4 * head * size);
+  float squares = 0;
+  for (uint i = THREAD; i < 8 * pieces; i += kThreads) {
+    const float x = i < size ? source.at[i] : 0;
+    squares = fma(x, x, squares);
+    normed[i] = own.gain != 0 && i < size ? x * Floats(own.gain).at[i] : x;
+  }
+  float factor = 1;
+  if (own.epsilon != kNoNorm) factor = inversesqrt(workgroup_sum(squares) / float(size) + own.epsilon);
+  barrier();
+  for (uint i = THREAD; i < (is_value ? 0 : p.pairs); i += kThreads) {
+    const float angle = within_a_turn(float(position) * Floats(p.frequencies).at[i]);
+    const float cosine = cos(angle) * p.factor, sine = sin(angle) * p.factor;
+    const float x = normed[i], y = normed[i + p.pairs];
+    normed[i] = x * cosine - y * sine;
+    normed[i + p.pairs] = y * cosine + x * sine;
+  }
+  barrier();
+
+  Piece x = kZeros;  // there are no more pieces than threads
+  if (THREAD < pieces) {
+    UNROLLED for (uint i = 0; i < 8; ++i) x[i / 4][i % 4] = normed[8 * THREAD + i] * factor;
+  }
+  const float largest = kKvType == kKvQ8 ? workgroup_max(largest_magnitude(x)) : 0;
+  if (THREAD >= pieces) return;
+  if (is_query) {
+    store_piece(target, 8 * THREAD, size, x);
+  } else {
+    store_cached(target, THREAD, pieces, x, largest);
+  }
+}
