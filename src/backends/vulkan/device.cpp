@@ -27,20 +27,20 @@ void chain(Head& head, Link& link) {
   head.pNext = &link;
 }
 
-// The side of square matrices that multiply in f16 and add in f32, or 0.
-uint32_t fragment_side(VkPhysicalDevice device) {
-  uint32_t side = 0;
+// The side of square matrices that multiply in f16 and add in f32, or 0. Our tiles suit 16, and
+// for lavapipe 8.
+uint32_t fragment_side(VkPhysicalDevice device, uint32_t lanes) {
+  const uint32_t side = lanes == 8 ? 8 : 16;
   for (const auto& shape : enumerate(
            VkCooperativeMatrixPropertiesKHR{VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR},
            vk().GetPhysicalDeviceCooperativeMatrixPropertiesKHR, device)) {
-    const bool square = shape.MSize == shape.NSize && shape.NSize == shape.KSize;
-    if (square && (shape.MSize == 8 || shape.MSize == 16) && shape.scope == VK_SCOPE_SUBGROUP_KHR &&
+    if (shape.MSize == side && shape.NSize == side && shape.KSize == side && shape.scope == VK_SCOPE_SUBGROUP_KHR &&
         shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR && shape.BType == shape.AType &&
         shape.CType == VK_COMPONENT_TYPE_FLOAT32_KHR && shape.ResultType == shape.CType) {
-      side = std::max(side, shape.MSize);
-    }
-  }
-  return side;
+      return side;
+}
+}
+return 0;
 }
 
 uint32_t compute_family(VkPhysicalDevice device) {
@@ -153,7 +153,7 @@ void Device::open(bool plain) {
   abilities_.integer_dot = dots.shaderIntegerDotProduct;
   if (matrices.cooperativeMatrix && core.shaderFloat16 && core.vulkanMemoryModel &&
       abilities_.sets_lanes) {
-    abilities_.fragment = fragment_side(physical_);
+    abilities_.fragment = fragment_side(physical_, abilities_.lanes);
   }
 
   // Only what we use is turned on, since some features, such as bounds checks, cost time.

@@ -32,7 +32,8 @@ const uint kValueLoads = (kTileKeys * kValueQuads + kThreads - 1) / kThreads;
 shared uvec4 keys[kTileKeys * kKeyLine], values[kTileKeys * kValueLine];
 shared uvec4 masses[kSubgroups * kFragment * kMassLine];
 shared float spilled[kSubgroups * kElements], row_results[kSubgroups * kFragment];
-shared float element_places[kElements];  // 0, 1, 2...: loaded as a fragment, it gives the secret away
+// 0, 1, 2 and so on. Loaded as a fragment, it tells a thread which elements it holds.
+shared float element_places[kElements];
 
 uint tile_rows;
 Query first_query;
@@ -70,9 +71,9 @@ void share_tile() {
 }
 
 void spill(Sums fragment) {
-  subgroupBarrier();
+  sync_subgroup();
   coopMatStore(fragment, spilled, gl_SubgroupID * kElements, kFragment, kByRows);
-  subgroupBarrier();
+  sync_subgroup();
 }
 
 // Gives every element its row's sum, or else its maximum.
@@ -87,7 +88,7 @@ Sums reduce_rows(Sums fragment, bool adds) {
     }
     row_results[row] = result;
   }
-  subgroupBarrier();
+  sync_subgroup();
   coopMatLoad(fragment, element_places, 0, kFragment, kByRows);
   EACH_ELEMENT(e) fragment[e] = row_results[gl_SubgroupID * kFragment + uint(fragment[e]) / kFragment];
   return fragment;
@@ -117,18 +118,22 @@ Query tile_query(uint row) {
 Query own_query(uint row) { return tile_query(gl_SubgroupID * kFragment + row); }
 uint own_masses() { return gl_SubgroupID * kFragment * kMassLine; }
 
-// The subgroup's queries become fragments by way of its part of `masses`.
+// Queries become fragments by way of `keys`, as many at a time as it holds.
 void load_queries() {
-  UNROLLED for (uint d = 0; d < kDepth; ++d) {
-    for (uint i = gl_SubgroupInvocationID; i < kFragment * kFragmentPieces; i += kLanes) {
-      const uint r = i / kFragmentPieces, piece = i % kFragmentPieces;
-      const Address row = row_at(p.queries, own_query(r).row, p.query_stride) + 4 * HEAD * kKeySize;
-      const Piece q = load_piece(row, d * kFragment + 8 * piece, kKeySize);
-      masses[own_masses() + r * kMassLine + piece] = to_f16_saturating(q * (p.scale * kLog2E));
+  ROLLED for (uint first = 0; first < kSubgroups * kFragment; first += kTileKeys) {
+    barrier();
+    for (uint i = THREAD; i < kTileKeys * kKeyQuads; i += kThreads) {
+      const Address row = row_at(p.queries, tile_query(first + i / kKeyQuads).row, p.query_stride);
+      const Piece q = load_piece(row + 4 * HEAD * kKeySize, i % kKeyQuads * 8, kKeySize);
+      keys[i + i / kKeyQuads] = to_f16_saturating(q * (p.scale * kLog2E));
     }
-    subgroupBarrier();
-    coopMatLoad(queries[d], masses, own_masses(), kMassLine, kByRows);
-    subgroupBarrier();
+    barrier();
+    const uint line = gl_SubgroupID * kFragment - first;
+    if (line < kTileKeys) {
+      UNROLLED for (uint d = 0; d < kDepth; ++d) {
+        coopMatLoad(queries[d], keys, line * kKeyLine + d * kFragmentPieces, kKeyLine, kByRows);
+      }
+    }
   }
 }
 
@@ -175,7 +180,7 @@ void add_values() {
     const FRAGMENT(float16_t, Accumulator) rounded = FRAGMENT(float16_t, Accumulator)(scores[k]);
     coopMatStore(rounded, masses, own_masses() + k * kFragmentPieces, kMassLine, kByRows);
   }
-  subgroupBarrier();
+  sync_subgroup();
   UNROLLED for (uint k = 0; k < kKeyFragments; ++k) {
     FRAGMENT(float16_t, A) weights;
     coopMatLoad(weights, masses, own_masses() + k * kFragmentPieces, kMassLine, kByRows);

@@ -39,6 +39,16 @@ POINTER(RowInfos, RowInfo, 8);
 #define FRAGMENT(Type, use) coopmat<Type, gl_ScopeSubgroup, kFragment, kFragment, gl_MatrixUse##use>
 const int kByRows = gl_CooperativeMatrixLayoutRowMajor;
 const int kByColumns = gl_CooperativeMatrixLayoutColumnMajor;
+
+// Subgroups of 8 with these matrices are lavapipe's. They are one vector, which needs no barrier,
+// and it would take a subgroup's barrier for the whole workgroup's.
+void sync_subgroup() {
+  if (kLanes > 8) {
+    subgroupBarrier();
+  } else {
+    subgroupMemoryBarrierShared();
+  }
+}
 #endif
 
 uint ceil_div(uint value, uint divisor) { return (value + divisor - 1) / divisor; }

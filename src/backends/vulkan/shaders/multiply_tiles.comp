@@ -66,13 +66,13 @@ void finish_tile() {
     UNROLLED for (uint i = 0; i < kDown * kAcross; ++i) {  // a variable index would leave registers
       if (i == f) coopMatStore(sums[i], spilled, start, kFragment / 4, kByRows);
     }
-    subgroupBarrier();
+    sync_subgroup();
     for (uint i = gl_SubgroupInvocationID; i < kFragment * pieces_across; i += kLanes) {
       finish_piece(own_row() + f / kAcross * kFragment + i / pieces_across,
                    own_column() + f % kAcross * kFragment + i % pieces_across * 8,
                    Piece(spilled[start + 2 * i], spilled[start + 2 * i + 1]));
     }
-    subgroupBarrier();
+    sync_subgroup();
   }
 }
 
