@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "base/ascii.h"
 #include "checkpoint/quantize.h"
 
 namespace lanner {
@@ -17,15 +18,10 @@ std::optional<T> parse_whole(std::string_view text) {
   return value;
 }
 
-std::string lowercase(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
-
 // "512M", "1.5GiB", "2 GB" and "4096". Every unit is a power of 1024.
 int64_t parse_size(const std::string& text) {
   const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
-  std::string unit = lowercase(text.substr(digits));
+  std::string unit = lower_case(text.substr(digits));
   std::erase(unit, ' ');
   double bytes = parse_whole<double>(std::string_view(text).substr(0, digits)).value_or(0);
   if (const size_t power = std::string_view("kmgt").find(unit[0]); power != std::string::npos) {
@@ -109,7 +105,7 @@ Option choice_option(std::string name, std::string value, const std::string& hel
   std::string listed;
   for (const std::string& choice : choices) listed += (listed.empty() ? "" : ", ") + choice;
   const auto check = [choices, listed, set = std::move(set)](const std::string& text) {
-    const auto choice = std::ranges::find(choices, lowercase(text));
+    const auto choice = std::ranges::find(choices, lower_case(text));
     if (choice == choices.end()) fail<UsageError>("expected one of {}; not '{}'", listed, text);
     set(*choice);
   };

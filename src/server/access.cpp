@@ -2,27 +2,23 @@
 
 #include <algorithm>
 
+#include "base/ascii.h"
 #include "server/api_error.h"
 
 namespace lanner {
 namespace {
-
-std::string lowercase(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
-  return text;
-}
 
 // The name in "name:port", "[::1]:port" or "scheme://name:port".
 std::string host_name(std::string text) {
   if (const size_t scheme = text.find("://"); scheme != std::string::npos)
     text.erase(0, scheme + 3);
   const size_t end = text.starts_with('[') ? text.find(']') + 1 : text.find(':');
-  return lowercase(text.substr(0, end));
+  return lower_case(text.substr(0, end));
 }
 
 std::string origin_name(std::string text) {
   if (text.ends_with('/')) text.pop_back();
-  return lowercase(std::move(text));
+  return lower_case(text);
 }
 
 bool is_loopback(const std::string& name) {
@@ -49,7 +45,7 @@ bool is_key(const std::string& guess, const std::string& key) {
 
 std::string bearer_token(const std::string& authorization) {
   const size_t token = authorization.find_first_not_of(' ', 7);
-  if (lowercase(authorization.substr(0, 7)) != "bearer " || token == std::string::npos) return "";
+  if (lower_case(authorization.substr(0, 7)) != "bearer " || token == std::string::npos) return "";
   return authorization.substr(token);
 }
 

@@ -120,7 +120,7 @@ Json chat_of_message(const RequestField& body) {
 
   // A last message of the assistant's is the start of its answer.
   if (messages.back()["role"] == "assistant" && !messages.back().contains("tool_calls")) {
-    if (messages.back()["content"] == "") {
+    if (messages.back()["content"].get<std::string>().empty()) {
       messages.erase(messages.size() - 1);
     } else {
       chat["add_generation_prompt"] = false;

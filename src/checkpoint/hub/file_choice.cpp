@@ -1,8 +1,8 @@
 #include "checkpoint/hub/file_choice.h"
 
 #include <algorithm>
-#include <cctype>
 
+#include "base/ascii.h"
 #include "base/error.h"
 #include "checkpoint/gguf_file.h"
 #include "checkpoint/safetensors.h"
@@ -12,12 +12,6 @@ namespace {
 
 constexpr std::string_view kDefaultTag = "Q4_K_M";
 constexpr size_t kMaxListed = 30;
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  std::ranges::transform(lower, lower.begin(), [](unsigned char c) { return std::tolower(c); });
-  return lower;
-}
 
 // One name for each model: no projectors, importance matrices or later parts.
 std::vector<std::string> gguf_models(const FileNames& files) {
