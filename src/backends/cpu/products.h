@@ -12,8 +12,8 @@ struct Product {
   const PackedMatrix* up = nullptr;  // of a gated activation
   int expert = 0;
   Inputs inputs;
-  Inputs
-      remainders{};  // optional, with no activation or residual: what rounding took from `inputs`
+  // Optional, with no activation or residual: what rounding took from `inputs`.
+  Inputs remainders{};
   int first_row = 0, rows;
   Pointwise finish;  // from first_row on; the sums become its `in`, and when gated its `up`
 

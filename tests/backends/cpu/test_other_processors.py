@@ -1,4 +1,7 @@
-"""The kernels for processors that this machine is not. The long tests need qemu-user."""
+"""The kernels for processors that this machine is not.
+
+The long tests need Debian's packages qemu-user and googletest.
+"""
 
 import json
 import os
@@ -12,7 +15,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
 BUILD_TOOLS = ROOT / ".env" / "build" / "bin"
-HOST_ONLY = ("gxx_", "sysroot_", "cmake", "ninja", "ccache", "pkg-config")
+GOOGLETEST_SOURCE = Path("/usr/src/googletest")
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="starts from x86-64")
 
@@ -43,7 +46,9 @@ def test_wide_instructions_stay_in_their_kernels(lanner):
     with_avx = [name for name, code in functions if "\tv" in code]
     with_avx512 = [name for name, code in functions if "%zmm" in code]
     assert with_avx512
-    assert [name for name in with_avx if not re.search("cpu::avx(2|vnni|512)::|_with_avx2", name)] == []
+    assert [
+        name for name in with_avx if not re.search("cpu::avx(2|vnni|512)::|_with_avx2", name)
+    ] == []
     assert [name for name in with_avx512 if "cpu::avx512::" not in name] == []
 
 
@@ -64,44 +69,33 @@ def test_older_x86_answers_alike(lanner, toy, processor, kernels, options):
 
 
 def cross_compile_op_suite(folder):
-    """Returns the command that runs it under qemu."""
-    qemu, compiler, libraries = need("qemu-aarch64"), folder / "compiler", folder / "libraries"
-    if not (folder / "ready").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        pins = (ROOT / "environment.yml").read_text().splitlines(keepends=True)
-        wanted = [pin for pin in pins if not pin.lstrip(" -").startswith(HOST_ONLY)]
-        (folder / "libraries.yml").write_text("".join(wanted))
-        make_env = ROOT / "tools" / "make_env.sh"
-        run(make_env, compiler, Path(__file__).with_name("arm_environment.yml"))
-        run(
-            make_env,
-            libraries,
-            folder / "libraries.yml",
-            CONDA_SUBDIR="linux-aarch64",
-            CONDA_OVERRIDE_GLIBC="2.28",
-        )
-        (folder / "ready").touch()
+    here, build = Path(__file__).parent, folder / "build"
+    compiler = folder / "compiler" / "bin" / "aarch64-conda-linux-gnu-g++"
+    if not compiler.exists():
+        run(ROOT / "tools" / "make_env.sh", folder / "compiler", here / "arm_environment.yml")
+    shutil.copy(here / "arm_project.cmake", folder / "CMakeLists.txt")
     settings = {
         "CMAKE_SYSTEM_NAME": "Linux",
         "CMAKE_SYSTEM_PROCESSOR": "aarch64",
-        "CMAKE_CXX_COMPILER": compiler / "bin" / "aarch64-conda-linux-gnu-g++",
+        "CMAKE_C_COMPILER": compiler.with_name("aarch64-conda-linux-gnu-gcc"),
+        "CMAKE_CXX_COMPILER": compiler,
         "CMAKE_MAKE_PROGRAM": BUILD_TOOLS / "ninja",
-        "PKG_CONFIG_EXECUTABLE": BUILD_TOOLS / "pkg-config",
-        "CMAKE_PREFIX_PATH": libraries,
-        "CMAKE_BUILD_TYPE": "Release",
-        "LANNER_CUDA": "OFF",
+        "LANNER_ROOT": ROOT,
+        "GOOGLETEST_SOURCE": GOOGLETEST_SOURCE,
     }
-    cmake, build = BUILD_TOOLS / "cmake", folder / "build"
-    run(cmake, "-GNinja", "-S", ROOT, "-B", build, *(f"-D{k}={v}" for k, v in settings.items()))
+    cmake = BUILD_TOOLS / "cmake"
+    run(cmake, "-GNinja", "-S", folder, "-B", build, *(f"-D{k}={v}" for k, v in settings.items()))
     run(cmake, "--build", build, "--target", "backends_test")
-    sysroot = compiler / "aarch64-conda-linux-gnu" / "sysroot"
-    return [qemu, "-cpu", "neoverse-n1", "-L", sysroot, build / "bin" / "backends_test"]
+    return build / "bin" / "backends_test"
 
 
 @pytest.mark.long
 def test_op_suite_passes_on_arm():
+    if not GOOGLETEST_SOURCE.exists():
+        pytest.skip("the googletest package is not installed")
+    qemu = [need("qemu-aarch64"), "-cpu", "neoverse-n1"]
     suite = cross_compile_op_suite(ROOT / "build" / "arm")
     cases = "cpu_neon.*:cpu_portable.model_*"
-    output = run(*suite, f"--gtest_filter={cases}", "--gtest_brief=1")
+    output = run(*qemu, suite, f"--gtest_filter={cases}", "--gtest_brief=1")
     assert "SKIPPED" not in output
     assert int(re.search(r"PASSED +\] (\d+)", output)[1]) > 250
