@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -17,7 +18,8 @@ class OnDevice : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     const bool is_gpu = GetParam() == "cuda" || GetParam() == "vulkan";
-    if (is_gpu && std::ranges::count(list_devices(), GetParam() + ":0") == 0) GTEST_SKIP() << "no GPU";
+    if (is_gpu && std::ranges::count(list_devices(), GetParam() + ":0") == 0)
+      GTEST_SKIP() << "no GPU";
   }
 
   std::unique_ptr<Engine> load(EngineOptions options = {}) const {
