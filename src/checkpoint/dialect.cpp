@@ -88,7 +88,7 @@ constexpr NamePair kBloomNames[] = {
 };
 
 // `sliding_window_pattern` N makes every Nth layer a full one, and the rest slide.
-constexpr Dialect kDialects[] = {
+constexpr FamilyDialect kDialects[] = {
     {.model_type = "llama",
      .gguf_architecture = "llama",
      .defaults = R"({"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4,
@@ -171,8 +171,8 @@ constexpr Dialect kDialects[] = {
 
 using Spelling = std::string_view NamePair::*;
 
-std::optional<std::string> translate(const Dialect& dialect, std::string_view name, Spelling from,
-                                     Spelling to) {
+std::optional<std::string> translate(const FamilyDialect& dialect, std::string_view name,
+                                     Spelling from, Spelling to) {
   std::string pattern(name);
   std::string layer;
   if (const auto number = layer_of(name)) {
@@ -197,12 +197,12 @@ std::optional<std::string> translate(const Dialect& dialect, std::string_view na
   return std::nullopt;
 }
 
-const Dialect& find_dialect(std::string_view Dialect::* key, std::string_view value,
-                            std::string_view source) {
+const FamilyDialect& find_dialect(std::string_view FamilyDialect::* key, std::string_view value,
+                                  std::string_view source) {
   const auto* found = std::ranges::find(kDialects, value, key);
   if (found != std::end(kDialects)) return *found;
   std::string known;
-  for (const Dialect& dialect : kDialects) {
+  for (const FamilyDialect& dialect : kDialects) {
     known += str("{}{}", known.empty() ? "" : ", ", dialect.model_type);
   }
   fail("{}: the model family \"{:.100}\" is not supported; lanner runs {}", source, value, known);
@@ -210,26 +210,27 @@ const Dialect& find_dialect(std::string_view Dialect::* key, std::string_view va
 
 }  // namespace
 
-std::optional<std::string> Dialect::standard_name(std::string_view gguf_name) const {
+std::optional<std::string> FamilyDialect::standard_name(std::string_view gguf_name) const {
   return translate(*this, gguf_name, &NamePair::gguf, &NamePair::standard);
 }
 
-std::optional<std::string> Dialect::gguf_name(std::string_view standard_name) const {
+std::optional<std::string> FamilyDialect::gguf_name(std::string_view standard_name) const {
   return translate(*this, standard_name, &NamePair::standard, &NamePair::gguf);
 }
 
-const Dialect& dialect_of_model_type(std::string_view model_type, std::string_view source) {
+const FamilyDialect& dialect_of_model_type(std::string_view model_type, std::string_view source) {
   if (model_type == "gemma3_text" || model_type == "gemma4_text") {
     model_type = model_type.substr(0, model_type.find('_'));
   }
-  return find_dialect(&Dialect::model_type, model_type, source);
+  return find_dialect(&FamilyDialect::model_type, model_type, source);
 }
 
-const Dialect& dialect_of_architecture(std::string_view architecture, std::string_view source) {
-  return find_dialect(&Dialect::gguf_architecture, architecture, source);
+const FamilyDialect& dialect_of_architecture(std::string_view architecture,
+                                             std::string_view source) {
+  return find_dialect(&FamilyDialect::gguf_architecture, architecture, source);
 }
 
-const Dialect& dialect_of(const Config& standard) {
+const FamilyDialect& dialect_of(const Config& standard) {
   return dialect_of_model_type(standard.string("model_type"), standard.source());
 }
 

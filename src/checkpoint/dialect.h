@@ -16,7 +16,7 @@ struct NamePair {
 };
 
 // How one family's files are written.
-struct Dialect {
+struct FamilyDialect {
   std::string_view model_type;
   std::string_view gguf_architecture;
   std::string_view defaults;  // a JSON object: what Transformers assumes for an absent key
@@ -31,9 +31,10 @@ struct Dialect {
 };
 
 // Each throws, naming `source` and the family, if lanner lacks it.
-const Dialect& dialect_of_model_type(std::string_view model_type, std::string_view source);
-const Dialect& dialect_of_architecture(std::string_view architecture, std::string_view source);
-const Dialect& dialect_of(const Config& standard);
+const FamilyDialect& dialect_of_model_type(std::string_view model_type, std::string_view source);
+const FamilyDialect& dialect_of_architecture(std::string_view architecture,
+                                             std::string_view source);
+const FamilyDialect& dialect_of(const Config& standard);
 
 // The 12 of "layers.12.mlp.up_proj.weight".
 std::optional<int> layer_of(std::string_view tensor_name);

@@ -169,14 +169,14 @@ class ConfigReader {
 
   const GgufMetadata& metadata_;
   const Tensors& tensors_;
-  const Dialect& dialect_;
+  const FamilyDialect& dialect_;
   Json config_ = Json::object();
   int layers_ = 0, hidden_ = 0, heads_ = 0;
 };
 
 }  // namespace
 
-const Dialect& dialect_of(const GgufMetadata& metadata) {
+const FamilyDialect& dialect_of(const GgufMetadata& metadata) {
   const auto architecture = metadata.string("general.architecture");
   if (!architecture) fail("{}: general.architecture is missing", metadata.source());
   return dialect_of_architecture(*architecture, metadata.source());

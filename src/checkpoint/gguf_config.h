@@ -47,7 +47,7 @@ inline constexpr KeyPair kRopeKeys[] = {
 inline constexpr std::string_view kConfigPatchKey = "lanner.config_patch";
 
 // Throws if lanner lacks the family.
-const Dialect& dialect_of(const GgufMetadata& metadata);
+const FamilyDialect& dialect_of(const GgufMetadata& metadata);
 
 // The config that checkpoint.h describes. `tensors` have their GGUF names, and only their shapes
 // matter: GGUF leaves some settings to be told from them.

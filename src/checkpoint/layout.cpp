@@ -116,7 +116,7 @@ void standardize_experts(Tensors& tensors, const Config& config) {
 }  // namespace
 
 Tensors from_safetensors_layout(Tensors stored, const Config& config) {
-  const Dialect& dialect = dialect_of(config);
+  const FamilyDialect& dialect = dialect_of(config);
   for (auto& [name, weight] : stored) {
     const auto contains = [&](std::string_view part) { return name.find(part) != name.npos; };
     if (dialect.gains_lack_one && name.ends_with("norm.weight")) {
@@ -133,7 +133,7 @@ Tensors from_safetensors_layout(Tensors stored, const Config& config) {
 }
 
 Tensors from_gguf_layout(const Tensors& stored, const Config& config) {
-  const Dialect& dialect = dialect_of(config);
+  const FamilyDialect& dialect = dialect_of(config);
   Tensors tensors;
   for (const auto& [gguf_name, weight] : stored) {
     const std::string name = dialect.standard_name(gguf_name).value_or(gguf_name);

@@ -48,7 +48,7 @@ void refuse_foreign_quantization(const Config& written) {
 // The text model's keys under their usual names, with the family's defaults.
 Config with_defaults(const Config& written) {
   const Config text = written.has("text_config") ? written.section("text_config") : written;
-  const Dialect& dialect = dialect_of_model_type(
+  const FamilyDialect& dialect = dialect_of_model_type(
       (text.has("model_type") ? text : written).string("model_type"), written.source());
   refuse_foreign_quantization(written);
   refuse_foreign_quantization(text);
@@ -161,7 +161,7 @@ void refuse_other_overrides(const Config& given) {
 
 Config standard_config(const Config& written) {
   const Config given = with_defaults(written);
-  const Dialect& dialect = dialect_of(given);
+  const FamilyDialect& dialect = dialect_of(given);
   const int hidden = given.size("hidden_size"), heads = given.size("num_attention_heads");
   const int layers = given.size("num_hidden_layers");
   if (layers > kMaxLayers) given.reject("num_hidden_layers", str("must be at most {}", kMaxLayers));

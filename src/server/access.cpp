@@ -51,7 +51,7 @@ std::string bearer_token(const std::string& authorization) {
 
 }  // namespace
 
-void Access::check_browser(const HttpRequest& request) const {
+void Access::check_browser(const ServerRequest& request) const {
   if (!bound_to_loopback && hosts.empty()) return;
   const std::string host = request.header("Host"), origin = request.header("Origin");
   if (!host.empty() && !is_loopback(host_name(host)) && !is_listed(hosts, host, host_name)) {
@@ -63,7 +63,7 @@ void Access::check_browser(const HttpRequest& request) const {
   }
 }
 
-void Access::check_key(const HttpRequest& request) const {
+void Access::check_key(const ServerRequest& request) const {
   if (api_key.empty()) return;
   const bool in_bearer = is_key(bearer_token(request.header("Authorization")), api_key);
   const bool in_header = is_key(request.header("x-api-key"), api_key);
@@ -73,7 +73,7 @@ void Access::check_key(const HttpRequest& request) const {
   }
 }
 
-void Access::add_cors_headers(const HttpRequest& request, HttpResponse& response) const {
+void Access::add_cors_headers(const ServerRequest& request, ServerResponse& response) const {
   const std::string origin = request.header("Origin");
   if (origin.empty() || !is_listed(origins, origin, origin_name)) return;
   response.headers.emplace_back("Access-Control-Allow-Origin", origin);

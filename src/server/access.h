@@ -16,10 +16,10 @@ struct Access {
 
   // Any web page can make a browser call a loopback port, directly or by pointing its own name
   // there. The Origin and Host headers give it away. Throws a 403.
-  void check_browser(const HttpRequest& request) const;
+  void check_browser(const ServerRequest& request) const;
   // Throws a 401.
-  void check_key(const HttpRequest& request) const;
-  void add_cors_headers(const HttpRequest& request, HttpResponse& response) const;
+  void check_key(const ServerRequest& request) const;
+  void add_cors_headers(const ServerRequest& request, ServerResponse& response) const;
 };
 
 }  // namespace lanner

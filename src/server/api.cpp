@@ -5,7 +5,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
-#include "server/generation.h"
+#include "server/exchange.h"
 #include "server/openapi.h"
 #include "server/queries.h"
 
@@ -16,10 +16,10 @@ constexpr int kClientLeft = 499;  // nginx's status for it; only logs and metric
 
 using Translator = Translation (*)(const RequestField& body, const ServedModel& model);
 using Query = Json (*)(const RequestField& body, const ServedModel& model);
-using Page = HttpResponse (Api::*)() const;
+using Page = ServerResponse (Api::*)() const;
 
-HttpResponse error_response(const ApiError& error, ErrorShape shape) {
-  HttpResponse response = {.status = error.status, .body = error.body(shape)};
+ServerResponse error_response(const ApiError& error, ErrorShape shape) {
+  ServerResponse response = {.status = error.status, .body = error.body(shape)};
   if (error.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
   if (error.status == 503) response.headers.emplace_back("Retry-After", "1");
   return response;
@@ -35,27 +35,27 @@ struct Api::Route {
 // One request, from its arrival to its last byte, when it is logged and counted.
 class Api::Visit {
  public:
-  Visit(Api& api, const HttpRequest& request)
+  Visit(Api& api, const ServerRequest& request)
       : api_(api), line_(str("{} {:.100}", request.method, request.path)) {}
 
   ~Visit() {
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - arrived_;
     line_ += str(" {} {:.3f}s", status, elapsed.count());
-    if (generation_) {
-      const Usage usage = generation_->usage();
+    if (exchange_) {
+      const Usage usage = exchange_->usage();
       line_ += str(" prompt={} cached={} output={} first_token={:.3f}s", usage.prompt_tokens,
                    usage.cached_tokens, usage.output_tokens, usage.seconds_to_first_token);
-      generation_.reset();
+      exchange_.reset();
     }
     log_info(line_);
     api_.metrics_.count_request(route, status);
-    if (counted_) --api_.generations_;
+    if (counted_) --api_.exchanges_;
   }
 
-  Generation& start(Translation translation) {
-    ++api_.generations_;
+  Exchange& start(Translation translation) {
+    ++api_.exchanges_;
     counted_ = true;
-    return generation_.emplace(api_.engine_, std::move(translation));
+    return exchange_.emplace(api_.engine_, std::move(translation));
   }
 
   std::string_view route = "other";
@@ -65,7 +65,7 @@ class Api::Visit {
   Api& api_;
   std::string line_;
   const std::chrono::steady_clock::time_point arrived_ = std::chrono::steady_clock::now();
-  std::optional<Generation> generation_;
+  std::optional<Exchange> exchange_;
   bool counted_ = false;
 };
 
@@ -74,7 +74,7 @@ Api::Api(Engine& engine, std::string model_name, Access access)
       model_{engine.text(), std::move(model_name), engine.context(), unix_time()},
       access_(std::move(access)) {}
 
-const Api::Route& Api::find_route(const HttpRequest& request) {
+const Api::Route& Api::find_route(const ServerRequest& request) {
   static const Route routes[] = {
       {"POST", "/v1/chat/completions", translate_chat_completion},
       {"POST", "/v1/completions", translate_completion},
@@ -102,9 +102,9 @@ const Api::Route& Api::find_route(const HttpRequest& request) {
   throw ApiError(404, str("there is no route {:.100}; /openapi.json lists them", request.path));
 }
 
-HttpResponse Api::handle(const HttpRequest& request) {
+ServerResponse Api::handle(const ServerRequest& request) {
   const auto visit = std::make_shared<Visit>(*this, request);
-  HttpResponse response;
+  ServerResponse response;
   try {
     response = answer(request, visit);
   } catch (const std::exception&) {
@@ -116,7 +116,7 @@ HttpResponse Api::handle(const HttpRequest& request) {
   return response;
 }
 
-HttpResponse Api::answer(const HttpRequest& request, const std::shared_ptr<Visit>& visit) {
+ServerResponse Api::answer(const ServerRequest& request, const std::shared_ptr<Visit>& visit) {
   access_.check_browser(request);
   if (request.method == "OPTIONS") return {.status = 204};  // a browser asks without the key
   if (request.path != "/health" && request.path != "/") access_.check_key(request);
@@ -137,23 +137,22 @@ HttpResponse Api::answer(const HttpRequest& request, const std::shared_ptr<Visit
   return generate(std::move(translation), request, visit);
 }
 
-HttpResponse Api::generate(Translation translation, const HttpRequest& request,
-                           const std::shared_ptr<Visit>& visit) {
-  Generation& generation = visit->start(std::move(translation));
-  if (!generation.reply().streamed()) {
-    if (!generation.run(request.client_left, nullptr))
-      throw ApiError(kClientLeft, "the client left");
-    return {.body = generation.reply().take()};
+ServerResponse Api::generate(Translation translation, const ServerRequest& request,
+                             const std::shared_ptr<Visit>& visit) {
+  Exchange& exchange = visit->start(std::move(translation));
+  if (!exchange.reply().streamed()) {
+    if (!exchange.run(request.client_left, nullptr)) throw ApiError(kClientLeft, "the client left");
+    return {.body = exchange.reply().take()};
   }
-  const auto stream = [this, visit, &generation, client_left = request.client_left,
+  const auto stream = [this, visit, &exchange, client_left = request.client_left,
                        shape = error_shape_of(request.path)](const HttpWriter& write) {
     try {
-      if (generation.run(client_left, write)) visit->status = 200;
+      if (exchange.run(client_left, write)) visit->status = 200;
     } catch (const std::exception&) {
       const ApiError error = current_api_error(engine_, shape);
       visit->status = error.status;
-      generation.reply().fail(error);
-      write(generation.reply().take());
+      exchange.reply().fail(error);
+      write(exchange.reply().take());
     }
   };
   return {.content_type = "text/event-stream; charset=utf-8",
@@ -161,20 +160,20 @@ HttpResponse Api::generate(Translation translation, const HttpRequest& request,
           .stream = stream};
 }
 
-HttpResponse Api::health() const {
+ServerResponse Api::health() const {
   if (!engine_.healthy()) throw ApiError(503, "the device has failed");
   if (draining_) throw ApiError(503, "the server is shutting down");
   return {.body = R"({"status":"ok"})"};
 }
 
-HttpResponse Api::metrics() const {
+ServerResponse Api::metrics() const {
   return {.body = metrics_.report(engine_.statistics(), model_.name),
           .content_type = "text/plain; version=0.0.4; charset=utf-8"};
 }
 
-HttpResponse Api::openapi() const { return {.body = std::string(kOpenApi)}; }
+ServerResponse Api::openapi() const { return {.body = std::string(kOpenApi)}; }
 
-HttpResponse Api::welcome() const {
+ServerResponse Api::welcome() const {
   return {.body = "lanner is running. /openapi.json describes its routes.\n",
           .content_type = "text/plain"};
 }

@@ -17,31 +17,31 @@ class Api {
  public:
   Api(Engine& engine, std::string model_name, Access access);
 
-  HttpResponse handle(const HttpRequest& request);
+  ServerResponse handle(const ServerRequest& request);
 
   // From now on, new work and /health get 503.
   void begin_draining();
   // Whether any reply is still being generated or sent.
-  bool busy() const { return generations_ > 0; }
+  bool busy() const { return exchanges_ > 0; }
 
  private:
   class Visit;
   struct Route;
 
-  static const Route& find_route(const HttpRequest& request);
-  HttpResponse answer(const HttpRequest& request, const std::shared_ptr<Visit>& visit);
-  HttpResponse generate(Translation translation, const HttpRequest& request,
-                        const std::shared_ptr<Visit>& visit);
-  HttpResponse health() const;
-  HttpResponse metrics() const;
-  HttpResponse openapi() const;
-  HttpResponse welcome() const;
+  static const Route& find_route(const ServerRequest& request);
+  ServerResponse answer(const ServerRequest& request, const std::shared_ptr<Visit>& visit);
+  ServerResponse generate(Translation translation, const ServerRequest& request,
+                          const std::shared_ptr<Visit>& visit);
+  ServerResponse health() const;
+  ServerResponse metrics() const;
+  ServerResponse openapi() const;
+  ServerResponse welcome() const;
 
   Engine& engine_;
   const ServedModel model_;
   const Access access_;
   Metrics metrics_;
-  std::atomic<int> generations_ = 0;
+  std::atomic<int> exchanges_ = 0;
   std::atomic<bool> draining_ = false;
 };
 

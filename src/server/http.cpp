@@ -84,7 +84,7 @@ std::string read_body(const httplib::Request& request, const httplib::ContentRea
   return body;
 }
 
-void copy_response(HttpResponse from, httplib::Response& to) {
+void copy_response(ServerResponse from, httplib::Response& to) {
   to.status = from.status;
   for (const auto& [name, value] : from.headers) to.set_header(name, value);
   if (!from.stream) return to.set_content(std::move(from.body), from.content_type);

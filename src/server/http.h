@@ -14,7 +14,7 @@ inline constexpr int kMaxConnections = 4096;
 inline constexpr int kIdleSeconds = 30;     // between requests, or between the bytes of one
 inline constexpr int kStalledSeconds = 60;  // for a client that has stopped reading
 
-struct HttpRequest {
+struct ServerRequest {
   std::string method, path;
   std::function<std::string(const char* name)> header;  // empty if absent
   std::function<std::string()> read_body;               // throws ApiError
@@ -24,7 +24,7 @@ struct HttpRequest {
 // Sends bytes at once; false if the client is gone.
 using HttpWriter = std::function<bool(std::string_view bytes)>;
 
-struct HttpResponse {
+struct ServerResponse {
   int status = 200;
   std::string body;
   std::string content_type = "application/json";
@@ -35,7 +35,7 @@ struct HttpResponse {
 // HTTP/1.1, with a thread for each connection.
 class HttpServer {
  public:
-  using Handler = std::function<HttpResponse(const HttpRequest&)>;
+  using Handler = std::function<ServerResponse(const ServerRequest&)>;
 
   // Binds, or throws. Port 0 takes a free one.
   HttpServer(const std::string& host, int port);

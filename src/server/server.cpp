@@ -54,7 +54,7 @@ void serve(const EngineOptions& engine_options, ServerOptions options) {
   Api api(engine, options.model_name, options.access);
   HttpServer http(options.host, options.port);
   count_signals();
-  http.start([&](const HttpRequest& request) { return api.handle(request); });
+  http.start([&](const ServerRequest& request) { return api.handle(request); });
   log_info(str("serving {} on {}, with a context of {} tokens, at {}", options.model_name,
                engine.device().name, engine.context(), http.url()));
 

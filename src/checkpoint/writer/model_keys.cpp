@@ -173,7 +173,7 @@ class KeyWriter {
   }
 
   const Config& config_;
-  const Dialect& dialect_;
+  const FamilyDialect& dialect_;
   Tensors& tensors_;
   MetadataWriter& metadata_;
   std::vector<double> slides_;  // 1 for each layer that does

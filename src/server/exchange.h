@@ -11,10 +11,10 @@
 namespace lanner {
 
 // One HTTP request's work in the engine. Destroying it cancels what is unfinished.
-class Generation {
+class Exchange {
  public:
   // Submits it, and throws as Engine::submit does.
-  Generation(Engine& engine, Translation translation);
+  Exchange(Engine& engine, Translation translation);
 
   // Feeds the reply to its end. A streamed one is passed to `write` as it grows, with all that is
   // ready in one call. Returns false if the client leaves first, and throws if the engine fails.

@@ -1,4 +1,4 @@
-#include "server/generation.h"
+#include "server/exchange.h"
 
 #include <algorithm>
 
@@ -13,7 +13,7 @@ constexpr auto kKeepAliveInterval = 3s;
 
 }  // namespace
 
-Generation::Generation(Engine& engine, Translation translation)
+Exchange::Exchange(Engine& engine, Translation translation)
     : reply_(std::move(translation.reply)), choices_per_stream_(translation.request.choices) {
   Request& request = translation.request;
   if (request.chat) streams_.push_back(engine.submit(request));
@@ -23,7 +23,7 @@ Generation::Generation(Engine& engine, Translation translation)
   }
 }
 
-bool Generation::run(const std::function<bool()>& client_left, const HttpWriter& write) {
+bool Exchange::run(const std::function<bool()>& client_left, const HttpWriter& write) {
   Clock::time_point written = Clock::now(), checked = written;
   const auto flush = [&] {
     if (!reply_->streamed()) return true;
@@ -48,7 +48,7 @@ bool Generation::run(const std::function<bool()>& client_left, const HttpWriter&
 }
 
 // Waits on the first unfinished stream, and looks in on the others. False once all have finished.
-bool Generation::forward_events() {
+bool Exchange::forward_events() {
   auto timeout = kClientCheckInterval;
   for (int i = 0; i < std::ssize(streams_); ++i) {
     if (streams_[i].finished()) continue;
@@ -63,7 +63,7 @@ bool Generation::forward_events() {
   return !std::ranges::all_of(streams_, &Stream::finished);
 }
 
-Usage Generation::usage() const {
+Usage Exchange::usage() const {
   Usage total = {.seconds_to_first_token = streams_[0].usage().seconds_to_first_token};
   for (const Stream& stream : streams_) {
     const Usage usage = stream.usage();
