@@ -8,8 +8,8 @@
 namespace lanner::cuda {
 namespace {
 
-constexpr int kMaxSplits = 16;
 constexpr int64_t kSplitFloats = 8 << 20;
+constexpr int kSlabRows = 64;
 
 bool is_skinny(const Queue& queue, int rows) {
   return rows <= kSkinnyRows || queue.deterministic();
@@ -48,6 +48,7 @@ struct LinearStage {
     p.out.operand = sized_for(p.out.operand, rows, skinny);
     const Work work = work_of(p, name);
     if (skinny) {
+      if (rows > 2 * kSkinnyRows && launch_in_segments(queue, p)) return;
       p.tile_rows = skinny_tile_rows(rows);
       return launch_skinny(queue, p, work);
     }
@@ -70,6 +71,28 @@ struct LinearStage {
     launch_row_map(queue, finish, rows, "finish product");
   }
 
+  // The wide product gives the skinny one's bits if it sums the same segments. Their sums take
+  // room, so it goes a slab of rows at a time. False if there is too little.
+  bool launch_in_segments(Queue& queue, Product p) const {
+    p.splits = skinny_segments(queue.card(), p);
+    const int64_t room = sums_floats / p.splits / sums.stride;
+    const int slab = room >= p.rows ? p.rows : static_cast<int>(room) / kSlabRows * kSlabRows;
+    if (slab == 0) return false;
+    p.split_stride = int64_t{slab} * sums.stride;
+    Product raw = p;
+    for (Matrix& part : raw.parts) part.bias = nullptr;
+    raw.gated = false;
+    raw.out = {.floats = sums};
+    for (int first = 0; first < p.rows; first += slab) {
+      raw.rows = std::min(slab, p.rows - first);
+      raw.tile_rows = wide_shape(queue.card(), raw.rows >= 256 ? 256 : 64).tile_rows;
+      raw.in.data = p.in.data + int64_t{first} * kChunkColumns;
+      launch_wide(queue, raw, work_of(raw, name));
+      launch_finish_segments(queue, {p, sums, first, raw.rows});
+    }
+    return true;
+  }
+
   // Picks the tile and the splits that should finish first, by a rough count of cycles.
   void choose_tiles(const Card& card, Product& p) const {
     double least = INFINITY;
@@ -77,16 +100,16 @@ struct LinearStage {
     for (const int tile_rows : {64, 128, 256}) {
       const WideShape shape = wide_shape(card, tile_rows);
       if (shape.tile_rows != tile_rows) continue;
-      if (tune("T_TILE", 0) && p.rows > 1024 && tune("T_TILE", 0) != tile_rows) continue;
+
       trial.tile_rows = tile_rows;
       const int jobs = trial.row_tiles() * trial.blocks(shape.weight_tiles);
       const double for_chunk = tile_rows == 64 ? 750 : tile_rows == 128 ? 1150 : 1100;
       const double for_job = tile_rows == 64 ? 2500 : 5000;
-      for (int splits = 1; splits <= std::min(kMaxSplits, p.chunks()); ++splits) {
+      for (int splits = 1; splits <= p.most_segments(); ++splits) {
         const int64_t floats = int64_t{splits} * p.rows * sums.stride;
         if (splits > 1 && floats > sums_floats) break;
         const int waves = ceil_div(jobs * splits, shape.resident);
-        double cycles = waves * (ceil_div(p.chunks(), splits) * for_chunk + for_job);
+        double cycles = waves * (round_up(ceil_div(p.chunks(), splits), 2) * for_chunk + for_job);
         if (splits > 1 || !direct) cycles += 5000 + static_cast<double>(floats) / 400;
         if (cycles < least) least = cycles, p.tile_rows = tile_rows, p.splits = splits;
       }
@@ -113,7 +136,7 @@ struct ExpertsStage {
     Product first = in, second = out;
     first.rows = second.rows = assignments;
     first.tile_rows = second.tile_rows =
-        wide ? wide_shape(queue.card(), average > 64 ? tune("T_ETILE", 128) : 64).tile_rows
+        wide ? wide_shape(queue.card(), average > 64 ? 128 : 64).tile_rows
              : skinny_tile_rows(sorted ? std::min(rows, average + 3) : 1);
     first.in = sized_for(in.in, rows, skinny_rows);
     first.out.operand = second.in = sized_for(out.in, slots, false);
@@ -172,7 +195,9 @@ void Plan::add(const Linear& op) {
                                : !op.activation && !op.residual && !p.out.operand.data;
   const int stride = round_up(columns, 4);
   const int64_t whole = int64_t{scratch_.most_rows(op.out)} * stride;
-  const int64_t floats = std::max(direct ? 0 : whole, std::min(kMaxSplits * whole, kSplitFloats));
+  const int64_t floats = std::max(
+      direct ? 0 : whole,
+      std::min(kMaxSegments * whole, std::max(kSplitFloats, int64_t{4} * kSlabRows * stride)));
   stages.push_back(
       {scratch_.rows_of(op.out), LinearStage{.name = str("product {} x {}", columns, op.in.width),
                                              .product = p,

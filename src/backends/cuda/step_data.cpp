@@ -60,7 +60,8 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
       if (!tiled) lone_rows[frame.lone_row_count++] = row;
     }
     if (tiled) tile_count += ceil_div(sequence.rows, kQueryTileRows);
-    frame.longest = std::max<int>(frame.longest, std::bit_ceil<unsigned>(std::max(end, 512)));
+    frame.longest =
+        std::max<int>(frame.longest, std::bit_ceil<unsigned>(std::max(end, kPageTokens)));
   }
 
   const auto tiles = append(tile_count, frame.tiles);

@@ -13,6 +13,8 @@ namespace {
 
 constexpr int64_t kPieceBytes = 4 << 20;
 constexpr int kMaxLanes = 12;
+// The skinny product may read a chunk too many, which has to decode to finite numbers.
+constexpr int kReadPastEnd = layout_info(Layout::Dense).chunk_bytes();
 
 int chunks_of(const Weight& weight) {
   return static_cast<int>(ceil_div(weight.cols, kChunkColumns));
@@ -85,8 +87,9 @@ Matrix WeightStore::matrix(const Projection& first, const Projection* up, int ex
     return other.first == first.weight && other.up == up_weight && other.experts == experts;
   });
   if (placed == matrices_.end()) {
-    placed = matrices_.insert(placed, {first.weight, up_weight, experts, tiles,
-                                       reserve(tile_bytes(weight) * tiles * experts)});
+    placed =
+        matrices_.insert(placed, {first.weight, up_weight, experts, tiles,
+                                  reserve(tile_bytes(weight) * tiles * experts + kReadPastEnd)});
   }
   float* bias = nullptr;
   if (first.bias || (up && up->bias)) {

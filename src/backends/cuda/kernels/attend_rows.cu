@@ -12,9 +12,10 @@
 namespace lanner::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+// A block takes half of the registers, and leaves the rest to a product.
+constexpr int warps_for(int size) { return size <= 128 ? 8 : 4; }
 constexpr int kHeadsInBlock = 8;  // the width of one product
-constexpr int kMergeDims = 128, kMergeWarps = 16;
+constexpr int kMergeWarps = 16;
 
 // How a cache is read: as it is, as bytes with scales, or through a conversion.
 enum class Reading { Bf16, Q8, Converted };
@@ -26,11 +27,12 @@ struct Arguments {
   int spans;   // the most that any row has
 };
 
-// A merge costs as much as a few hundred keys. A very long row is split even in a full batch, or
-// the others would wait for it.
-constexpr int span_count(int keys, int spread) {
-  if (keys <= 512) return 1;
-  return std::min(ceil_div(keys, 256), std::max(spread, std::min(ceil_div(keys, 2048), 32)));
+// A block reads 64 KB at a time, and a merge costs about as much as two such rounds. A very long
+// row is split even in a full batch, or the others would wait for it.
+constexpr int span_count(int keys, int size, int spread) {
+  const int rounds = ceil_div(keys * size, 16384);
+  if (rounds <= 2) return 1;
+  return std::min(rounds, std::max(spread, std::min(ceil_div(keys, 2048), 32)));
 }
 
 LANNER_DEVICE int row_at(const Arguments& p, int index) {
@@ -56,6 +58,8 @@ class Accumulator {
   float largest = -kInfinity, total = 0;
   float sums[Size / 16][4] = {};  // [4i + j]: elements 64i + 8g + 2j, then the next
 
+  // score(for_each_key) turns the dot products into base-2 scores, through calls of
+  // for_each_key(change), which replaces each x by change(x, its key's place in the tile).
   template <class Score>
   LANNER_DEVICE void add_tile(const KvCache& cache, int64_t block, int first_token,
                               const uint4* queries, Score score) {
@@ -66,7 +70,7 @@ class Accumulator {
       if constexpr (R == Reading::Converted) {
         return load_converted(cache.type, pool.data, first_piece + at);
       } else {
-        return __ldcg(reinterpret_cast<const Piece*>(pool.data) + first_piece + at);
+        return load_once(reinterpret_cast<const Piece*>(pool.data) + first_piece + at);
       }
     };
     Piece keys[kRuns][kSlab / 32], values[kRuns][2][kSlab / 64];
@@ -119,10 +123,16 @@ class Accumulator {
     float next = largest;
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      dots[run][0] = score(dots[run][0] * key_scales[run].x, run * 8 + 2 * t);
-      dots[run][1] = score(dots[run][1] * key_scales[run].y, run * 8 + 2 * t + 1);
-      next = fmaxf(next, fmaxf(dots[run][0], dots[run][1]));
+      dots[run][0] *= key_scales[run].x, dots[run][1] *= key_scales[run].y;
     }
+    score([&](auto change) {
+#pragma unroll
+      for (int i = 0; i < 2 * kRuns; ++i) {
+        dots[i / 2][i % 2] = change(dots[i / 2][i % 2], i / 2 * 8 + 2 * t + i % 2);
+      }
+    });
+#pragma unroll
+    for (const auto& four : dots) next = fmaxf(next, fmaxf(four[0], four[1]));
     const float base = raise_largest(warp_max<4>(next));
     uint32_t weights[kRuns];
 #pragma unroll
@@ -180,20 +190,65 @@ class Accumulator {
   }
 };
 
+// Where a block's warps add up their sums, 8,192 floats at a time.
+template <int Size>
+struct Exchange {
+  static constexpr int kWarps = warps_for(Size), kPassPairs = std::min(Size, 1024 / kWarps) / 2;
+  float sinks[kHeadsInBlock];
+  float largest[kHeadsInBlock][kWarps], totals[kHeadsInBlock][kWarps];
+  float2 sums[kWarps][kHeadsInBlock][kPassPairs + 1];
+
+  // Calls store(head, pair of elements, their sums, the largest score, the total).
+  template <class Softmax, class Store>
+  LANNER_DEVICE void merge(const Softmax& softmax, int heads, Store store) {
+    const int warp = warp_id(), g = lane_id() / 4, t = lane_id() % 4;
+    const float total = warp_sum<4>(softmax.total);
+    if (t == 0) largest[g][warp] = softmax.largest, totals[g][warp] = total;
+#pragma unroll
+    for (int first = 0; first < Size / 2; first += kPassPairs) {
+      if (first > 0) __syncthreads();
+#pragma unroll
+      for (int i = 0; i < kPassPairs / 8; ++i) {
+        const float* four = softmax.sums[first / 8 + i];
+        const int pair = i / 4 * 32 + g * 4 + i % 4;
+        if (2 * t < heads) sums[warp][2 * t][pair] = {four[0], four[2]};
+        if (2 * t + 1 < heads) sums[warp][2 * t + 1][pair] = {four[1], four[3]};
+      }
+      __syncthreads();
+#pragma unroll 2
+      for (int i = threadIdx.x; i < heads * kPassPairs; i += kWarps * 32) {
+        const int head = i / kPassPairs, pair = i % kPassPairs;
+        float overall = -kInfinity, sum = 0;
+#pragma unroll
+        for (const float own : largest[head]) overall = fmaxf(overall, own);
+        float2 y = {0, 0};
+#pragma unroll
+        for (int from = 0; from < kWarps; ++from) {
+          const float weight =
+              fast_exp2(largest[head][from] - (overall == -kInfinity ? 0 : overall));
+          const float2 x = sums[from][head][pair];
+          y = {fmaf(weight, x.x, y.x), fmaf(weight, x.y, y.y)};
+          sum = fmaf(weight, totals[head][from], sum);
+        }
+        store(head, first + pair, y, overall, sum);
+      }
+    }
+  }
+};
+
 template <int Size, Reading R>
-__global__ void __launch_bounds__(kWarps * 32, Size <= 128 ? 2 : 1)
+__global__ void __launch_bounds__(warps_for(Size) * 32, 2)
     attend_kernel(const __grid_constant__ Arguments arguments, Stamp stamp) {
   using Softmax = Accumulator<Size, R>;
-  constexpr int kTileKeys = Softmax::kTileKeys, kPassDims = std::min(Size, kMergeDims);
+  constexpr int kWarps = warps_for(Size), kTileKeys = Softmax::kTileKeys;
   __shared__ uint4 queries[kHeadsInBlock][Size / 8 + 4];
   __shared__ float2 turns[Size / 2];
-  __shared__ float largest[kWarps][kHeadsInBlock], totals[kWarps][kHeadsInBlock];
-  __shared__ float2 exchange[kWarps][kHeadsInBlock][kPassDims / 2 + 1];
+  __shared__ Exchange<Size> exchange;
   const Attention& p = arguments.task.attention;
   const KvCache& cache = p.heads.cache;
   let_next_kernel_start();
 
-  const int warp = warp_id(), g = lane_id() / 4, t = lane_id() % 4, span = blockIdx.y;
+  const int warp = warp_id(), span = blockIdx.y;
   const int group = p.heads.query_heads / cache.heads, shares = ceil_div(group, kHeadsInBlock);
   const int kv_head = blockIdx.x / shares, first_in_group = blockIdx.x % shares * kHeadsInBlock;
   const int first_head = kv_head * group + first_in_group;
@@ -201,7 +256,7 @@ __global__ void __launch_bounds__(kWarps * 32, Size <= 128 ? 2 : 1)
   const int row = row_at(arguments, blockIdx.z);
   const RowInfo info = p.heads.rows[row];
   const KeyRange keys = visible_keys(p, info);
-  const int spans = span_count(keys.end - keys.first, arguments.spread);
+  const int spans = span_count(keys.end - keys.first, Size, arguments.spread);
   if (span >= spans) return;
   const int tiles = ceil_div(keys.end, kTileKeys) - keys.first / kTileKeys;
   const int end_tile = keys.first / kTileKeys + tiles * (span + 1) / spans;
@@ -220,14 +275,24 @@ __global__ void __launch_bounds__(kWarps * 32, Size <= 128 ? 2 : 1)
       prefetch_to_l2(cache.values.data + first_byte + at);
     }
   }
-  const int own = min(g, heads - 1);  // spare lanes repeat the last head
+  const int own = min(lane_id() / 4, heads - 1);  // spare lanes repeat the last head
   const float slope = p.slopes ? p.slopes[first_head + own] : 0;
+  if (threadIdx.x < heads) exchange.sinks[threadIdx.x] = sink_of(p, first_head + threadIdx.x);
   compute_turns(p.heads.rope, info.position, turns);
+  if (threadIdx.x * 8 < cache.key_size) {
+    if (p.heads.query_norm.gain) prefetch_to_l1(p.heads.query_norm.gain + threadIdx.x * 8);
+    if (p.heads.key_norm.gain) prefetch_to_l1(p.heads.key_norm.gain + threadIdx.x * 8);
+  }
   __syncthreads();
   wait_for_inputs(stamp);
 
   // The last span holds the new key, and its block writes that before reading it back.
   const int writes = p.heads.keys.data && span == spans - 1 ? 2 : 0;
+  if (heads + writes > kWarps) {  // some warps take a second head, and should not wait again
+    const float* in = row_of(p.heads.queries, row) + first_head * cache.key_size;
+    for (int i = threadIdx.x * 8; i < heads * cache.key_size; i += kWarps * 32 * 8)
+      prefetch_to_l1(in + i);
+  }
   for (int i = warp; i < heads + writes; i += kWarps) {
     if (i < writes) {
       write_head<Size>(p.heads, i, row, kv_head, last_block, info.position, turns);
@@ -243,59 +308,30 @@ __global__ void __launch_bounds__(kWarps * 32, Size <= 128 ? 2 : 1)
   for (; tile < end_tile; tile += kWarps) {
     const int64_t next_block = block_at(tile + kWarps);
     const int first_key = tile * kTileKeys;
-    softmax.add_tile(cache, block, first_key % kPageTokens, queries[own], [&](float dot, int i) {
-      const int key = first_key + i;
-      const float score = plain ? dot * p.scale : full_score(p, dot, info, row, slope, key);
-      return key >= keys.first && key < keys.end ? score * kLog2E : -kInfinity;
+    softmax.add_tile(cache, block, first_key % kPageTokens, queries[own], [&](auto for_each_key) {
+      if (plain) {
+        for_each_key([&](float dot, int) { return dot * (p.scale * kLog2E); });
+      } else {
+        for_each_key([&](float dot, int i) {
+          return full_score(p, dot, info, row, slope, first_key + i) * kLog2E;
+        });
+      }
+      const int first = keys.first - first_key, end = keys.end - first_key;
+      for_each_key([&](float score, int i) { return i >= first && i < end ? score : -kInfinity; });
     });
     block = next_block;
   }
 
-  const float total = warp_sum<4>(softmax.total);
-  if (t == 0) largest[warp][g] = softmax.largest, totals[warp][g] = total;
-  // From here warp w finishes head w.
-  float weights[kWarps], overall = -kInfinity, sum = 0;
-#pragma unroll
-  for (int pass = 0; pass < Size / kPassDims; ++pass) {
-    if (pass > 0) __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kPassDims / 16; ++i) {
-      const float* four = softmax.sums[pass * kPassDims / 16 + i];
-      const int pair = i / 4 * 32 + g * 4 + i % 4;
-      if (2 * t < heads) exchange[warp][2 * t][pair] = {four[0], four[2]};
-      if (2 * t + 1 < heads) exchange[warp][2 * t + 1][pair] = {four[1], four[3]};
+  exchange.merge(softmax, heads, [&](int own_head, int pair, float2 y, float largest, float sum) {
+    const int head = first_head + own_head;
+    if (spans == 1) {
+      const float factor = softmax_factor(exchange.sinks[own_head], largest, sum);
+      return store_attended(p, row, head, 2 * pair, {y.x * factor, y.y * factor});
     }
-    __syncthreads();
-    if (warp >= heads) continue;
-    if (pass == 0) {
-#pragma unroll
-      for (int from = 0; from < kWarps; ++from) overall = fmaxf(overall, largest[from][warp]);
-#pragma unroll
-      for (int from = 0; from < kWarps; ++from) {
-        weights[from] = overall == -kInfinity ? 0 : fast_exp2(largest[from][warp] - overall);
-        sum = fmaf(weights[from], totals[from][warp], sum);
-      }
-    }
-    const int head = first_head + warp;
-    float2* partial = reinterpret_cast<float2*>(partial_of(arguments, blockIdx.z, head, span));
-    const float factor = softmax_factor(p, head, overall, sum);
-#pragma unroll
-    for (int i = 0; i < kPassDims / 64; ++i) {
-      float2 y = {0, 0};
-#pragma unroll
-      for (int from = 0; from < kWarps; ++from) {
-        const float2 x = exchange[from][warp][i * 32 + lane_id()];
-        y = {fmaf(weights[from], x.x, y.x), fmaf(weights[from], x.y, y.y)};
-      }
-      const int pair = pass * kPassDims / 2 + i * 32 + lane_id();
-      if (spans == 1) {
-        store_attended(p, row, head, 2 * pair, {y.x * factor, y.y * factor});
-      } else {
-        partial[pair] = y;
-        if (pair == 0) partial[Size / 2] = {overall, sum};
-      }
-    }
-  }
+    auto* partial = reinterpret_cast<float2*>(partial_of(arguments, blockIdx.z, head, span));
+    partial[pair] = y;
+    if (pair == 0) partial[Size / 2] = {largest, sum};
+  });
 }
 
 // A block merges the spans of 64 elements of one head.
@@ -307,7 +343,8 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
   const int head = blockIdx.x, pair = blockIdx.y * 32 + lane_id();
   const int row = row_at(arguments, blockIdx.z);
   const KeyRange keys = visible_keys(p, p.heads.rows[row]);
-  const int spans = span_count(keys.end - keys.first, arguments.spread);
+  const int spans = span_count(keys.end - keys.first, p.heads.cache.size, arguments.spread);
+  const float sink = sink_of(p, head);
   wait_for_inputs(stamp);
   if (spans == 1) return;
 
@@ -341,7 +378,7 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
                   merged(exchange[i + 2][lane_id()], exchange[i + 3][lane_id()]));
   };
   state = merged(merged(four(0), four(4)), merged(four(8), four(12)));
-  const float factor = softmax_factor(p, head, state.z, state.w);
+  const float factor = softmax_factor(sink, state.z, state.w);
   store_attended(p, row, head, 2 * pair, {state.x * factor, state.y * factor});
 }
 
@@ -351,10 +388,11 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
   const Heads& heads = task.attention.heads;
   const KvCache& cache = heads.cache;
   const int units = cache.heads * ceil_div(heads.query_heads / cache.heads, kHeadsInBlock);
-  const int resident = queue.card().multiprocessors * (cache.size <= 128 ? 2 : 1);
+  const int resident = queue.card().multiprocessors * 2;
   const int spread = std::clamp(resident / units / (queue.deterministic() ? 1 : task.rows), 1, 128);
   const int window = task.attention.causal ? task.attention.window : 0;
-  const int spans = span_count(window ? std::min(window, task.longest) : task.longest, spread);
+  const int spans =
+      span_count(window ? std::min(window, task.longest) : task.longest, cache.size, spread);
 
   void (*kernel)(Arguments, Stamp) = nullptr;
   with_head_size(cache.size, [&](auto size) {
@@ -366,7 +404,7 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
   for (int first = 0; first < task.rows; first += rows_at_once) {
     const int rows = std::min(rows_at_once, task.rows - first);
     const Arguments arguments{task, first, spread, spans};
-    queue.launch(kernel, {dim3(units, spans, rows), kWarps * 32}, arguments,
+    queue.launch(kernel, {dim3(units, spans, rows), warps_for(cache.size) * 32}, arguments,
                  first == 0 ? work : Work{work.name});
     if (spans > 1) {
       queue.launch(merge_kernel, {dim3(heads.query_heads, cache.size / 64, rows), kMergeWarps * 32},

@@ -138,12 +138,16 @@ LANNER_DEVICE void with_layout(Layout layout, Visit&& visit) {
   }
 }
 
-// A warp starts copying one chunk to shared memory. Both addresses already include lane * 16.
-template <int Bytes>
+// A warp starts copying whole chunks to shared memory. Both addresses already include lane * 16.
+template <int Bytes, bool ReadOnce>
 LANNER_DEVICE void copy_chunk_async(uint32_t to, const uint8_t* from) {
+  // Changes nothing, but keeps the address in one register. ptxas 13.0 emits an illegal instruction
+  // for a copy that has both a cache hint and an address with a uniform part.
+  if (ReadOnce) to = min(to, 0xffffffU);
 #pragma unroll
   for (int at = 0; at < Bytes; at += 512) {
-    if (at + 512 <= Bytes || at + lane_id() * 16 < Bytes) copy16_async(to + at, from + at);
+    if (at + 512 > Bytes && at + lane_id() * 16 >= Bytes) continue;
+    ReadOnce ? copy16_async_once(to + at, from + at) : copy16_async(to + at, from + at);
   }
 }
 

@@ -52,12 +52,52 @@ LANNER_DEVICE uint32_t shared_address(const void* pointer) {
 LANNER_DEVICE void copy16_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
+// Through L1. Writes zeros, and reads nothing, unless `present`.
+LANNER_DEVICE void copy16_async_cached(uint32_t to, const void* from, bool present) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.ca.shared.global [%0], [%1], 16, "
+      "absent; }" ::"r"(to),
+      "l"(from), "r"(uint32_t{present})
+      : "memory");
+}
+// For weights, keys and values, which are read once a step. Left to fill L2, they would push out
+// the kernels' own code, and each instruction miss would then queue for memory behind them.
+LANNER_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+LANNER_DEVICE void copy16_async_once(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(evict_first())
+               : "memory");
+}
+LANNER_DEVICE uint4 load_once(const uint4* from) {
+  uint4 x;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0,%1,%2,%3}, [%4], %5;"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "l"(from), "l"(evict_first())
+               : "memory");
+  return x;
+}
+LANNER_DEVICE uint2 load_once(const uint2* from) {
+  uint2 x;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v2.b32 {%0,%1}, [%2], %3;"
+               : "=r"(x.x), "=r"(x.y)
+               : "l"(from), "l"(evict_first())
+               : "memory");
+  return x;
+}
+
 LANNER_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending>
 LANNER_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+LANNER_DEVICE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
 LANNER_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -49,10 +49,14 @@ LANNER_DEVICE float full_score(const Attention& p, float dot, const RowInfo& inf
   return score;
 }
 
+// As a base-2 logarithm.
+LANNER_DEVICE float sink_of(const Attention& p, int head) {
+  return p.sinks ? p.sinks[head] * kLog2E : -kInfinity;
+}
+
 // 1 / the softmax's denominator. `largest` is the base-2 logarithm that the sum is relative to.
-LANNER_DEVICE float softmax_factor(const Attention& p, int head, float largest, float sum) {
-  if (p.sinks && sum > 0) sum += exp2f(p.sinks[head] * kLog2E - largest);
-  return sum > 0 ? 1 / sum : 0;
+LANNER_DEVICE float softmax_factor(float sink, float largest, float sum) {
+  return sum > 0 ? __fdividef(1, sum + fast_exp2(sink - largest)) : 0;
 }
 
 // Stores elements `dim` and `dim` + 1 of a head's result; `dim` is even.
@@ -115,21 +119,27 @@ class Head {
   // Turns the first 2 * `pairs` elements.
   LANNER_DEVICE Head(const float* in, int size, const RmsNorm& norm, const float2* turns,
                      int pairs) {
-    float squares = 0;
+    const auto partner = [&](int at) { return at < pairs ? at + pairs : at - pairs; };
+    float others[kCount], squares = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int at = element(i), partner = at < pairs ? at + pairs : at - pairs;
-      float own = at < size ? in[at] : 0, other = at < 2 * pairs ? in[partner] : 0;
-      squares = fmaf(own, own, squares);
-      if (norm.gain) {
-        if (at < size) own *= norm.gain[at];
-        if (at < 2 * pairs) other *= norm.gain[partner];
+      x_[i] = element(i) < size ? in[element(i)] : 0;
+      others[i] = element(i) < 2 * pairs ? in[partner(element(i))] : 0;
+    }
+#pragma unroll
+    for (const float x : x_) squares = fmaf(x, x, squares);
+    if (norm.gain) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        x_[i] *= element(i) < size ? norm.gain[element(i)] : 0;
+        others[i] *= element(i) < 2 * pairs ? norm.gain[partner(element(i))] : 0;
       }
-      if (at < 2 * pairs) {
-        const float2 turn = turns[min(at, partner)];
-        own = fmaf(own, turn.x, other * (at < pairs ? -turn.y : turn.y));
-      }
-      x_[i] = own;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int at = element(i);
+      const float2 turn = at < 2 * pairs ? turns[min(at, partner(at))] : float2{1, 0};
+      x_[i] = fmaf(x_[i], turn.x, others[i] * (at < pairs ? -turn.y : turn.y));
     }
     if (!norm.on) return;
     const float factor = rms_factor(warp_sum(squares), size, norm.epsilon);
@@ -146,34 +156,37 @@ class Head {
 
   LANNER_DEVICE void store(KvType type, const KvPool& pool, int64_t block, int token) {
     const float limit = type == KvType::F16 ? 65504 : 1e38F;
-    float largest = 0;
 #pragma unroll
-    for (float& x : x_) {
-      x = fminf(fmaxf(x, -limit), limit);  // a NaN too becomes finite
-      largest = fmaxf(largest, fabsf(x));
-    }
-    float to_code = 0;
-    if (type == KvType::Q8) {
+    for (float& x : x_) x = fminf(fmaxf(x, -limit), limit);  // a NaN too becomes finite
+    const int64_t first =
+        (block * (kPageTokens * Size / 8) + piece_index<Size>(token, lane_id() / 4)) * 4 +
+        lane_id() % 4;
+    // Calls store(index of the pair in the pool, the pair). Atoms are 256 pairs apart.
+    const auto for_each_pair = [&](auto store) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) store(first + i * 128, float2{x_[i], x_[i + 1]});
+    };
+    if (type == KvType::BF16) {
+      for_each_pair([&](int64_t at, float2 x) {
+        reinterpret_cast<uint32_t*>(pool.data)[at] = to_bf16_pair(x.x, x.y);
+      });
+    } else if (type == KvType::F16) {
+      for_each_pair([&](int64_t at, float2 x) {
+        reinterpret_cast<__half2*>(pool.data)[at] = __float22half2_rn(x);
+      });
+    } else if (type == KvType::F32) {
+      for_each_pair([&](int64_t at, float2 x) { reinterpret_cast<float2*>(pool.data)[at] = x; });
+    } else {
+      float largest = 0;
+#pragma unroll
+      for (const float x : x_) largest = fmaxf(largest, fabsf(x));
       largest = warp_max(largest);
-      to_code = largest > 1e-30F ? 127 / largest : 0;
+      const float to_code = largest > 1e-30F ? 127 / largest : 0;
       if (lane_id() == 0) pool.scales[block * kPageTokens + token] = largest / 127;
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      const int64_t pair =
-          (block * (kPageTokens * Size / 8) + piece_index<Size>(token, element(i) / 8)) * 4 +
-          lane_id() % 4;
-      if (type == KvType::BF16) {
-        reinterpret_cast<uint32_t*>(pool.data)[pair] = to_bf16_pair(x_[i], x_[i + 1]);
-      } else if (type == KvType::F16) {
-        reinterpret_cast<__half2*>(pool.data)[pair] = __floats2half2_rn(x_[i], x_[i + 1]);
-      } else if (type == KvType::F32) {
-        reinterpret_cast<float2*>(pool.data)[pair] = {x_[i], x_[i + 1]};
-      } else {
-        uint8_t* out = pool.data + pair / 2 * 4 + pair % 2;
-        out[0] = __float2int_rn(x_[i] * to_code);
-        out[2] = __float2int_rn(x_[i + 1] * to_code);
-      }
+      for_each_pair([&](int64_t at, float2 x) {
+        uint8_t* out = pool.data + (at >> 1) * 4 + (at & 1);
+        out[0] = __float2int_rn(x.x * to_code), out[2] = __float2int_rn(x.y * to_code);
+      });
     }
   }
 

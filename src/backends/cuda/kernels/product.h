@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cuda/kernels/layout.h"
 #include "backends/cuda/kernels/queue.h"
 #include "backends/cuda/kernels/values.h"
+#include "base/sizes.h"
 
 // Matrix products. Weights and inputs are bf16 when they reach the tensor cores; sums are float32.
 
@@ -31,6 +34,8 @@ struct ExpertOrder {
   int* slot_of = nullptr;        // by assignment
 };
 
+inline constexpr int kMaxSegments = 16;
+
 struct Product {
   enum class Kind : uint8_t {
     Plain,
@@ -57,6 +62,17 @@ struct Product {
   int64_t split_stride = 0;
 
   constexpr int chunks() const { return (in.width + kChunkColumns - 1) / kChunkColumns; }
+  // Segments of the columns are whole pairs of chunks.
+  constexpr int most_segments() const { return std::min((chunks() + 1) / 2, int{kMaxSegments}); }
+  constexpr int segment_start(int segment, int segments) const {
+    return std::min(chunks(), (chunks() + 1) / 2 * segment / segments * 2);
+  }
+  // Each part starts a new block. Makes `first_tile` count from the part that it lies in.
+  constexpr const Matrix& find_part(int& first_tile, int tiles_in_block) const {
+    const Matrix* part = parts;
+    for (; first_tile >= part->tiles; ++part) first_tile -= round_up(part->tiles, tiles_in_block);
+    return *part;
+  }
   // An upper bound for experts, whose tiles only the device knows.
   constexpr int row_tiles() const {
     if (kind == Kind::Plain) return (rows + tile_rows - 1) / tile_rows;
@@ -76,6 +92,8 @@ struct Product {
 // row's bits do not depend on the other rows.
 inline constexpr int kSkinnyRows = 16;
 int skinny_tile_rows(int rows);
+// How many segments a deterministic product sums its columns in.
+int skinny_segments(const Card& card, Product product);
 void launch_skinny(Queue& queue, const Product& product, const Work& work);
 
 // For many rows. Writes floats with their bias, or a sigmoid gate's operand, and nothing else.
@@ -86,6 +104,15 @@ struct WideShape {
 WideShape wide_shape(const Card& card, int tile_rows);
 void launch_wide_portable(Queue& queue, const Product& product, const Work& work);
 void launch_wide_hopper(Queue& queue, const Product& product, const Work& work);
+
+// Finishes some rows as the skinny product would, from the wide product's sums for the same
+// segments.
+struct SegmentSums {
+  Product product;  // `splits` and `split_stride` describe the sums
+  Floats sums;
+  int first_row, rows;
+};
+void launch_finish_segments(Queue& queue, const SegmentSums& sums);
 
 // out = table[token or position] * scale
 struct Lookup {

@@ -1,17 +1,26 @@
 #include "backends/cuda/kernels/queue.h"
 
-#include <cstdlib>
+#include <algorithm>
 
 #include "backends/cuda/runtime.h"
 
 namespace lanner::cuda {
 
-int tune(const char* name, int fallback) {
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : fallback;
+// A block that starts early goes wherever room first appears, so some multiprocessors would get two
+// and take twice as long. Shared memory rules that out: these kernels take just over and just under
+// half of it in turn, and each has a block everywhere.
+void Queue::spread_out(Grid& grid) {
+  const bool spreads = grid.one_each && card_.hopper;
+  last_took_over_half_ = spreads && !last_took_over_half_;
+  if (!spreads) return;
+  grid.blocks.x = card_.multiprocessors;
+  const int half = card_.shared_bytes / 2;
+  grid.shared_bytes =
+      std::max(grid.shared_bytes, last_took_over_half_ ? half + 512 : under_half_of_shared(card_));
 }
 
-void Queue::launch(const void* kernel, const Grid& grid, const void* arguments, const Work& work) {
+void Queue::launch(const void* kernel, Grid grid, const void* arguments, const Work& work) {
+  spread_out(grid);
   if (configured_.insert(kernel).second) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), work.name);
@@ -20,7 +29,7 @@ void Queue::launch(const void* kernel, const Grid& grid, const void* arguments, 
           work.name);
     // Kernels overlap on a multiprocessor only if they divide its L1 and shared memory alike.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               tune("T_CARVE", 85)),
+                               cudaSharedmemCarveoutMaxShared),
           work.name);
   }
   Stamp stamp = nullptr;
@@ -30,13 +39,12 @@ void Queue::launch(const void* kernel, const Grid& grid, const void* arguments, 
   }
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      .gridDim = grid.blocks,
-      .blockDim = dim3(grid.threads),
-      .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-      .stream = stream_,
-      .attrs = &early,
-      .numAttrs = card_.hopper && !fenced_ && tune("T_PDL", 1) ? 1U : 0U};
+  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = stream_,
+                                  .attrs = &early,
+                                  .numAttrs = card_.hopper && !fenced_ ? 1U : 0U};
   fenced_ = false;
   void* parameters[] = {const_cast<void*>(arguments), static_cast<void*>(&stamp)};
   check(cudaLaunchKernelExC(&config, kernel, parameters), work.name);

@@ -18,6 +18,9 @@ struct Card {
   bool hopper;       // its own instructions are present and allowed
 };
 
+// Dynamic shared memory that leaves room for a block with just over half.
+constexpr int under_half_of_shared(const Card& card) { return card.shared_bytes / 2 - 4096; }
+
 // What a launch must move and compute, for the profile.
 struct Work {
   const char* name;
@@ -28,6 +31,9 @@ struct Grid {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
+  // No two blocks should share a multiprocessor. There are no more blocks than those; the queue may
+  // add idle ones, which must stay until wait_for_inputs() returns.
+  bool one_each = false;
 };
 
 // Launches kernels in order on one stream. On Hopper a kernel starts while those before it still
@@ -59,17 +65,17 @@ class Queue {
   static constexpr size_t kMaxRecorded = 1 << 16;
 
  private:
-  void launch(const void* kernel, const Grid& grid, const void* arguments, const Work& work);
+  void launch(const void* kernel, Grid grid, const void* arguments, const Work& work);
+  void spread_out(Grid& grid);
 
   cudaStream_t stream_;
   Card card_;
   bool deterministic_;
   bool fenced_ = true;
+  bool last_took_over_half_ = false;
   std::unordered_set<const void*> configured_;
   uint64_t* stamps_ = nullptr;
   std::vector<Work>* log_ = nullptr;
 };
-
-int tune(const char* name, int fallback);
 
 }  // namespace lanner::cuda

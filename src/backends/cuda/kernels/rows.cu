@@ -21,9 +21,15 @@ LANNER_DEVICE float squares_of(float4 a) {
   return fmaf(a.x, a.x, a.y * a.y) + fmaf(a.z, a.z, a.w * a.w);
 }
 
+// What a variant of the kernel can do. The general one's branches keep its loads from overlapping.
+enum class Variant { Copy, Sum, General };
+
 // Zeros past the width. A slice may start at any column, and so be unaligned.
+template <Variant V>
 LANNER_DEVICE float4 load4(const float* row, int column, int width) {
   const float* at = row + column;
+  if (V != Variant::General)
+    return column < width ? *reinterpret_cast<const float4*>(at) : float4{};
   if (column + 4 <= width && reinterpret_cast<uintptr_t>(at) % 16 == 0) {
     return *reinterpret_cast<const float4*>(at);
   }
@@ -36,35 +42,44 @@ LANNER_DEVICE float4 gain4(const RmsNorm& norm, int column) {
 }
 
 // `weights` is null for a plain sum.
+template <Variant V>
 LANNER_DEVICE float4 sum_terms(const RowMap& p, const float* row, int column, int width,
                                const float* weights) {
-  if (p.terms == 1 && !weights) return load4(row, column, width);
+  constexpr int kAtOnce = 4;
+  if (V == Variant::Copy || (p.terms == 1 && !weights)) return load4<V>(row, column, width);
   float4 sum = {};
-  if (column >= width) return sum;
-#pragma unroll 8
-  for (int i = 0; i < p.terms; ++i) {  // a product's own scratch, whose rows are aligned and padded
-    const float4 term = *reinterpret_cast<const float4*>(row + i * p.term_stride + column);
-    sum = sum + term * (weights ? weights[i] : 1);
+#pragma unroll 1
+  for (int first = 0; first < p.terms; first += kAtOnce) {
+    float4 terms[kAtOnce];  // from a product's own scratch, whose rows are aligned and padded
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      terms[i] = load4<Variant::Sum>(row + (first + i) * p.term_stride, column,
+                                     first + i < p.terms ? width : 0);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) sum = sum + terms[i] * (weights ? weights[first + i] : 1);
   }
   return {sum.x, column + 1 < width ? sum.y : 0, column + 2 < width ? sum.z : 0,
           column + 3 < width ? sum.w : 0};
 }
 
+template <Variant V>
 LANNER_DEVICE float4 activated(const RowMap& p, const float* in, int row, int column,
                                const float* weights) {
+  if (V != Variant::General) return sum_terms<V>(p, in, column, p.width, weights);
   float4 x, up;
   if (p.gated) {
-    const float4 a = sum_terms(p, in, 2 * column, 2 * p.width, nullptr);
-    const float4 b = sum_terms(p, in, 2 * column + 4, 2 * p.width, nullptr);
+    const float4 a = sum_terms<V>(p, in, 2 * column, 2 * p.width, nullptr);
+    const float4 b = sum_terms<V>(p, in, 2 * column + 4, 2 * p.width, nullptr);
     x = {a.x, a.z, b.x, b.z}, up = {a.y, a.w, b.y, b.w};
   } else {
-    x = sum_terms(p, in, column, p.width, weights);
+    x = sum_terms<V>(p, in, column, p.width, weights);
     if (!p.up.data) {
       if (p.curve.kind == Curve::Kind::None) return x;
       return {activate(p.curve, x.x), activate(p.curve, x.y), activate(p.curve, x.z),
               activate(p.curve, x.w)};
     }
-    up = load4(row_of(p.up, row), column, p.width);
+    up = load4<V>(row_of(p.up, row), column, p.width);
   }
   return {gate(p.curve, x.x, up.x), gate(p.curve, x.y, up.y), gate(p.curve, x.z, up.z),
           gate(p.curve, x.w, up.w)};
@@ -75,7 +90,12 @@ LANNER_DEVICE void store_operand(const Operand& operand, int row, int column, fl
                                                                  to_bf16_pair(y.z, y.w)};
 }
 
-__global__ void __launch_bounds__(1024) row_map_kernel(const RowMap p, Stamp stamp) {
+// A block should fit beside a product's, so that neither waits for room.
+constexpr int most_threads(Variant variant) { return variant == Variant::Copy ? 768 : 512; }
+
+template <Variant V>
+__global__ void __maxnreg__(V == Variant::Copy ? 40 : 64)
+    row_map_kernel(const RowMap p, Stamp stamp) {
   extern __shared__ float4 kept[];  // between a norm's two passes; a thread reads back only its own
   __shared__ float partial[2][32], expert_weights[kMaxChosenExperts];
   let_next_kernel_start();
@@ -89,7 +109,7 @@ __global__ void __launch_bounds__(1024) row_map_kernel(const RowMap p, Stamp sta
     if (operand.norm.gain) prefetch_to_l2(operand.norm.gain + first);
   }
   // The experts' products start no kernel before the router's logits are complete.
-  const float* weights = p.routing.experts ? expert_weights : nullptr;
+  const float* weights = V != Variant::Copy && p.routing.experts ? expert_weights : nullptr;
   if (weights) {
     if (threadIdx.x < 32) expert_weights[threadIdx.x] = expert_weight(p.routing, row);
     __syncthreads();
@@ -97,7 +117,7 @@ __global__ void __launch_bounds__(1024) row_map_kernel(const RowMap p, Stamp sta
   wait_for_inputs(stamp);
 
   const auto residual_at = [&](int column) {
-    return p.residual.data ? load4(row_of(p.residual, row), column, p.width) : float4{};
+    return p.residual.data ? load4<V>(row_of(p.residual, row), column, p.width) : float4{};
   };
   // With few rows a thread has one turn, and the time goes in waiting for one load after another.
   float4 residual = {}, gain = {}, operand_gain = {};
@@ -110,7 +130,7 @@ __global__ void __launch_bounds__(1024) row_map_kernel(const RowMap p, Stamp sta
   if (p.norm.on) {
     float squares = 0;
     for (int column = first; column < padded; column += stride) {
-      squares += squares_of(kept[column / 4] = activated(p, in, row, column, weights));
+      squares += squares_of(kept[column / 4] = activated<V>(p, in, row, column, weights));
     }
     factor = rms_factor(block_sum(squares, partial[0]), p.width, p.norm.epsilon);
   }
@@ -118,7 +138,7 @@ __global__ void __launch_bounds__(1024) row_map_kernel(const RowMap p, Stamp sta
   for (int column = first; column < padded; column += stride) {
     if (column != first) residual = residual_at(column), gain = gain4(p.norm, column);
     float4 y =
-        p.norm.on ? kept[column / 4] * factor * gain : activated(p, in, row, column, weights);
+        p.norm.on ? kept[column / 4] * factor * gain : activated<V>(p, in, row, column, weights);
     y = (y + residual) * p.scale;
     if (p.out.floats.data && column < p.width) {  // whole buffers are padded to four columns
       *reinterpret_cast<float4*>(row_of(p.out.floats, row) + column) = y;
@@ -135,6 +155,17 @@ __global__ void __launch_bounds__(1024) row_map_kernel(const RowMap p, Stamp sta
     if (column != first) operand_gain = gain4(operand.norm, column);
     store_operand(operand, row, column, kept[column / 4] * factor * operand_gain);
   }
+}
+
+Variant variant_for(const RowMap& map) {
+  const auto aligned = [](const Floats& floats) {
+    return reinterpret_cast<uintptr_t>(floats.data) % 16 == 0;
+  };
+  if (map.width % 4 || !aligned(map.in) || !aligned(map.residual) || map.up.data ||
+      map.curve.kind != Curve::Kind::None) {
+    return Variant::General;
+  }
+  return map.terms > 1 || map.routing.experts ? Variant::Sum : Variant::Copy;
 }
 
 __global__ void group_norm_kernel(const GroupNorm p, Stamp stamp) {
@@ -161,12 +192,16 @@ __global__ void group_norm_kernel(const GroupNorm p, Stamp stamp) {
 void launch_row_map(Queue& queue, const RowMap& map, int rows, const char* name) {
   const int padded = round_up(map.width, kChunkColumns);
   const bool whole_row = map.norm.on || map.out.operand.norm.on;
+  const Variant variant = variant_for(map);
   // Many small blocks move more bytes; one large block answers sooner.
   const bool few = queue.deterministic() || rows <= 2 * queue.card().multiprocessors;
-  const int threads = std::min(round_up(padded / 4, 32), whole_row && few ? 1024 : 256);
+  const int threads =
+      std::min(round_up(padded / 4, 32), whole_row && few ? most_threads(variant) : 256);
   const int floats = map.terms * (1 + map.gated) + (map.up.data != nullptr) +
                      (map.residual.data != nullptr) + (map.out.floats.data != nullptr);
-  queue.launch(row_map_kernel,
+  queue.launch(variant == Variant::Copy  ? row_map_kernel<Variant::Copy>
+               : variant == Variant::Sum ? row_map_kernel<Variant::Sum>
+                                         : row_map_kernel<Variant::General>,
                {dim3(rows, whole_row ? 1 : ceil_div(padded / 4, threads)), threads,
                 whole_row ? padded * 4 : 0},
                map, {name, (4.0 * floats + (map.out.operand.data ? 2 : 0)) * rows * map.width});

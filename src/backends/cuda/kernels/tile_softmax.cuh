@@ -64,7 +64,7 @@ class TileSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float factor =
-          softmax_factor(p_, head_, largest_[half] * to_log2_, warp_sum<4>(total_[half]));
+          softmax_factor(sink_of(p_, head_), largest_[half] * to_log2_, warp_sum<4>(total_[half]));
       if (own_row(half) >= tile_.rows) continue;
 #pragma unroll
       for (int i = 2 * half; i < N; i += 4) {

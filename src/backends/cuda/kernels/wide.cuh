@@ -40,17 +40,13 @@ class WideJobs {
     WideJob job;
     job.split = index % p_.splits;
     index /= p_.splits;
-    job.first_chunk = p_.chunks() * job.split / p_.splits;
-    job.chunks = p_.chunks() * (job.split + 1) / p_.splits - job.first_chunk;
+    job.first_chunk = p_.segment_start(job.split, p_.splits);
+    job.chunks = p_.segment_start(job.split + 1, p_.splits) - job.first_chunk;
 
     const int band_start = index / (kBand * blocks_) * kBand, within = index % (kBand * blocks_);
     const int band = min(kBand, row_tiles_ - band_start), row_tile = band_start + within % band;
-    job.part = p_.parts;
     job.first_tile = within / band * WeightTiles;
-    while (job.first_tile >= job.part->tiles) {
-      job.first_tile -= round_up(job.part->tiles, WeightTiles);
-      ++job.part;
-    }
+    job.part = &p_.find_part(job.first_tile, WeightTiles);
     if (p_.order.tiles) {
       const ExpertTile tile = p_.order.tiles[row_tile];
       job.expert = tile.expert, job.first_row = tile.first_slot, job.rows = tile.slots;

@@ -21,8 +21,8 @@ LANNER_DEVICE void multiply(const Product& p, const WideJob& job, uint8_t* memor
   const auto start_copy = [&](int chunk) {
     if (chunk < job.chunks) {
       const uint32_t stage = shared_address(memory) + chunk % kStages * kStageBytes<Rows>;
-      copy_chunk_async<kChunkBytes>(stage + kWeightsAt + warp * kChunkBytes + lane_id() * 16,
-                                    weights + chunk * kChunkBytes);
+      copy_chunk_async<kChunkBytes, false>(stage + kWeightsAt + warp * kChunkBytes + lane_id() * 16,
+                                           weights + chunk * kChunkBytes);
       const uint16_t* inputs = job.inputs(p, chunk);
 #pragma unroll
       for (int i = 0; i < Rows * 8 / kThreads; ++i) {
