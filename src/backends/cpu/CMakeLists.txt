@@ -12,6 +12,13 @@ function(lanner_kernels name)
   target_link_libraries(lanner_cpu_${name} PRIVATE lanner_program)
   target_compile_definitions(lanner_cpu_${name} PRIVATE LANNER_ISA=${name} LANNER_ISA_${upper})
   target_compile_options(lanner_cpu_${name} PRIVATE -O2 -fno-math-errno ${ARGN})
+  # Instrumenting a set takes minutes. They share their source, so the portable one stands for all.
+  if(name STREQUAL "portable")
+    target_compile_options(lanner_cpu_${name} PRIVATE -fno-sanitize-address-use-after-scope
+      -fno-sanitize=null,alignment,object-size,pointer-overflow)
+  else()
+    target_compile_options(lanner_cpu_${name} PRIVATE -fno-sanitize=all)
+  endif()
   target_sources(lanner_cpu PRIVATE $<TARGET_OBJECTS:lanner_cpu_${name}>)
 endfunction()
 

@@ -23,7 +23,12 @@
 //   dot_total<Wide>(sum)        the integers that such a sum stands for
 //   dot_constant(terms), dot_shift(sum, n)   the lanes' total, and sum * 2^n, in that same form
 
+// With a check at every access, the unrolled kernels would take minutes to compile.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define LANNER_UNROLL
+#else
 #define LANNER_UNROLL _Pragma("GCC unroll 64")
+#endif
 
 namespace lanner::cpu::LANNER_ISA {
 
