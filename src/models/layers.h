@@ -40,9 +40,11 @@ Value pre_norm_decoder(Network& net, const AttentionSpec& spec, Mlp mlp) {
   Value x = net.embed_tokens("embed_tokens");
   for (const Layer& layer : net.layers()) {
     x = net.add(x, attention(net, net.rms_norm(x, layer / "input_layernorm"), layer, spec));
+    // No other row reads what the last MLP computes.
+    if (layer.is_last) x = net.pick_rows(x);
     x = net.add(x, mlp(net, net.rms_norm(x, layer / "post_attention_layernorm"), layer));
   }
-  return net.logits(net.rms_norm(net.pick_rows(x), "norm"));
+  return net.logits(net.rms_norm(x, "norm"));
 }
 
 // gated_mlp with the config's intermediate_size and hidden_act.

@@ -25,6 +25,7 @@ std::vector<Layer> Network::layers(std::string_view list) const {
     const int window = type == "sliding_attention" ? config.size("sliding_window") : 0;
     layers.push_back({index, str("{}.{}.", list, index), type, window});
   }
+  if (!layers.empty()) layers.back().is_last = true;
   return layers;
 }
 

@@ -14,6 +14,7 @@ struct Layer {
   std::string prefix;  // of its tensors' names
   std::string type;    // "full_attention" or "sliding_attention"
   int window;          // 0 for full attention
+  bool is_last = false;
 
   std::string operator/(const std::string& name) const { return prefix + name; }
 };
