@@ -51,10 +51,13 @@ def random_llama(config, device, outliers):
         model.model.embed_tokens.weight[:, OUTLIER_CHANNELS] *= 0.1
         model.model.embed_tokens.weight[:, OUTLIER_CHANNELS] += 300
         rms = 300 * (len(OUTLIER_CHANNELS) / config["hidden_size"]) ** 0.5
-        for name, gain in model.named_parameters():
+        for name, weight in model.named_parameters():
             if "norm" in name:
-                gain *= rms / 2
-                gain[OUTLIER_CHANNELS] /= 10
+                weight *= rms / 2
+                weight[OUTLIER_CHANNELS] /= 10
+            elif "o_proj" in name or "down_proj" in name:
+                # The outliers pin the norms' factor, so nothing else would keep the rest bounded.
+                weight *= 0.3
     return model
 
 
@@ -79,4 +82,5 @@ def test_as_close_to_float32_as_bfloat16_is(device, config, tokens, outliers, ev
     exact = logprobs(model.float(), result["tokens"])
     del model
     torch.cuda.empty_cache()
+    assert abs(bf16 - exact).mean() < 0.5, "too chaotic a model to tell anything"
     Oracle(exact, bf16).check(result["logprobs"], device)

@@ -337,7 +337,7 @@ __global__ void __launch_bounds__(warps_for(Size) * 32, 2)
 // A block merges the spans of 64 elements of one head.
 __global__ void __launch_bounds__(kMergeWarps * 32)
     merge_kernel(const __grid_constant__ Arguments arguments, Stamp stamp) {
-  __shared__ float4 exchange[kMergeWarps][32];
+  extern __shared__ float4 exchange[];
   const Attention& p = arguments.task.attention;
   let_next_kernel_start();
   const int head = blockIdx.x, pair = blockIdx.y * 32 + lane_id();
@@ -356,11 +356,11 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
   };
   constexpr float4 kNothing = {0, 0, -kInfinity, 0};
   float4 state = kNothing;
-  for (int first = threadIdx.x / 32; first < spans; first += 4 * kMergeWarps) {
+  for (int first = threadIdx.x / 32 * 4; first < spans; first += 4 * kMergeWarps) {
     float4 parts[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int span = first + i * kMergeWarps;
+      const int span = first + i;
       parts[i] = kNothing;
       if (span >= spans) continue;
       const auto* partial =
@@ -370,14 +370,17 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
     }
     state = merged(state, merged(merged(parts[0], parts[1]), merged(parts[2], parts[3])));
   }
-  exchange[threadIdx.x / 32][lane_id()] = state;
-  __syncthreads();
-  if (threadIdx.x >= 32) return;
-  const auto four = [&](int i) {
-    return merged(merged(exchange[i][lane_id()], exchange[i + 1][lane_id()]),
-                  merged(exchange[i + 2][lane_id()], exchange[i + 3][lane_id()]));
-  };
-  state = merged(merged(four(0), four(4)), merged(four(8), four(12)));
+  // Merging with nothing changes no bit, so warps that would have no span need not be launched.
+  if (const int warps = blockDim.x / 32; warps > 1) {
+    exchange[threadIdx.x] = state;
+    __syncthreads();
+    if (threadIdx.x >= 32) return;
+    const auto one = [&](int i) { return i < warps ? exchange[i * 32 + lane_id()] : kNothing; };
+    const auto four = [&](int i) {
+      return merged(merged(one(i), one(i + 1)), merged(one(i + 2), one(i + 3)));
+    };
+    state = merged(merged(four(0), four(4)), merged(four(8), four(12)));
+  }
   const float factor = softmax_factor(sink, state.z, state.w);
   store_attended(p, row, head, 2 * pair, {state.x * factor, state.y * factor});
 }
@@ -407,7 +410,9 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
     queue.launch(kernel, {dim3(units, spans, rows), warps_for(cache.size) * 32}, arguments,
                  first == 0 ? work : Work{work.name});
     if (spans > 1) {
-      queue.launch(merge_kernel, {dim3(heads.query_heads, cache.size / 64, rows), kMergeWarps * 32},
+      const int threads = 32 * std::min(ceil_div(spans, 4), kMergeWarps);
+      queue.launch(merge_kernel,
+                   {dim3(heads.query_heads, cache.size / 64, rows), threads, threads * 16},
                    arguments, {"attention merge"});
     }
   }

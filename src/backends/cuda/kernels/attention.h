@@ -90,7 +90,7 @@ struct RowAttention {
   int longest;      // no row sees more keys
   float* partials;  // kAttentionSplits * query heads * (size + 2) floats
 };
-inline constexpr int kAttentionSplits = 1024;
+inline constexpr int kAttentionSplits = 2048;
 void launch_row_attention(Queue& queue, const RowAttention& attention, const Work& work);
 
 // A block for each tile and query head: for prefill.

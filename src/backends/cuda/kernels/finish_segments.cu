@@ -17,9 +17,11 @@ __global__ void finish_kernel(const __grid_constant__ SegmentSums arguments, Sta
   wait_for_inputs(stamp);
   output.fetch_inputs(p, rows);
   const float factor = p.in.squares ? find_factor(p, rows.first) : 1;
+  const bool paired = part.first_column % 2 == 0 && part.rows == part.tiles * kTileRows;
   const auto sum_of = [&](int segment, int, int, int column) {
     const float* sums =
         row_of(arguments.sums, blockIdx.y) + segment * p.split_stride + part.first_column;
+    if (paired) return *reinterpret_cast<const float2*>(sums + column);
     return float2{column < part.rows ? sums[column] : 0,
                   column + 1 < part.rows ? sums[column + 1] : 0};
   };

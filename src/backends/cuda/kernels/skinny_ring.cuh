@@ -16,7 +16,7 @@ struct RingShape {
 };
 
 constexpr RingShape ring_shape(int chunk_bytes, int tiles, int rows) {
-  constexpr int kBytes = 6912;  // sixteen of them take half of a Hopper multiprocessor's memory
+  constexpr int kBytes = 7424;  // fifteen take half of a Hopper multiprocessor's memory
   const int one = tiles * chunk_bytes + rows * kInputRowBytes, run = 6 * one <= kBytes ? 2 : 1;
   return {run, run * one, std::clamp(kBytes / (run * one), 2, 8)};
 }
