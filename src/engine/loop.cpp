@@ -4,10 +4,15 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/machine.h"
 #include "engine/request.h"
 
 namespace lanner {
 namespace {
+
+// A mask takes some 10 us on average, and waking a thread 50. Only a GPU's steps are short enough
+// for many masks to outlast them.
+constexpr int kMinMasksForThreads = 16, kMaxMaskThreads = 8;
 
 // Null once the sequence has been removed.
 Generation* generation_of(const Sequence& sequence) {
@@ -157,7 +162,7 @@ bool Loop::advance() {
   ended_.clear();
   const Step* step = scheduler_.plan();
   if (!step && !step_in_flight_) return false;
-  const bool masked = step && needs_masks(*step);
+  const bool masked = step && count_masks(*step) > 0;
   if (step) {
     executor_->submit(*step);
     const std::lock_guard lock(mutex_);
@@ -171,25 +176,42 @@ bool Loop::advance() {
   return true;
 }
 
-bool Loop::needs_masks(const Step& step) const {
-  return std::ranges::any_of(step.outputs, [&](const StepOutput& output) {
-    return output.score == kNoToken && generation_of(scheduler_.sequence_of(output))->has_grammar();
-  });
+// Null unless the output is to be sampled under a grammar.
+Generation* Loop::constrained(const StepOutput& output) const {
+  Generation* generation = generation_of(scheduler_.sequence_of(output));
+  return generation && output.score == kNoToken && generation->has_grammar() ? generation : nullptr;
+}
+
+int Loop::count_masks(const Step& step) const {
+  return static_cast<int>(std::ranges::count_if(
+      step.outputs, [&](const StepOutput& output) { return constrained(output) != nullptr; }));
 }
 
 void Loop::sample_with_masks(const Step& step) {
-  masks_.assign(step.outputs.size(), {});
-  for (size_t i = 0; i < masks_.size(); ++i) {
-    Generation* generation = generation_of(scheduler_.sequence_of(step.outputs[i]));
-    if (!generation || step.outputs[i].score != kNoToken) continue;
+  const int outputs = static_cast<int>(step.outputs.size());
+  masks_.assign(outputs, {});
+  mask_failures_.assign(outputs, nullptr);
+  const auto make_mask = [&](int i, int /*thread*/) {
     try {
-      masks_[i] = generation->mask();
+      if (Generation* generation = constrained(step.outputs[i])) masks_[i] = generation->mask();
     } catch (const InvalidRequest&) {
-      const std::lock_guard lock(mutex_);
-      generation->job->mailbox.fail(std::current_exception());
-      abandon(*generation->job);
-      refresh_statistics();
+      mask_failures_[i] = std::current_exception();
     }
+  };
+  if (options_.overlap && count_masks(step) >= kMinMasksForThreads) {
+    if (!mask_threads_) mask_threads_.emplace(std::min(usable_cores(), kMaxMaskThreads));
+    mask_threads_->for_each(outputs, make_mask);
+  } else {
+    for (int i = 0; i < outputs; ++i) make_mask(i, 0);
+  }
+
+  for (int i = 0; i < outputs; ++i) {
+    Generation* generation = mask_failures_[i] ? constrained(step.outputs[i]) : nullptr;
+    if (!generation) continue;
+    const std::lock_guard lock(mutex_);
+    generation->job->mailbox.fail(mask_failures_[i]);
+    abandon(*generation->job);
+    refresh_statistics();
   }
   executor_->sample(masks_);
 }

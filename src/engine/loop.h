@@ -6,10 +6,12 @@
 #include <future>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <unordered_map>
 #include <vector>
 
+#include "base/thread_pool.h"
 #include "engine/job.h"
 #include "engine/statistics.h"
 #include "scheduler/scheduler.h"
@@ -48,7 +50,8 @@ class Loop {
   bool read_inbox(bool idle);
   void update(const std::shared_ptr<Job>& job);
   bool advance();
-  bool needs_masks(const Step& step) const;
+  Generation* constrained(const StepOutput& output) const;
+  int count_masks(const Step& step) const;
   void sample_with_masks(const Step& step);
   void complete_step();
   void deliver(Generation& generation, const Outcome& outcome, const StepResult& result);
@@ -66,6 +69,8 @@ class Loop {
   bool step_in_flight_ = false;
   Clock::time_point step_ended_;
   std::vector<TokenMask> masks_;
+  std::vector<std::exception_ptr> mask_failures_;
+  std::optional<ThreadPool> mask_threads_;  // started when first needed
   std::vector<std::shared_ptr<Job>> ended_;
 
   // The loop holds this while it hands out tokens, so statistics never lag behind a stream.

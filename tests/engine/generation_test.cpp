@@ -131,6 +131,21 @@ TEST(Generation, AMaskFollowsTheTokenOfTheStepBefore) {
   EXPECT_EQ(model.script.overlapped_steps, 0);
 }
 
+TEST(Generation, EachOfManyStreamsGetsItsOwnMasks) {
+  Scripted model;
+  model.script.held = true;
+  const auto wanted = [](int i) { return str("{0}-{0}-{0}", 100 + i); };
+  std::vector<Stream> streams;
+  for (int i = 0; i < 24; ++i) {
+    streams.push_back(
+        model.engine.submit({.prompt = {1}, .constraint = Rule::text(wanted(i)), .choices = 2}));
+  }
+  model.script.release();
+  for (int i = 0; i < 24; ++i) {
+    for (const Choice& choice : streams[i].collect().choices) EXPECT_EQ(choice.text, wanted(i));
+  }
+}
+
 TEST(Generation, WithoutAGrammarTheDeviceNeverWaitsForTheHost) {
   Scripted model;
   model.answer({.max_tokens = 10});
