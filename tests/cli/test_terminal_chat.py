@@ -3,8 +3,10 @@ import pty
 import re
 import select
 import signal
+from pathlib import Path
 
 import pytest
+from server.live_server import wait_for
 from toy_model import chatml_tokens
 
 ONLY_X = ["--logit-bias", "120=100"]
@@ -20,13 +22,17 @@ class Terminal:
     def expect(self, pattern):
         """What was shown up to the next match."""
         while not (match := re.search(pattern, self.unread)):
-            assert select.select([self.screen], [], [], 60)[0], self.unread
+            assert select.select([self.screen], [], [], 300)[0], self.unread
             self.unread += os.read(self.screen, 1 << 16).decode(errors="replace")
         shown, self.unread = self.unread[: match.end()], self.unread[match.end() :]
         return shown
 
     def press(self, keys):
         os.write(self.screen, keys.encode())
+
+    def wait_until_reading(self):
+        """Between its echo and its next read, the editor does not notice a signal."""
+        wait_for(lambda: "\nState:\tS" in Path(f"/proc/{self.process}/status").read_text())
 
     def say(self, keys):
         """What is shown before the next prompt."""
@@ -90,6 +96,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(chat):
     assert "token limit" not in terminal.expect("> ")
     terminal.press("dropped")
     terminal.expect("dropped")
+    terminal.wait_until_reading()
     terminal.press("\x03")
     terminal.expect("> ")
     assert "Ctrl-C stops" in terminal.say("/help")

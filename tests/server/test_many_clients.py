@@ -135,13 +135,27 @@ def test_logprobs_are_the_same_bits_among_63_others_and_after_preemption(lanner,
     with LiveServer(lanner, toy, *SMALL_POOL) as server:
         requests = [sampled_request(seed, 70 - seed, 100) for seed in range(64)]
         assert_same_alone_and_together(server, requests, checked=64)
-        assert server.metrics()["vllm:num_preemptions_total"] > 0
+
+        # Separate requests may each end before the next arrives, but choices are queued as one.
+        greedy = requests[0]
+        (alone,) = server.json(COMPLETIONS, greedy)["choices"]
+        before = server.metrics()["vllm:num_preemptions_total"]
+        crowd = server.json(COMPLETIONS, greedy | {"n": 64})["choices"]
+        assert server.metrics()["vllm:num_preemptions_total"] > before
+        assert [choice["logprobs"] for choice in crowd] == [alone["logprobs"]] * 64
 
 
 def test_the_load_tool(tiny):
     tool = Path(__file__).parents[2] / "tools" / "load_test.py"
     options = "--streams 4 --prompt 8 --generate 2000 --temperature 1 --json".split()
-    summary = json.loads(subprocess.check_output([sys.executable, tool, tiny.url, *options]))
+
+    def measure():
+        done = subprocess.run([sys.executable, tool, tiny.url, *options], capture_output=True)
+        # A busy machine may let the toy finish before the tool gets to read, and the tool says so.
+        assert done.returncode == 0 or b"raise --generate" in done.stderr, done.stderr
+        return done.stdout
+
+    summary = json.loads(wait_for(measure))
     assert 0 < summary["decode_tokens_per_s"] * summary["seconds_all_running"] <= 4 * 2000
 
 
