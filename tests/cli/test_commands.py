@@ -106,6 +106,26 @@ def test_tokenize_renders_a_chat(cli, toy):
     }
 
 
+def test_a_chat_has_the_bos_of_its_template_and_no_other(cli, tmp_path):
+    model = write_toy_model(tmp_path, template="{{ bos_token }}{{ messages[0].content }}")
+    bos = {"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}
+    adds_bos = {
+        "type": "TemplateProcessing",
+        "single": [bos, {"Sequence": {"id": "A", "type_id": 0}}],
+        "special_tokens": {"<|im_start|>": {"id": "<|im_start|>", "ids": [256]}},
+    }
+    for name, more in [
+        ("tokenizer.json", {"post_processor": adds_bos}),
+        ("tokenizer_config.json", {"bos_token": "<|im_start|>"}),
+    ]:
+        (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | more))
+    for options in [], ["--raw"]:
+        assert cli.json("run", model, "a", "--max-tokens", 0, *options)["prompt_tokens"] == [
+            256,
+            97,
+        ]
+
+
 def test_eval_of_a_model_that_knows_nothing_gives_the_vocabulary_size(cli, tmp_path):
     model = write_toy_model(tmp_path, weights=toy_weights(scale=0))
     result = cli.json("eval", model, "-", stdin=TEXT.encode())
