@@ -21,6 +21,21 @@ function(lanner_test name)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
 
+# lanner_gpu_tests(NAME FILTER): moves the cases of NAME_test that need a GPU into tests of their own,
+# which CTest lists as skipped where there is none. In FILTER, GPU stands for the device's name.
+function(lanner_gpu_tests name filter)
+  set(others "-")
+  foreach(gpu cuda vulkan)
+    string(REPLACE GPU ${gpu} cases ${filter})
+    string(APPEND others "${cases}:")
+    add_test(NAME ${name}_on_${gpu} COMMAND ${name}_test --gtest_filter=${cases})
+    # Failures are listed after the skips, so a run that has any cannot match.
+    set_tests_properties(${name}_on_${gpu} PROPERTIES RESOURCE_LOCK gpu
+      SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests.\n(.  SKIPPED [^\n]*\n)*$")
+  endforeach()
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT GTEST_FILTER=${others})
+endfunction()
+
 # lanner_driver(NAME DEPENDENCIES...): the program NAME_driver, from NAME_driver.cpp.
 function(lanner_driver name)
   add_executable(${name}_driver ${name}_driver.cpp)

@@ -1,4 +1,5 @@
 lanner_test(backends op_suite lanner_reference lanner_cpu)
+lanner_gpu_tests(backends GPU*)
 if(TARGET lanner_cuda)
   target_link_libraries(backends_test PRIVATE lanner_cuda)
   target_compile_definitions(backends_test PRIVATE LANNER_WITH_CUDA)

@@ -1,1 +1,2 @@
 lanner_test(engine lanner_engine)
+lanner_gpu_tests(engine */GPU)
