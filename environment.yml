@@ -7,7 +7,6 @@ dependencies:
   - ninja=1.13.2
   - ccache=4.14
   - pkg-config=0.29.2
-  - libhwy=1.4.0
   - libvulkan-headers=1.4.341.0
   - libvulkan-loader=1.4.341.0
   - shaderc=2026.3
@@ -22,7 +21,4 @@ dependencies:
   - fmt=12.1.0
   - spdlog=1.17.0
   - libedit=3.1.20260512
-  - indicators=2.3
   - gtest=1.17.0
-  - rapidcheck=2023.4.13
-  - benchmark=1.9.5

@@ -48,7 +48,7 @@ def includes_point_up(sources: list[str]) -> bool:
             faults.append(f"{source}: its folder is not in the table of tools/lint.py")
             continue
         for header in re.findall(r'^#include "(.+)"', (ROOT / source).read_text(), re.MULTILINE):
-            if folder_of(header) not in reachable(folder) and not header.startswith("hwy/"):
+            if folder_of(header) not in reachable(folder):
                 faults.append(f"{source}: {folder} may not include {header}")
     for fault in faults:
         print(fault)
