@@ -60,3 +60,7 @@ if(LANNER_TESTS)
     add_subdirectory(${folder})
   endforeach()
 endif()
+
+if(LANNER_SANITIZE)
+  include(cmake/precompiled.cmake)
+endif()

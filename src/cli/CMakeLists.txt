@@ -5,7 +5,7 @@ pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
 lanner_library(cli lanner_server)
 target_link_libraries(lanner_cli PRIVATE CLI11::CLI11 PkgConfig::libedit)
 set_source_files_properties(command_line.cpp PROPERTIES
-  COMPILE_DEFINITIONS LANNER_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -Os)
+  COMPILE_DEFINITIONS LANNER_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 
 add_executable(lanner main.cpp)
 target_link_libraries(lanner PRIVATE lanner_cli)
