@@ -31,7 +31,7 @@ function(lanner_gpu_tests name filter)
     add_test(NAME ${name}_on_${gpu} COMMAND ${name}_test --gtest_filter=${cases})
     # Failures are listed after the skips, so a run that has any cannot match.
     set_tests_properties(${name}_on_${gpu} PROPERTIES RESOURCE_LOCK gpu
-      SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests.\n(.  SKIPPED [^\n]*\n)*$")
+      SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests.\n((.  SKIPPED |WARNING: filter)[^\n]*\n)*$")
   endforeach()
   set_tests_properties(${name} PROPERTIES ENVIRONMENT GTEST_FILTER=${others})
 endfunction()
