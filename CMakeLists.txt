@@ -53,6 +53,7 @@ endforeach()
 
 if(LANNER_TESTS)
   enable_testing()
+  add_custom_target(unit_tests)  # what CTest runs
   find_package(GTest REQUIRED)
   file(GLOB_RECURSE test_lists CONFIGURE_DEPENDS tests/CMakeLists.txt)
   foreach(list IN LISTS test_lists)

@@ -35,7 +35,7 @@ install: all
 test: lint test-unit test-python test-sanitize
 
 test-unit: $(BUILD)/build.ninja
-	@cmake --build $(BUILD) -j $(JOBS)
+	@cmake --build $(BUILD) -j $(JOBS) --target unit_tests
 	@ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
 
 test-python: $(BUILD)/build.ninja $(ORACLES)

@@ -19,6 +19,7 @@ function(lanner_test name)
   target_compile_options(${name}_test PRIVATE -O0)
   target_link_libraries(${name}_test PRIVATE ${ARGN} GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  add_dependencies(unit_tests ${name}_test)
 endfunction()
 
 # lanner_gpu_tests(NAME FILTER): moves the cases of NAME_test that need a GPU into tests of their own,
