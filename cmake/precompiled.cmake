@@ -7,7 +7,7 @@ set(common_headers
   <unordered_map> <variant> <vector> <nlohmann/json.hpp>)
 
 # A precompiled header suits only the flags that it was made with, and a program's differ from a
-# library's. Code that is always optimized goes without.
+# library's. Code with flags of its own goes without.
 file(CONFIGURE OUTPUT empty.cpp CONTENT "int main() {}\n")
 add_library(headers_for_STATIC_LIBRARY STATIC EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cpp)
 add_executable(headers_for_EXECUTABLE EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cpp)
@@ -29,7 +29,7 @@ function(use_precompiled_headers folder)
     get_target_property(sources ${target} SOURCES)
     foreach(source IN LISTS sources)
       get_source_file_property(options ${source} TARGET_DIRECTORY ${target} COMPILE_OPTIONS)
-      if(options MATCHES "-O[1-3]")
+      if(options)
         set_source_files_properties(${source} TARGET_DIRECTORY ${target}
           PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
       endif()
