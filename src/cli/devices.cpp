@@ -1,6 +1,7 @@
 #include "engine/devices.h"
 
 #include "base/json.h"
+#include "base/log.h"
 #include "base/progress.h"
 #include "cli/options.h"
 #include "cli/output.h"
@@ -20,7 +21,13 @@ class Devices final : public Command {
     Json devices = Json::array();
     std::vector<TableRow> rows = {{"device", "description", "free memory", "GB/s", "Gop/s"}};
     for (const std::string& name : list_devices()) {
-      const std::unique_ptr<Backend> backend = open_device(name, {.threads = threads_});
+      std::unique_ptr<Backend> backend;
+      try {
+        backend = open_device(name, {.threads = threads_});
+      } catch (const Error& error) {
+        log_warning(error.what());
+        continue;
+      }
       const std::string description = backend->info().description;
       const int64_t free_bytes = backend->free_bytes();
       const Ceilings ceilings = backend->measure_ceilings();

@@ -31,14 +31,16 @@ def command(lanner):
 
 
 @pytest.fixture(scope="session")
-def has_cuda(command):
-    return '"name": "cuda' in json.dumps(command.json("devices"))
+def present(command):
+    return {device["name"].split(":")[0] for device in command.json("devices")["devices"]}
 
 
-@pytest.fixture(params=["reference", "cpu", "cuda"])
+@pytest.fixture(params=["reference", "cpu", "cuda", "vulkan"])
 def device(request):
-    if request.param == "cuda" and not request.getfixturevalue("has_cuda"):
-        pytest.skip("`lanner devices` lists no CUDA device")
+    if request.param in ("cuda", "vulkan") and request.param not in request.getfixturevalue(
+        "present"
+    ):
+        pytest.skip(f"`lanner devices` lists no {request.param} device")
     return request.param
 
 

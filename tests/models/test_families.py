@@ -23,7 +23,7 @@ DIVERSE = [
     "gemma4_k_eq_v",
     "gemma4_experts",
 ]
-tuned = pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
+tuned = pytest.mark.parametrize("device", ["cpu", "cuda", "vulkan"], indirect=True)
 
 
 @pytest.mark.parametrize(("name", "form"), FILES)

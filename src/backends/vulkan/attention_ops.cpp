@@ -27,11 +27,11 @@ Kernel cache_kernel(const Pass& pass, std::string_view shader, uint32_t threads,
   return kernel;
 }
 
-// The keys that a step's rows see, at most: enough for a profile.
+// An estimate, which is exact for one sequence with no window.
 Work work_of(const Pass& pass, const Attend& op, std::string_view name, double loads, double rows) {
   const Cache& cache = pass.program.caches[op.cache];
   const double keys =
-      op.window != 0 ? std::min<double>(op.window, pass.frame.longest) : pass.frame.longest;
+      op.window != 0 ? std::min<double>(op.window, pass.frame.mean_keys) : pass.frame.mean_keys;
   return {name, loads * keys * static_cast<double>(pass.cache.token_bytes(cache)),
           2 * rows * keys * op.heads * (cache.key_size + cache.value_size)};
 }
@@ -39,10 +39,9 @@ Work work_of(const Pass& pass, const Attend& op, std::string_view name, double l
 void attend_rows(const Pass& pass, const Attend& op, AttendArguments arguments,
                  const RowSet& rows) {
   const Cache& cache = pass.program.caches[op.cache];
-  const uint32_t threads = std::min(pass.abilities.large_workgroup, tune("VK_AR_THREADS", 512));
+  const uint32_t threads = std::min(pass.abilities.large_workgroup, 512U);
   const uint32_t pieces = ceil_div(cache.value_size, 8), group = op.heads / cache.heads;
-  uint32_t heads = std::min(
-      {group, tune("VK_AR_HEADS", 8), threads / pieces, 2048U / round_up(cache.key_size, 8)});
+  uint32_t heads = std::min({group, 8U, threads / pieces, 2048U / round_up(cache.key_size, 8)});
   while (group % heads != 0) --heads;
   const uint32_t slices = std::min(16U, std::bit_floor(threads / (heads * pieces)));
   const auto kernel = [&](bool merging) {
@@ -76,18 +75,15 @@ void attend_tiles(const Pass& pass, const Attend& op, AttendArguments arguments)
   const uint32_t threads = query_tile_rows(pass.abilities, false) / fragment * pass.abilities.lanes;
   const uint32_t own_values = std::min(128U, round_up(value_size, fragment));
   const int widest = std::max<int>(cache.key_size, own_values);
-  const uint32_t tile_keys = fragment == 8 || widest > 256 ? 16
-                             : widest > 64                 ? tune("VK_AT_KEYS128", 32)
-                                                           : tune("VK_AT_KEYS64", 64);
+  const uint32_t tile_keys = fragment == 8 || widest > 256 ? 16 : widest > 64 ? 32 : 64;
   const bool adjusts = op.softcap != 0 || op.slopes || op.mask;
   const uint32_t tiles = pass.frame.tiles.count,
                  rows = pass.frame.all.count - pass.frame.lone.count;
   arguments.work = pass.frame.tiles.infos;
-  pass.commands.dispatch(
-      cache_kernel(pass, "attend_tiles.COOPERATIVE", threads, cache.key_size, value_size,
-                   {fragment, tile_keys, own_values, adjusts}),
-      {arguments.heads, tiles, ceil_div(value_size, own_values)}, arguments,
-      work_of(pass, op, "attend: tiles", 1, op.window == 0 && op.causal ? rows / 2.0 : rows));
+  pass.commands.dispatch(cache_kernel(pass, "attend_tiles.COOPERATIVE", threads, cache.key_size,
+                                      value_size, {fragment, tile_keys, own_values, adjusts}),
+                         {arguments.heads, tiles, ceil_div(value_size, own_values)}, arguments,
+                         work_of(pass, op, "attend: tiles", 1, rows));
 }
 
 void prepare_heads(const Pass& pass, const PrepareAttention& op, bool has_queries) {
@@ -126,7 +122,7 @@ void prepare_heads(const Pass& pass, const PrepareAttention& op, bool has_querie
 }  // namespace
 
 int query_tile_rows(const Abilities& abilities, bool deterministic) {
-  return deterministic ? 0 : static_cast<int>(tune("VK_AT_WARPS", 4) * abilities.fragment);
+  return deterministic ? 0 : static_cast<int>(8 * abilities.fragment);
 }
 
 int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context) {

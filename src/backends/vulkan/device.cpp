@@ -9,6 +9,8 @@ namespace lanner::vulkan {
 namespace {
 
 constexpr uint32_t kAmd = 0x1002, kNvidia = 0x10de;
+// What the shaders need at most, with large workgroups or matrices of 16. Otherwise 32 KiB will do.
+constexpr uint32_t kLargeSharedBytes = 48 << 10;
 
 int rank_of(VkPhysicalDevice device) {
   VkPhysicalDeviceProperties properties;
@@ -34,13 +36,14 @@ uint32_t fragment_side(VkPhysicalDevice device, uint32_t lanes) {
   for (const auto& shape : enumerate(
            VkCooperativeMatrixPropertiesKHR{VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR},
            vk().GetPhysicalDeviceCooperativeMatrixPropertiesKHR, device)) {
-    if (shape.MSize == side && shape.NSize == side && shape.KSize == side && shape.scope == VK_SCOPE_SUBGROUP_KHR &&
-        shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR && shape.BType == shape.AType &&
-        shape.CType == VK_COMPONENT_TYPE_FLOAT32_KHR && shape.ResultType == shape.CType) {
+    if (shape.MSize == side && shape.NSize == side && shape.KSize == side &&
+        shape.scope == VK_SCOPE_SUBGROUP_KHR && shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR &&
+        shape.BType == shape.AType && shape.CType == VK_COMPONENT_TYPE_FLOAT32_KHR &&
+        shape.ResultType == shape.CType) {
       return side;
-}
-}
-return 0;
+    }
+  }
+  return 0;
 }
 
 uint32_t compute_family(VkPhysicalDevice device) {
@@ -107,11 +110,13 @@ void Device::read_properties() {
   }
   abilities_.lanes = core.subgroupSize;
   abilities_.sets_lanes = (sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0;
+  abilities_.lanes_vary = sizes.minSubgroupSize != sizes.maxSubgroupSize;
   if (abilities_.sets_lanes && sizes.minSubgroupSize <= 32) {
     abilities_.lanes = std::min(abilities_.lanes, 32U);
   }
   // Elsewhere, how many threads a workgroup can have depends on the registers that they use.
-  if (properties_.vendorID == kNvidia || properties_.vendorID == kAmd) {
+  if ((properties_.vendorID == kNvidia || properties_.vendorID == kAmd) &&
+      limits.maxComputeSharedMemorySize >= kLargeSharedBytes) {
     abilities_.large_workgroup = std::min(1024U, limits.maxComputeWorkGroupInvocations);
   }
   abilities_.cores = nvidia.shaderSMCount + amd.activeComputeUnitCount;
@@ -151,7 +156,10 @@ void Device::open(bool plain) {
   }
   abilities_.sets_lanes &= sizes.subgroupSizeControl && sizes.computeFullSubgroups;
   abilities_.integer_dot = dots.shaderIntegerDotProduct;
-  if (matrices.cooperativeMatrix && core.shaderFloat16 && core.vulkanMemoryModel &&
+  const bool tiles_fit =
+      abilities_.lanes == 8 || (abilities_.lanes <= 32 &&
+                                properties_.limits.maxComputeSharedMemorySize >= kLargeSharedBytes);
+  if (tiles_fit && matrices.cooperativeMatrix && core.shaderFloat16 && core.vulkanMemoryModel &&
       abilities_.sets_lanes) {
     abilities_.fragment = fragment_side(physical_, abilities_.lanes);
   }

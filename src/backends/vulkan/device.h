@@ -14,7 +14,8 @@ bool is_gpu(VkPhysicalDevice device);
 // What the choice and shape of shaders depend on.
 struct Abilities {
   uint32_t lanes = 0;       // in a subgroup
-  bool sets_lanes = false;  // a pipeline can insist on that many
+  bool sets_lanes = false;  // a pipeline can insist on full subgroups of that many
+  bool lanes_vary = false;  // if it does not
   uint32_t fragment = 0;    // the side of its square cooperative matrices, or 0 for none
   bool integer_dot = false;
   uint32_t large_workgroup = 256;  // threads that any of our shaders can have

@@ -109,6 +109,7 @@ Frame describe(const Step& step, const KvCache& cache, int tile_rows, std::span<
          ++position, ++row) {
       rows[row] = {table, step.tokens[row], position, sequence.slot, row, sequence.position, end};
     }
+    frame.mean_keys += (sequence.position + 1 + end) / 2.0 * sequence.rows / frame.all.count;
     frame.longest = std::max(frame.longest, std::bit_ceil<uint32_t>(std::max(end, 256)));
   }
   for (size_t i = 0; i < outputs.size(); ++i) {

@@ -20,6 +20,8 @@ struct Frame {
   uint32_t longest = 0;  // a power of two that no sequence's length exceeds
   int64_t bytes = 0;     // of the description, rounded up
 
+  double mean_keys = 0;  // that a row has, itself included; only for profiles
+
   const RowSet& rows(Rows which) const { return which == Rows::All ? all : picked; }
 };
 

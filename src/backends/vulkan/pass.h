@@ -61,8 +61,3 @@ void record(const Pass& pass, const PrepareAttention& op);
 void record(const Pass& pass, const Attend& op);
 
 }  // namespace lanner::vulkan
-#include <cstdlib>
-inline uint32_t tune(const char* name, uint32_t otherwise) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : otherwise;
-}

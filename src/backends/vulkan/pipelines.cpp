@@ -86,7 +86,7 @@ Owned<VkPipeline> Pipelines::compile(const Kernel& kernel) const {
                 .pSpecializationInfo = &constants},
       .layout = layout()};
   if (abilities.sets_lanes) {
-    info.stage.pNext = &lanes;
+    if (abilities.lanes_vary) info.stage.pNext = &lanes;
     info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
   }
   VkPipeline pipeline = nullptr;

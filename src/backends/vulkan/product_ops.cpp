@@ -61,9 +61,8 @@ void stage(const Pass& pass, const Staged& staged, ProductArguments& product) {
   product.factors = staged.factors;
   ProductArguments staging = product;
   staging.result = product.source = staged.rows;
-  pass.commands.dispatch(
-      {"stage_rows", pass.abilities.lanes * 8 > 256 ? 256 : pass.abilities.lanes * 8},
-      {product.rows}, staging, {"stage rows", 6.0 * product.rows * product.inputs});
+  pass.commands.dispatch({"stage_rows", std::min(256U, 8 * pass.abilities.lanes)}, {product.rows},
+                         staging, {"stage rows", 6.0 * product.rows * product.inputs});
 }
 
 Work prepare(const Pass& pass, const Matrix& matrix, std::string_view name,
@@ -81,40 +80,41 @@ Work prepare(const Pass& pass, const Matrix& matrix, std::string_view name,
 // Each workgroup stages the whole row, so there are only enough of them to give each core one:
 // `all_outputs` are those of all that run at once for a row. The shape never depends on the rows.
 void multiply_rows(const Pass& pass, const Matrix& matrix, ProductArguments product,
-                   uint32_t all_outputs, std::string_view name) {
+                   uint32_t all_outputs, std::string_view name, bool may_round = true) {
   const Work work = prepare(pass, matrix, name, product);
   const Format format = matrix.first(pass.program).format;
-  const bool quantized = is_quantized(format);
-  const uint32_t threads = std::min(pass.abilities.large_workgroup, tune("VK_MV_THREADS", 1024));
-  const uint32_t cores = pass.abilities.cores * tune("VK_MV_PER_CORE", 1);
+  const bool in_bytes = is_quantized(format) && may_round;
+  const uint32_t threads = pass.abilities.large_workgroup;
+  const uint32_t cores = pass.abilities.cores;
   const uint32_t waves = ceil_div(all_outputs, cores * threads);
   product.height = std::min(round_up(ceil_div(all_outputs, cores * waves), kBandRows), threads);
   product.slices = std::min(
-      {threads / product.height, ceil_div(product.inputs, kChunkColumns), quantized ? 64U : 32U});
+      {threads / product.height, ceil_div(product.inputs, kChunkColumns), in_bytes ? 64U : 32U});
 
   const uint32_t rows = product.rows * product.source_repeats;
   const uint32_t at_once = rows == 1 || product.routing != 0 ? 1 : 4;
-  const uint32_t depth = !quantized ? 1 : at_once == 1 ? tune("VK_MV_DEPTH", 2) : 2;
+  const uint32_t depth = in_bytes && at_once == 1 ? 2 : 1;
   Kernel kernel{pass.abilities.integer_dot ? "multiply_rows.INTEGER_DOT" : "multiply_rows", threads,
                 format_constants(format)};
-  const uint32_t staged_chunks = (quantized ? 512 : 128) / at_once;
-  kernel.constants.insert(kernel.constants.end(), {at_once, depth, staged_chunks});
+  const uint32_t staged_chunks = (in_bytes ? 512 : 128) / at_once;
+  kernel.constants.insert(kernel.constants.end(), {at_once, depth, staged_chunks, in_bytes});
   pass.commands.dispatch(
       kernel, {ceil_div(rows, at_once), ceil_div(product.outputs, product.height)}, product, work);
 }
 
 struct TileShape {
-  uint32_t threads, rows, outputs, buffers, subgroups_across;
+  uint32_t threads, rows, outputs, subgroups_across;
 };
 
 // Large tiles load the least for each product; small ones are for too few to fill the device.
 TileShape tile_shape(const Abilities& abilities, uint32_t rows, uint32_t outputs) {
-  if (abilities.fragment != 16) return {64, kLeastTileRows, 64, 2, 2};
   const bool large =
       rows > 64 && ceil_div(rows, 128) * ceil_div(outputs, 128) >= abilities.cores / 2;
-  if (!large) return {4 * abilities.lanes, kLeastTileRows, 64, 2, 2};
-  return {tune("VK_MM_WARPS", 4) * abilities.lanes, tune("VK_MM_ROWS", 128),
-          tune("VK_MM_OUTS", 128), tune("VK_MM_BUF", 2), tune("VK_MM_ACROSS", 2)};
+  if (abilities.fragment == 16) {
+    return large ? TileShape{256, 128, 256, 4} : TileShape{128, kLeastTileRows, 64, 2};
+  }
+  return large && abilities.lanes > 16 ? TileShape{128, 64, 128}
+                                       : TileShape{64, kLeastTileRows, 64, 2};
 }
 
 void multiply_tiles(const Pass& pass, const Matrix& matrix, ProductArguments product,
@@ -123,8 +123,8 @@ void multiply_tiles(const Pass& pass, const Matrix& matrix, ProductArguments pro
   const uint32_t fragment = pass.abilities.fragment;
   Kernel kernel{fragment != 0 ? "multiply_tiles.COOPERATIVE" : "multiply_tiles", shape.threads,
                 format_constants(matrix.first(pass.program).format)};
-  kernel.constants.insert(kernel.constants.end(), {shape.rows, shape.outputs, shape.buffers,
-                                                   fragment, shape.subgroups_across});
+  kernel.constants.insert(kernel.constants.end(),
+                          {shape.rows, shape.outputs, fragment, shape.subgroups_across});
   pass.commands.dispatch(kernel, {ceil_div(product.outputs, shape.outputs), tiles}, product, work);
 }
 
@@ -173,7 +173,9 @@ void record(const Pass& pass, const Linear& op) {
       multiply_tiles(pass, matrix, product, shape, ceil_div(product.rows, shape.rows),
                      name_of(pass, op));
     } else {
-      multiply_rows(pass, matrix, product, all_outputs, name_of(pass, op));
+      // A layer norm's output can have channels so large that int8 would cost a head its accuracy.
+      const bool may_round = op.norm || op.out != pass.program.logits;
+      multiply_rows(pass, matrix, product, all_outputs, name_of(pass, op), may_round);
     }
     product.result += sizeof(float) * matrix.outputs(pass.program);
   }

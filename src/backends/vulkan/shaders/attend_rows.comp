@@ -18,7 +18,7 @@ const uint kTileKeys = kThreads / 4, kSliceThreads = kHeads * kValuePieces;
 
 shared vec4 queries[kHeads * kKeyPieces * 2];
 shared float scores[kHeads * kTileKeys];
-shared uvec2 values[kTileKeys];  // their addresses
+shared Address values[kTileKeys];
 shared vec4 slice_sums[2 * kThreads];
 shared vec2 slice_masses[kThreads];
 
@@ -81,7 +81,7 @@ void add_values(inout Softmax softmax, uint h, uint piece, uint slice) {
   raise_top(softmax, top);
   for (uint i = 0; i < kTileKeys / kSlices; ++i) {
     const uint key = i * kSlices + slice;
-    const Piece value = load_cached(packUint2x32(values[key]), piece, kValuePieces);
+    const Piece value = load_cached(values[key], piece, kValuePieces);
     const float mass = exp(scores[h * kTileKeys + key] - softmax.top);
     softmax.sum = add_scaled(softmax.sum, value, mass);
     softmax.mass += mass;
@@ -120,7 +120,7 @@ void main() {
       const int wanted = start + int(THREAD / 4), key = min(wanted, end - 1);
       const Address page = head_in_page(pages, p.cache, first_head / (p.heads / p.kv_heads), key);
       barrier();
-      if (THREAD % 4 == 0) values[THREAD / 4] = unpackUint2x32(value_at(page, key));
+      if (THREAD % 4 == 0) values[THREAD / 4] = value_at(page, key);
       score_key(query, page, first_head, key, wanted < end);
       barrier();
       if (slice < kSlices) add_values(softmax, h, piece, slice);

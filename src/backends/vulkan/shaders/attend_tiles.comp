@@ -1,6 +1,6 @@
 #version 460
-// Attention for a tile of a sequence's rows and one head, on cooperative matrices. Each subgroup has
-// a fragment's height of queries; keys and values pass through shared memory a tile at a time.
+// Attention for a tile of a sequence's rows and one head, on cooperative matrices. Each subgroup
+// has a fragment's height of queries; keys and values pass through shared memory a tile at a time.
 //
 // A thread does not know which elements of a fragment it holds, so a row's maximum is dear. It is
 // not needed: any `top` near it serves. Scores are only compared with the top, element by element,
@@ -43,7 +43,8 @@ uvec4 next_keys[kKeyLoads], next_values[kValueLoads];
 
 uvec4 load_f16(Address vector, uint i, uint pieces) {
   if (i >= pieces) return uvec4(0);
-  return kKvType == kKvF16 ? Quads(vector).at[i] : to_f16_saturating(load_cached(vector, i, pieces));
+  return kKvType == kKvF16 ? Quads(vector).at[i]
+                           : to_f16_saturating(load_cached(vector, i, pieces));
 }
 
 // Keys past the end repeat the last, since what the page holds there may not be numbers.
@@ -90,7 +91,9 @@ Sums reduce_rows(Sums fragment, bool adds) {
   }
   sync_subgroup();
   coopMatLoad(fragment, element_places, 0, kFragment, kByRows);
-  EACH_ELEMENT(e) fragment[e] = row_results[gl_SubgroupID * kFragment + uint(fragment[e]) / kFragment];
+  EACH_ELEMENT(e) {
+    fragment[e] = row_results[gl_SubgroupID * kFragment + uint(fragment[e]) / kFragment];
+  }
   return fragment;
 }
 

@@ -45,7 +45,8 @@ void store_cached(Address vector, uint i, uint pieces, Piece x, float largest) {
     Vectors(vector).at[2 * i + 1] = x[1];
   } else {
     x *= 127 / max(largest, 1e-30);
-    WordPairs(vector).at[i] = uvec2(pack_bytes(ivec4(roundEven(x[0]))), pack_bytes(ivec4(roundEven(x[1]))));
+    WordPairs(vector).at[i] =
+        uvec2(pack_bytes(ivec4(roundEven(x[0]))), pack_bytes(ivec4(roundEven(x[1]))));
     if (i == 0) Floats(vector).at[2 * pieces] = largest / 127;
   }
 }

@@ -14,6 +14,7 @@ void main() {
     const Address answer = row_at(p.answers, row * p.count + rank, p.width);
     sum = add_scaled(sum, load_piece(answer, first, p.width), routes.at[p.count + rank]);
   }
-  if (p.residual != 0) sum += load_piece(row_at(p.residual, row, p.residual_stride), first, p.width);
+  if (p.residual != 0)
+    sum += load_piece(row_at(p.residual, row, p.residual_stride), first, p.width);
   store_piece(row_at(p.result, row, p.width), first, p.width, sum);
 }

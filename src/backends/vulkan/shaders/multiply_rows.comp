@@ -2,7 +2,7 @@
 // Products for a few rows, which are bound by reading the weights once. A workgroup has `height`
 // outputs, and `slices` threads for each, which take its chunks in turns and keep kDepth of them
 // in flight. The first are asked for before anything else, and arrive while the rows are staged in
-// shared memory: times the norm's gain, and for quantized weights as int8 with a scale for each
+// shared memory: times the norm's gain, and with kInBytes, as int8 with a scale for each
 // chunk. The norm's factor is applied to the sums.
 //
 // A thread adds its chunks in order, then the slices are added in order. Neither depends on kRows,
@@ -15,13 +15,14 @@
 #include "product.glsl"
 
 layout(constant_id = 7) const uint kRows = 1;  // at most 4
-layout(constant_id = 8) const uint kDepth = 2;
+layout(constant_id = 8) const uint kDepth = 2;  // at most 2: on an H200, 4 was slower
 layout(constant_id = 9) const uint kStagedChunks = 128;  // of each row; at least kDepth * slices
+layout(constant_id = 10) const bool kInBytes = true;       // only for quantized weights
 
-const uint kQuadsInChunk = kQuantized ? 2 : 8;
+const uint kQuadsInChunk = kInBytes ? 2 : 8;
 shared uvec4 staged[kRows * kStagedChunks * kQuadsInChunk];
 // The scale of a chunk's integers, and the sums of its halves.
-shared vec4 staged_scales[kQuantized ? kRows * kStagedChunks : 1];
+shared vec4 staged_scales[kInBytes ? kRows * kStagedChunks : 1];
 shared vec4 subgroup_squares[kSubgroups];
 shared float partial_sums[kThreads], totals[kThreads];
 
@@ -37,7 +38,7 @@ int add_byte_dot(int sum, uint a, uint b) {
 // Four neighbouring threads stage one chunk, which is the `place`-th in shared memory.
 void stage(Piece x, uint place) {
   const uint piece = THREAD % 4;
-  if (!kQuantized) {
+  if (!kInBytes) {
     staged[8 * place + 2 * piece] = floatBitsToUint(x[0]);
     staged[8 * place + 2 * piece + 1] = floatBitsToUint(x[1]);
     return;
@@ -58,9 +59,9 @@ void stage(Piece x, uint place) {
   if (piece == 0) staged_scales[place] = vec4(scale, scale * vec2(sum, other_sum), 0);
 }
 
-void add_floats(Chunk chunk, uint index, inout vec4 sums) {
+void add_floats(Chunk chunk, Scales scales, uint index, inout vec4 sums) {
   UNROLLED for (uint i = 0; i < 4; ++i) {
-    const Piece weights = floats_of(chunk, Scales(vec2(0), vec2(0)), i);
+    const Piece weights = floats_of(chunk, scales, i);
     UNROLLED for (uint r = 0; r < kRows; ++r) {
       const uint at = 8 * (r * kStagedChunks + index) + 2 * i;
       const Piece x = Piece(uintBitsToFloat(staged[at]), uintBitsToFloat(staged[at + 1]));
@@ -69,7 +70,7 @@ void add_floats(Chunk chunk, uint index, inout vec4 sums) {
   }
 }
 
-void add_quantized(Chunk chunk, Scales scales, uint index, inout vec4 sums) {
+void add_bytes(Chunk chunk, Scales scales, uint index, inout vec4 sums) {
   const uvec4 bytes[2] = {uvec4(bytes_of(chunk, 0), bytes_of(chunk, 1)),
                           uvec4(bytes_of(chunk, 2), bytes_of(chunk, 3))};
   precise const vec2 offset = fma(scales.scale, vec2(float(kZero)), scales.offset);
@@ -104,7 +105,7 @@ void main() {
   const WeightRow weights = output_row(expert, own_output);
 
   uint next = slice < p.slices && own_output < p.outputs ? slice : chunks;
-  Chunk in_flight[4];
+  Chunk in_flight[2];
   UNROLLED for (uint d = 0; d < kDepth; ++d) {
     if (next + d * p.slices < chunks) load_chunk(weights, next + d * p.slices, in_flight[d]);
   }
@@ -130,10 +131,11 @@ void main() {
       UNROLLED for (uint d = 0; d < kDepth; ++d) {
         const uint index = next + d * p.slices;
         if (index < chunks) {
-          if (kQuantized) {
-            add_quantized(in_flight[d], scales_of(in_flight[d], weights), index - start, sums);
+          const Scales scales = scales_of(in_flight[d], weights);
+          if (kInBytes) {
+            add_bytes(in_flight[d], scales, index - start, sums);
           } else {
-            add_floats(in_flight[d], index - start, sums);
+            add_floats(in_flight[d], scales, index - start, sums);
           }
         }
         if (index + turn < chunks) load_chunk(weights, index + turn, in_flight[d]);

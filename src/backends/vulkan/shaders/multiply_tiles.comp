@@ -1,21 +1,20 @@
 #version 460
 // Products for many rows, which are bound by arithmetic. A workgroup has a tile of the result, and
-// takes a chunk at a time: while it multiplies one from shared memory, the next is on its way to
-// registers, and its weights are then decoded to f16. Sums are float32. For experts, a tile's rows
-// are choices of one expert.
+// a chunk of its rows and weights in shared memory, as f16. While that is multiplied, the next
+// chunk is on its way to registers. Sums are float32. For experts, a tile's rows are choices of one
+// expert.
 
 #include "common.glsl"
 #include "product.glsl"
 
-layout(constant_id = 7) const uint kTileRows = 64;
+layout(constant_id = 7) const uint kTileRows = 32;  // at most half of kThreads
 layout(constant_id = 8) const uint kTileOutputs = 64;  // at most kThreads
-layout(constant_id = 9) const uint kBuffers = 2;       // with two, a chunk needs one barrier
 
 POINTER(ExpertTiles, ExpertTile, 8);
 
 // Each line is a chunk of a row, then of an output. A fifth quad spreads the lines over the banks.
-const uint kLine = 5, kBufferQuads = (kTileRows + kTileOutputs) * kLine;
-shared uvec4 lines[kBuffers * kBufferQuads];
+const uint kLine = 5;
+shared uvec4 lines[(kTileRows + kTileOutputs) * kLine];
 shared uint result_rows[kTileRows];
 shared float row_factors[kTileRows];
 
@@ -27,8 +26,8 @@ void finish_piece(uint row, uint column, Piece sums) {
 
 #ifdef COOPERATIVE
 
-layout(constant_id = 10) const uint kFragment = 16;
-layout(constant_id = 11) const uint kSubgroupsAcross = 2;
+layout(constant_id = 9) const uint kFragment = 16;
+layout(constant_id = 10) const uint kSubgroupsAcross = 2;
 const uint kDown = kTileRows / kFragment / (kSubgroups / kSubgroupsAcross);
 const uint kAcross = kTileOutputs / kFragment / kSubgroupsAcross;
 
@@ -42,16 +41,16 @@ void clear() {
   UNROLLED for (uint i = 0; i < kDown * kAcross; ++i) sums[i] = FRAGMENT(float, Accumulator)(0);
 }
 
-void multiply(uint start) {
+void multiply() {
   UNROLLED for (uint quad = 0; quad < 4; quad += kFragment / 8) {
     FRAGMENT(float16_t, B) weights[kAcross];
     UNROLLED for (uint j = 0; j < kAcross; ++j) {
       const uint line = kTileRows + own_column() + j * kFragment;
-      coopMatLoad(weights[j], lines, start + line * kLine + quad, kLine, kByColumns);
+      coopMatLoad(weights[j], lines, line * kLine + quad, kLine, kByColumns);
     }
     UNROLLED for (uint i = 0; i < kDown; ++i) {
       FRAGMENT(float16_t, A) x;
-      coopMatLoad(x, lines, start + (own_row() + i * kFragment) * kLine + quad, kLine, kByRows);
+      coopMatLoad(x, lines, (own_row() + i * kFragment) * kLine + quad, kLine, kByRows);
       UNROLLED for (uint j = 0; j < kAcross; ++j) {
         sums[i * kAcross + j] = coopMatMulAdd(x, weights[j], sums[i * kAcross + j]);
       }
@@ -87,14 +86,15 @@ void clear() {
   UNROLLED for (uint i = 0; i < kDown; ++i) sums[i] = kZeros;
 }
 
-void multiply(uint start) {
-  ROLLED for (uint quad = start; quad < start + 4; ++quad) {
+void multiply() {
+  ROLLED for (uint quad = 0; quad < 4; ++quad) {
     Piece x[kDown];
     UNROLLED for (uint i = 0; i < kDown; ++i) {
       x[i] = from_f16(lines[(i * kThreadsDown + THREAD % kThreadsDown) * kLine + quad]);
     }
     UNROLLED for (uint j = 0; j < 8; ++j) {
-      const Piece weights = from_f16(lines[(kTileRows + THREAD / kThreadsDown * 8 + j) * kLine + quad]);
+      const Piece weights =
+          from_f16(lines[(kTileRows + THREAD / kThreadsDown * 8 + j) * kLine + quad]);
       UNROLLED for (uint i = 0; i < kDown; ++i) {
         sums[i][j / 4][j % 4] = add_dot(sums[i][j / 4][j % 4], x[i], weights);
       }
@@ -114,14 +114,6 @@ void finish_tile() {
 
 #endif
 
-const uint kLoads = 4 * kTileRows / kThreads;
-
-// Four threads copy a row's chunk. Rows four apart are taken together, as they share no bank.
-uint row_to_copy(uint load) {
-  const uint i = (load * kThreads + THREAD) / 4;
-  return (i & ~7u) + i % 8 / 2 + i % 2 * 4;
-}
-
 // Rows past the tile's last repeat it, so that loads need no guard.
 bool find_rows() {
   const uint first_row = gl_WorkGroupID.y * kTileRows;
@@ -135,49 +127,59 @@ bool find_rows() {
   }
   if (rows == 0) return false;
   for (uint i = THREAD; i < kTileRows; i += kThreads) {
-    const uint row = choices != 0 ? Words(choices).at[min(i, rows - 1)] : first_row + min(i, rows - 1);
+    const uint row =
+        choices != 0 ? Words(choices).at[min(i, rows - 1)] : first_row + min(i, rows - 1);
     result_rows[i] = row;
     row_factors[i] = Floats(p.factors).at[row / p.source_repeats];
   }
   return true;
 }
 
+// Two threads copy a row's chunk. Every other row is taken together, as those share no bank.
+uint row_to_copy() { return (THREAD / 2 & ~7u) % kTileRows + THREAD / 2 % 4 * 2 + THREAD / 8 % 2; }
+
+// On its way from memory: a chunk of an output's weights, and two pieces of a row's chunk.
+Chunk chunk;
+uvec4 row_pieces[2];
+
+void fetch(WeightRow weights, Address source, uint index) {
+  load_chunk(weights, index, chunk);
+  UNROLLED for (uint side = 0; side < 2; ++side) {
+    row_pieces[side] = Quads(source + Address(2 * index + side) * (32 * p.rows)).at[0];
+  }
+}
+
+void share(WeightRow weights) {
+  const Scales scales = scales_of(chunk, weights);
+  uvec4 decoded[4];
+  UNROLLED for (uint i = 0; i < 4; ++i) decoded[i] = f16_of(chunk, scales, i);
+  barrier();
+  if (2 * kTileRows == kThreads || THREAD < 2 * kTileRows) {
+    UNROLLED for (uint side = 0; side < 2; ++side) {
+      lines[row_to_copy() * kLine + 2 * side + THREAD % 2] = row_pieces[side];
+    }
+  }
+  if (kTileOutputs == kThreads || THREAD < kTileOutputs) {
+    UNROLLED for (uint i = 0; i < 4; ++i) lines[(kTileRows + THREAD) * kLine + i] = decoded[i];
+  }
+  barrier();
+}
+
 void main() {
   if (!find_rows()) return;
   barrier();
   first_output = gl_WorkGroupID.x * kTileOutputs;
-  const bool decodes = kTileOutputs == kThreads || THREAD < kTileOutputs;
-  const WeightRow weights = output_row(expert, min(first_output + THREAD, p.outputs - 1));
-  Address sources[kLoads];
-  uvec4 x[kLoads];
-  Chunk chunk;
-  UNROLLED for (uint i = 0; i < kLoads; ++i) {
-    sources[i] = p.source + 64 * (result_rows[row_to_copy(i)] / p.source_repeats) + THREAD % 4 * 16;
-    x[i] = Quads(sources[i]).at[0];
-  }
-  if (decodes) load_chunk(weights, 0, chunk);
-
+  const uint last = chunk_count() - 1, source_row = result_rows[row_to_copy()] / p.source_repeats;
+  const Address source = p.source + 32 * source_row + THREAD % 2 * 16;
+  const WeightRow weights =
+      output_row(expert, min(first_output + THREAD % kTileOutputs, p.outputs - 1));
+  fetch(weights, source, 0);
   clear();
-  const uint chunks = chunk_count();
-  ROLLED for (uint index = 0; index < chunks; ++index) {
-    const uint start = index % kBuffers * kBufferQuads;
-    if (kBuffers == 1) barrier();
-    UNROLLED for (uint i = 0; i < kLoads; ++i) lines[start + row_to_copy(i) * kLine + THREAD % 4] = x[i];
-    if (decodes) {
-      const Scales scales = scales_of(chunk, weights);
-      UNROLLED for (uint i = 0; i < 4; ++i) {
-        lines[start + (kTileRows + THREAD) * kLine + i] = f16_of(chunk, scales, i);
-      }
-    }
-    if (index + 1 < chunks) {
-      UNROLLED for (uint i = 0; i < kLoads; ++i) {
-        sources[i] += 64 * p.rows;
-        x[i] = Quads(sources[i]).at[0];
-      }
-      if (decodes) load_chunk(weights, index + 1, chunk);
-    }
-    barrier();
-    multiply(start);
+  ROLLED for (uint index = 0; index <= last; ++index) {
+    share(weights);
+    // After the barriers: on an H200, prefill was a fifth slower with the loads just before one.
+    fetch(weights, source, min(index + 1, last));
+    multiply();
   }
   finish_tile();
 }

@@ -17,7 +17,9 @@ shared uint histogram[256], found[2];
 // Whether the passes below are over the model's own logits, or the adjusted ones.
 bool raw = false;
 
-float largest_in(uint run) { return raw ? own_runs().at[run].raw_largest : own_runs().at[run].largest; }
+float largest_in(uint run) {
+  return raw ? own_runs().at[run].raw_largest : own_runs().at[run].largest;
+}
 float logit_of(uint token) { return raw ? raw_logits().at[token] : adjusted_logits().at[token]; }
 
 // Runs a statement with each `logit` of at least `floor`, and its `token`. 32 threads share a run.
@@ -37,7 +39,8 @@ float from_key(uint key) { return uintBitsToFloat(key >= 0x80000000u ? key ^ 0x8
 
 float largest_logit() {
   float largest = kLowest;
-  for (uint run = THREAD; run < run_count(); run += kThreads) largest = max(largest, largest_in(run));
+  for (uint run = THREAD; run < run_count(); run += kThreads)
+    largest = max(largest, largest_in(run));
   return workgroup_max(largest);
 }
 
@@ -70,7 +73,8 @@ float kth_largest(uint k) {
       barrier();
       if (THREAD == 0) found[1] = 0;
       if (pass == 0) {
-        for (uint run = THREAD; run < run_count(); run += kThreads) tally(largest_in(run), prefix, shift);
+        for (uint run = THREAD; run < run_count(); run += kThreads)
+          tally(largest_in(run), prefix, shift);
       } else {
         FOR_EACH_LOGIT(floor, tally(logit, prefix, shift))
       }

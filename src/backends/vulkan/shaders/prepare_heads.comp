@@ -42,7 +42,8 @@ void main() {
     normed[i] = own.gain != 0 && i < size ? x * Floats(own.gain).at[i] : x;
   }
   float factor = 1;
-  if (own.epsilon != kNoNorm) factor = inversesqrt(workgroup_sum(squares) / float(size) + own.epsilon);
+  if (own.epsilon != kNoNorm)
+    factor = inversesqrt(workgroup_sum(squares) / float(size) + own.epsilon);
   barrier();
   for (uint i = THREAD; i < (is_value ? 0 : p.pairs); i += kThreads) {
     const float angle = within_a_turn(float(position) * Floats(p.frequencies).at[i]);

@@ -21,7 +21,8 @@ void finish(uint row, uint expert, uint first, Piece sums) {
     y += Piece(bias.at[0], bias.at[1]);
   }
   Piece operand = kZeros + 1;
-  if (p.operand != 0) operand = load_piece(row_at(p.operand, row, p.operand_stride), first, p.outputs);
+  if (p.operand != 0)
+    operand = load_piece(row_at(p.operand, row, p.operand_stride), first, p.outputs);
   if (p.ending == kPlusOperand) y += operand;
   const bool gated = p.ending == kGated;
   if (gated) {
@@ -31,7 +32,8 @@ void finish(uint row, uint expert, uint first, Piece sums) {
   const Address result = row_at(p.result, row, p.result_stride);
   ROLLED for (uint i = 0; i < (gated ? 1 : 2); ++i) {
     vec4 four = i == 0 ? y[0] : y[1];
-    if (p.activation.kind != kIdentity) four = activate(p.activation, four, i == 0 ? operand[0] : operand[1]);
+    if (p.activation.kind != kIdentity)
+      four = activate(p.activation, four, i == 0 ? operand[0] : operand[1]);
     store_four(result, gated ? first / 2 : first + 4 * i, gated ? p.outputs / 2 : p.outputs, four);
   }
 }

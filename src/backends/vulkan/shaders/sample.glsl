@@ -1,4 +1,5 @@
-// What the two sampling shaders share. program/step.h defines sampling, and program/noise.h its noise.
+// What the two sampling shaders share. program/step.h defines sampling, and program/noise.h its
+// noise.
 
 #include "reduce.glsl"
 
@@ -48,5 +49,6 @@ void offer(inout Best best, float score, uint token) {
 
 Best workgroup_best(Best own) {
   const float score = workgroup_max(own.score);
-  return Best(score, uint(-workgroup_max(-float(own.score == score ? own.token : p.vocabulary - 1))));
+  return Best(score,
+              uint(-workgroup_max(-float(own.score == score ? own.token : p.vocabulary - 1))));
 }

@@ -1,6 +1,6 @@
 #version 460
 // Readies a row for multiply_tiles: times the norm's gain, scaled into f16's range, and laid out as
-// [chunk][row]. Its factor undoes that scale and applies the norm's.
+// [16 columns][row]. Its factor undoes that scale and applies the norm's.
 
 #include "common.glsl"
 #include "reduce.glsl"
@@ -20,10 +20,11 @@ void main() {
   }
   const float scale = 16384 / workgroup_max(largest);
   float factor = 1 / scale;
-  if (p.epsilon != kNoNorm) factor *= inversesqrt(workgroup_sum(squares) / float(p.inputs) + p.epsilon);
+  if (p.epsilon != kNoNorm)
+    factor *= inversesqrt(workgroup_sum(squares) / float(p.inputs) + p.epsilon);
   if (THREAD == 0) Floats(p.factors).at[row] = factor;
   for (uint i = THREAD; i < pieces; i += kThreads) {
     const Piece x = times_gain(load_piece(source, 8 * i, p.inputs), 8 * i);
-    Quads(p.result + Address(i / 4) * (64 * p.rows)).at[4 * row + i % 4] = to_f16(x * scale);
+    Quads(p.result + Address(i / 2) * (32 * p.rows)).at[2 * row + i % 2] = to_f16(x * scale);
   }
 }

@@ -47,11 +47,13 @@ void load_chunk(WeightRow from, uint index, inout Chunk chunk) {
   }
   if ((kBits & 2) != 0) chunk.twos = WordPairs(start + kBandRows * 4 * (kBits & ~3u)).at[from.row];
   if ((kBits & 1) != 0) chunk.ones = Words(start + kBandRows * 4 * (kBits - 1)).at[from.row];
-  if (kQuantized) chunk.scales = Words(start + kBandRows * 4 * kBits).at[from.row * kScaleBytes / 4];
+  if (kQuantized)
+    chunk.scales = Words(start + kBandRows * 4 * kBits).at[from.row * kScaleBytes / 4];
   if (kTwoLevels) chunk.block_scales = Words(from.blocks).at[index / 8 * kBandRows + from.row];
 }
 
-// A weight is scale * (byte - kZero) - offset, with x for the chunk's first half and y for its second.
+// A weight is scale * (byte - kZero) - offset, with x for the chunk's first half and y for its
+// second.
 struct Scales {
   vec2 scale, offset;
 };
@@ -86,8 +88,9 @@ uvec2 mxfp4_bytes(uint word) {
 uint non_linear_bytes(uint codes) {
   const uvec4 code = uvec4(codes) >> uvec4(0, 8, 16, 24) & 15;
   const bvec4 odd = notEqual(code & 4, uvec4(0));
-  const uvec4 word = mix(mix(uvec4(0xbfad9881u), uvec4(0xf6eaddcfu), odd),
-                         mix(uvec4(0x26190d01u), uvec4(0x71594535u), odd), greaterThan(code, uvec4(7)));
+  const uvec4 word =
+      mix(mix(uvec4(0xbfad9881u), uvec4(0xf6eaddcfu), odd),
+          mix(uvec4(0x26190d01u), uvec4(0x71594535u), odd), greaterThan(code, uvec4(7)));
   return pack_bytes(ivec4(word >> (code & 3) * 8));
 }
 
@@ -101,7 +104,8 @@ uvec2 bytes_of(Chunk chunk, uint i) {
   if ((kBits & 2) != 0) {
     bytes |= (uvec2(chunk.twos[i / 2]) >> uvec2(0, 2) + i % 2 * 4 & 0x03030303u) << (kBits & 4);
   }
-  if ((kBits & 1) != 0) bytes |= (uvec2(chunk.ones) >> uvec2(0, 1) + 2 * i & 0x01010101u) << kBits - 1;
+  if ((kBits & 1) != 0)
+    bytes |= (uvec2(chunk.ones) >> uvec2(0, 1) + 2 * i & 0x01010101u) << kBits - 1;
   return bytes;
 }
 
@@ -113,7 +117,7 @@ Piece floats_of(Chunk chunk, Scales scales, uint i) {
   }
   const uvec2 bytes = bytes_of(chunk, i);
   const Piece values = Piece(signed_bytes(bytes.x).xzyw, signed_bytes(bytes.y).xzyw);
-  return (values - float(kZero)) * scales.scale[i / 2] - scales.offset[i / 2];
+  return add_scaled(kZeros - scales.offset[i / 2], values - float(kZero), scales.scale[i / 2]);
 }
 
 uvec4 f16_of(Chunk chunk, Scales scales, uint i) {

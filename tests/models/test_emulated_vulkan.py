@@ -1,0 +1,33 @@
+"""Whole models on lavapipe, under the validation layer. A real GPU gets all of test_families.py."""
+
+import pytest
+from models.comparison import random_text
+from models.variants import WINDOW
+
+pytestmark = pytest.mark.usefixtures("lavapipe")
+
+ONE_OF_EACH_FAMILY = [
+    "llama",
+    "mistral_window",
+    "qwen2_yarn",
+    "qwen3",
+    "qwen3_moe",
+    "gpt2",
+    "bloom",
+    "gpt_oss_mxfp4",
+    "gemma2",
+    "gemma3_past_fp16",
+    "gemma4_k_eq_v",
+]
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_FAMILY)
+def test_matches_transformers(name, tiny, evaluate, oracle):
+    result = evaluate(tiny(name).saved, random_text(8 * WINDOW + 5), "vulkan")
+    oracle(name, result["tokens"]).check(result["logprobs"], "vulkan")
+
+
+def test_a_real_model_answers(command):
+    model, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+    options = ["--device", "vulkan", "--temperature", 0, "--max-tokens", 8, "--context", 256]
+    assert "Paris" in command.json("run", model, question, *options)["text"]
