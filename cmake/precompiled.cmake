@@ -6,26 +6,29 @@ set(common_headers
   <future> <map> <memory> <mutex> <optional> <random> <ranges> <set> <span> <string> <thread>
   <unordered_map> <variant> <vector> <nlohmann/json.hpp>)
 
-# A precompiled header suits only the flags that it was made with, and a program's differ from a
+# A precompiled header suits only the flags that it was made with, and a test's differ from a
 # library's. Code with flags of its own goes without.
 file(CONFIGURE OUTPUT empty.cpp CONTENT "int main() {}\n")
-add_library(headers_for_STATIC_LIBRARY STATIC EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cpp)
-add_executable(headers_for_EXECUTABLE EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cpp)
-target_precompile_headers(headers_for_STATIC_LIBRARY PRIVATE ${common_headers})
-target_precompile_headers(headers_for_EXECUTABLE PRIVATE ${common_headers}
-  $<$<BOOL:${LANNER_TESTS}>:<gtest/gtest.h$<ANGLE-R>>)
-target_link_libraries(headers_for_STATIC_LIBRARY PRIVATE nlohmann_json::nlohmann_json)
-target_link_libraries(headers_for_EXECUTABLE PRIVATE nlohmann_json::nlohmann_json)
+add_library(library_headers STATIC EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cpp)
+target_precompile_headers(library_headers PRIVATE ${common_headers})
+target_link_libraries(library_headers PRIVATE nlohmann_json::nlohmann_json)
+if(LANNER_TESTS)
+  add_executable(test_headers EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cpp)
+  target_precompile_headers(test_headers PRIVATE ${common_headers} <gtest/gtest.h>)
+  target_link_libraries(test_headers PRIVATE nlohmann_json::nlohmann_json GTest::gtest_main)
+endif()
 
 function(use_precompiled_headers folder)
   get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
   foreach(target IN LISTS targets)
-    get_target_property(type ${target} TYPE)
     get_target_property(options ${target} COMPILE_OPTIONS)
-    if(NOT TARGET headers_for_${type} OR target MATCHES "^headers_for_" OR options MATCHES "-O[1-3]")
+    if(target MATCHES "_test$")
+      target_precompile_headers(${target} REUSE_FROM test_headers)
+    elseif(target MATCHES "^lanner_" AND NOT options MATCHES "-O[1-3]")
+      target_precompile_headers(${target} REUSE_FROM library_headers)
+    else()
       continue()
     endif()
-    target_precompile_headers(${target} REUSE_FROM headers_for_${type})
     get_target_property(sources ${target} SOURCES)
     foreach(source IN LISTS sources)
       get_source_file_property(options ${source} TARGET_DIRECTORY ${target} COMPILE_OPTIONS)
