@@ -146,15 +146,14 @@ Rule answer_rule(const ReplySetup& setup) {
   const CallSyntax& calls = *setup.dialect->calls;
   const ToolOffer& offer = setup.offer;
   if (offer.choice == ToolOffer::Choice::Required) return calls.rule(offer);
-  if (setup.content) {
-    return offer.tools.empty() ? *setup.content : Rule::choice({*setup.content, calls.rule(offer)});
-  }
-  if (calls.bare_json) {
-    const Rule prose = Rule::regex(R"(\s*([^\s{][\s\S]*)?)");
-    return offer.tools.empty() ? prose : Rule::choice({prose, calls.rule(offer)});
-  }
-  const Rule prose = Rule::text_without({calls.openers.begin(), calls.openers.end()});
-  return offer.tools.empty() ? prose : Rule::sequence({prose, Rule::optional(calls.rule(offer))});
+  Rule prose = setup.content     ? *setup.content
+               : calls.bare_json ? Rule::regex(R"(\s*([^\s{][\s\S]*)?)")
+                                 : Rule::text_without({calls.openers.begin(), calls.openers.end()});
+  if (offer.tools.empty()) return prose;
+  // It may throw, and in a conditional's braced list GCC then destroys what is out of scope.
+  const Rule call = calls.rule(offer);
+  if (setup.content || calls.bare_json) return Rule::choice({prose, call});
+  return Rule::sequence({prose, Rule::optional(call)});
 }
 
 }  // namespace
