@@ -20,19 +20,24 @@ constexpr int kMergeWarps = 16;
 // How a cache is read: as it is, as bytes with scales, or through a conversion.
 enum class Reading { Bf16, Q8, Converted };
 
+struct Spread {
+  int spans;           // for each row, to fill the card
+  int unsplit_rounds;  // a row with no more than these is one span
+};
+
 struct Arguments {
   RowAttention task;
-  int first;   // of the rows in this launch
-  int spread;  // the spans for each row that would fill the card
-  int spans;   // the most that any row has
+  int first;  // of the rows in this launch
+  Spread spread;
+  int spans;  // the most that any row has
 };
 
 // A block reads 64 KB at a time, and a merge costs about as much as two such rounds. A very long
 // row is split even in a full batch, or the others would wait for it.
-constexpr int span_count(int keys, int size, int spread) {
+constexpr int span_count(int keys, int size, Spread spread) {
   const int rounds = ceil_div(keys * size, 16384);
-  if (rounds <= 2) return 1;
-  return std::min(rounds, std::max(spread, std::min(ceil_div(keys, 2048), 32)));
+  if (rounds <= spread.unsplit_rounds) return 1;
+  return std::min(rounds, std::max(spread.spans, std::min(ceil_div(keys, 2048), 32)));
 }
 
 LANNER_DEVICE int row_at(const Arguments& p, int index) {
@@ -392,7 +397,10 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
   const KvCache& cache = heads.cache;
   const int units = cache.heads * ceil_div(heads.query_heads / cache.heads, kHeadsInBlock);
   const int resident = queue.card().multiprocessors * 2;
-  const int spread = std::clamp(resident / units / (queue.deterministic() ? 1 : task.rows), 1, 128);
+  // A deterministic row is split as if it were alone, but later, in case it is not.
+  const Spread spread{
+      std::clamp(resident / units / (queue.deterministic() ? 1 : task.rows), 1, 128),
+      queue.deterministic() ? 4 : 2};
   const int window = task.attention.causal ? task.attention.window : 0;
   const int spans =
       span_count(window ? std::min(window, task.longest) : task.longest, cache.size, spread);

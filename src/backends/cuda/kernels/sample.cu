@@ -269,6 +269,40 @@ class Picker {
   template <class Visit>
   LANNER_DEVICE void for_each_logit(float floor, Visit visit) const {
     floor = fmaxf(floor, -3.4e38F);
+    if (narrowed_) {
+      if (own_.score >= floor) visit(own_.score, own_.token);
+      return;
+    }
+    for_each_run(floor, [&](int run, const float (&x)[kPerLane]) {
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        if (x[i] >= floor) visit(x[i], out_.token_at(run, i));
+      }
+    });
+  }
+
+  // If no warp finds more than 32 logits of at least `floor`, each thread keeps one, and later
+  // passes read nothing.
+  LANNER_DEVICE void try_to_narrow(float floor) {
+    floor = fmaxf(floor, -3.4e38F);
+    int count = 0;
+    for_each_run(floor, [&](int run, const float (&x)[kPerLane]) {
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        for (uint32_t found = __ballot_sync(kAllLanes, x[i] >= floor); found && count <= 32;
+             found &= found - 1) {
+          const int from = __ffs(found) - 1;
+          const float logit = __shfl_sync(kAllLanes, x[i], from);
+          if (lane_id() == count++) own_ = {logit, out_.token_at(run, i) - lane_id() + from};
+        }
+      }
+    });
+    narrowed_ = __syncthreads_and(count <= 32);
+  }
+
+  // Each warp visits its share of the runs that have a logit of at least `floor`.
+  template <class Visit>
+  LANNER_DEVICE void for_each_run(float floor, Visit visit) const {
     for (int first = threadIdx.x / 32; first < out_.run_count; first += kPickThreads) {
       const int own = first + lane_id() * 32;
       uint32_t live =
@@ -277,10 +311,7 @@ class Picker {
         const int run = first + (__ffs(live) - 1) * 32;
         float x[kPerLane];
         out_.load_run(logits(), run, x);
-#pragma unroll
-        for (int i = 0; i < kPerLane; ++i) {
-          if (x[i] >= floor) visit(x[i], out_.token_at(run, i));
-        }
+        visit(run, x);
       }
     }
   }
@@ -331,11 +362,14 @@ class Picker {
         visit(shared_.largest[run], run);
       }
     });
+    try_to_narrow(bound);
     return kth_largest(k, 4, [&](auto visit) { for_each_logit(bound, visit); });
   }
 
   const Output& out_;
   Shared& shared_;
+  bool narrowed_ = false;
+  Best own_;
 };
 
 __global__ void __launch_bounds__(kPickThreads) pick_kernel(const Sample p, Stamp stamp) {
