@@ -4,15 +4,22 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/large_json.h"
 
 namespace lanner {
 namespace {
+
+// A value of two bytes takes up to a hundred in memory, so a limit on bytes is not enough.
+struct TreeLimits {
+  size_t values;
+  size_t keys;  // of one object
+};
 
 // The library's own builder searches an ordered object for every key that it adds, which takes
 // quadratic time, and it has no limit on nesting.
 class TreeBuilder final : public Json::json_sax_t {
  public:
-  explicit TreeBuilder(std::string_view source) : source_(source) {}
+  TreeBuilder(std::string_view source, TreeLimits limits) : source_(source), limits_(limits) {}
   Json take() { return std::move(root_); }
 
   bool null() override { return add(nullptr); }
@@ -30,6 +37,9 @@ class TreeBuilder final : public Json::json_sax_t {
     const auto [entry, added] = object.index_of.try_emplace(name, object.values.size());
     object.next = entry->second;
     if (added) object.keys.push_back(std::move(name));
+    if (object.keys.size() > limits_.keys) {
+      fail<InvalidRequest>("{} has an object with more than {} keys", source_, limits_.keys);
+    }
     return true;
   }
 
@@ -74,6 +84,9 @@ class TreeBuilder final : public Json::json_sax_t {
   }
 
   bool add(Json value) {
+    if (++values_ > limits_.values) {
+      fail<InvalidRequest>("{} has more than {} values", source_, limits_.values);
+    }
     if (open_.empty()) {
       root_ = std::move(value);
     } else if (Container& into = open_.back(); into.next < into.values.size()) {
@@ -85,16 +98,26 @@ class TreeBuilder final : public Json::json_sax_t {
   }
 
   std::string_view source_;
+  TreeLimits limits_;
+  size_t values_ = 0;
   Json root_;
   std::vector<Container> open_;
 };
 
+Json parse(std::string_view text, std::string_view source, TreeLimits limits) {
+  TreeBuilder builder(source, limits);
+  Json::sax_parse(text, &builder);
+  return builder.take();
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view source) {
-  TreeBuilder builder(source);
-  Json::sax_parse(text, &builder);
-  return builder.take();
+  return parse(text, source, {.values = 2'000'000, .keys = 250'000});
+}
+
+Json parse_large_json(std::string_view text, std::string_view source) {
+  return parse(text, source, {.values = 20'000'000, .keys = 5'000'000});
 }
 
 std::string dump_json(const Json& value) {

@@ -15,6 +15,8 @@ namespace {
 constexpr int kBarCells = 20;
 constexpr auto kRedrawInterval = std::chrono::milliseconds(100);
 
+thread_local std::weak_ptr<std::function<void()>> this_threads_check;
+
 int terminal_columns() {
   winsize size{};
   return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
@@ -30,8 +32,14 @@ std::string format_bytes(int64_t bytes) {
   return str("{:.{}f} {}iB", value, value < 100 ? 1 : 0, prefixes.front());
 }
 
+ProgressCheck::ProgressCheck(std::function<void()> check)
+    : check_(std::make_shared<std::function<void()>>(std::move(check))) {
+  this_threads_check = check_;
+}
+
 Progress::Progress(std::string label, int64_t total_bytes, int64_t done_bytes)
-    : label_(std::move(label)),
+    : check_(this_threads_check),
+      label_(std::move(label)),
       total_bytes_(total_bytes),
       first_bytes_(done_bytes),
       done_bytes_(done_bytes) {
@@ -41,6 +49,7 @@ Progress::Progress(std::string label, int64_t total_bytes, int64_t done_bytes)
 Progress::~Progress() { finish(); }
 
 void Progress::advance(int64_t bytes) {
+  if (const auto check = check_.lock()) (*check)();
   const std::lock_guard lock(mutex_);
   done_bytes_ += bytes;
   const auto now = Clock::now();

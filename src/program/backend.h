@@ -21,6 +21,7 @@ struct Limits {
   int outputs;    // in a step
   int context;    // positions in a sequence
   KvType kv_type;
+  int state_slots = 0;
 };
 
 // One kernel's totals over the steps that were profiled.
@@ -55,6 +56,7 @@ class Executor {
 struct Footprint {
   int64_t weight_bytes = 0, scratch_bytes = 0;
   std::vector<int64_t> page_bytes;  // of one page of each cache group
+  int64_t state_bytes = 0;          // of one state slot
 };
 
 // Measured on the device at hand.

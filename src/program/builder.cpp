@@ -52,6 +52,11 @@ Value Builder::embed_positions(WeightId table) {
                 static_cast<int>((*this)[table].cols), Rows::All);
 }
 
+Value Builder::embed_types(WeightId table) {
+  return append(Embed{.table = table, .by = Embed::By::Type}, static_cast<int>((*this)[table].cols),
+                Rows::All);
+}
+
 Value Builder::norm(Value x, const NormSpec& spec, int group) {
   if (group == 0) group = x.width;
   count_heads(x, group);
@@ -182,6 +187,51 @@ Value Builder::pick_rows(Value x) {
   return rows(x) == Rows::Picked ? x : append(PickRows{.in = x}, x.width, Rows::Picked);
 }
 
+Value Builder::pool(Value x) {
+  if (rows(x) != Rows::All) fail("pooling needs every row of {}", origin(x));
+  return append(Pool{.in = x}, x.width, Rows::Picked);
+}
+
+Value Builder::causal_conv(Value x, WeightId taps) {
+  const Weight& found = (*this)[taps];
+  expect_shape(taps, found.rows, x.width);
+  if (found.format != Format::F32 || found.rows < 2 || found.rows > kMaxConvTaps) {
+    fail("{} has {} taps of {}, expected 2 to {} of f32", found.name, found.rows,
+         info(found.format).name, kMaxConvTaps);
+  }
+  const StateId state = add_state(x, (found.rows - 1) * x.width);
+  return append(CausalConv{.in = x, .taps = taps, .state = state}, x.width, Rows::All);
+}
+
+Value Builder::delta_rule(DeltaRule op) {
+  if (op.key_heads <= 0 || op.value_heads <= 0 || op.value_heads % op.key_heads != 0) {
+    fail("{} has {} value heads, which is not a multiple of the {} key heads", origin(op.values),
+         op.value_heads, op.key_heads);
+  }
+  const int key_size = op.keys.width / op.key_heads, value_size = op.values.width / op.value_heads;
+  if (key_size * op.key_heads != op.keys.width || value_size * op.value_heads != op.values.width ||
+      std::max(key_size, value_size) > kMaxDeltaHeadSize) {
+    fail("{} does not divide into recurrent heads of at most {}", origin(op.values),
+         kMaxDeltaHeadSize);
+  }
+  expect_alike(op.queries, op.keys);
+  expect_alike(op.strength, op.decay);
+  if (op.decay.width != op.value_heads) {
+    fail("{} is {} wide, expected {}", origin(op.decay), op.decay.width, op.value_heads);
+  }
+  for (const Value value : {op.keys, op.decay}) expect_same_rows(value, op.values);
+  expect_floats(op.rates, op.value_heads);
+  expect_floats(op.decay_biases, op.value_heads);
+  op.state = add_state(op.values, int64_t{key_size} * op.values.width);
+  return append(op, op.values.width, Rows::All);
+}
+
+Value Builder::hand_off(std::vector<Value> in, std::shared_ptr<Partner> partner, int width) {
+  for (const Value value : in) expect_same_rows(value, in.front());
+  const Rows kind = rows(in.front());
+  return append(Handoff{.in = std::move(in), .partner = std::move(partner)}, width, kind);
+}
+
 Program Builder::finish(std::optional<Value> logits) && {
   if (logits &&
       (rows(*logits) != Rows::Picked || logits->width != program_.buffers[logits->buffer].width)) {
@@ -200,8 +250,15 @@ Value Builder::append(Kind op, int width, Rows rows) {
 }
 
 Value Builder::combine(Combine::Kind kind, Value a, Value b, float scale) {
-  expect_alike(b, a);
+  const bool spread = kind == Combine::Kind::Multiply && b.width == 1;
+  expect_alike(b, spread ? a.columns(0, 1) : a);
   return append(Combine{.kind = kind, .a = a, .b = b, .scale = scale}, a.width, rows(a));
+}
+
+StateId Builder::add_state(Value source, int64_t floats) {
+  if (rows(source) != Rows::All) fail("a recurrent layer needs every row of {}", origin(source));
+  program_.states.push_back({floats});
+  return static_cast<StateId>(program_.states.size() - 1);
 }
 
 int Builder::count_heads(Value value, int head_size) const {

@@ -34,6 +34,7 @@ class Builder {
 
   Value embed(WeightId table, float scale = 1, Rows rows = Rows::All);
   Value embed_positions(WeightId table);
+  Value embed_types(WeightId table);
 
   // `group` is the width of a head, or 0 for the whole row.
   Value norm(Value x, const NormSpec& spec, int group = 0);
@@ -54,6 +55,13 @@ class Builder {
   Value experts(Value x, Value router_logits, const ExpertsSpec& spec);
 
   Value pick_rows(Value x);  // no op if they are picked already
+  Value pool(Value x);
+
+  // Each adds a state. For the rule, the builder fills in `state` and `out`.
+  Value causal_conv(Value x, WeightId taps);
+  Value delta_rule(DeltaRule op);
+
+  Value hand_off(std::vector<Value> in, std::shared_ptr<Partner> partner, int width);
 
   // `logits` are those of picked rows.
   Program finish(std::optional<Value> logits = std::nullopt) &&;
@@ -62,6 +70,8 @@ class Builder {
   template <class Kind>
   Value append(Kind op, int width, Rows rows);
   Value combine(Combine::Kind kind, Value a, Value b, float scale);
+
+  StateId add_state(Value source, int64_t floats);
 
   int count_heads(Value value, int head_size) const;
   void expect_shape(std::optional<WeightId> id, int64_t rows, int64_t cols) const;

@@ -7,6 +7,15 @@
 
 namespace lanner {
 
+int table_row(const Embed& op, const Step& step, const RowInfo& row) {
+  switch (op.by) {
+    case Embed::By::Token: return row.token;
+    case Embed::By::Position: return row.position;
+    case Embed::By::Type: return step.types.empty() ? 0 : step.types[row.row];
+  }
+  __builtin_unreachable();
+}
+
 HostExecutor::HostExecutor(const Program& program, const Limits& limits, ThreadPool& pool)
     : buffers_(program.buffers),
       inputs_(program.inputs),
@@ -14,7 +23,8 @@ HostExecutor::HostExecutor(const Program& program, const Limits& limits, ThreadP
       logits_(program.logits),
       limits_(limits),
       pool_(pool),
-      sampler_(logits_ ? logits_->width : 0, limits.sequences) {}
+      sampler_(logits_ ? logits_->width : 0, limits.sequences),
+      last_sampled_(limits.sequences) {}
 
 void HostExecutor::submit(const Step& step) {
   assert(submitted_ == nullptr && sampled_ - awaited_ < std::ssize(results_));
@@ -47,6 +57,11 @@ void HostExecutor::sample(std::span<const TokenMask> masks) {
                  {logits.data + i * logits.stride, static_cast<size_t>(logits_->width)},
                  result.outputs[i]);
   });
+  for (size_t i = 0; i < step.outputs.size(); ++i) {
+    const StepOutput& output = step.outputs[i];
+    if (output.score != kNoToken) continue;
+    last_sampled_[step.sequences[output.sequence].slot] = result.outputs[i].token;
+  }
 }
 
 const StepResult& HostExecutor::wait() {
@@ -61,7 +76,7 @@ void HostExecutor::locate_rows(const Step& step) {
     for (int i = 0; i < sequence.rows; ++i) {
       const int row = sequence.first_row + i;
       const Token token = step.tokens[row];
-      rows_.all.push_back({token == kLastSampled ? sampler_.last_token(sequence.slot) : token,
+      rows_.all.push_back({token == kLastSampled ? last_sampled_[sequence.slot] : token,
                            sequence.position + i, s, row});
     }
   }

@@ -23,6 +23,8 @@ struct StepRows {
   std::span<const RowInfo> operator[](Rows rows) const { return rows == Rows::All ? all : picked; }
 };
 
+int table_row(const Embed& op, const Step& step, const RowInfo& row);
+
 // Floats in host memory: row r starts at data + r * stride.
 struct HostRows {
   float* data;
@@ -58,6 +60,7 @@ class HostExecutor : public Executor {
   Limits limits_;
   ThreadPool& pool_;
   Sampler sampler_;
+  std::vector<Token> last_sampled_;  // in each slot
 
   const Step* submitted_ = nullptr;
   StepRows rows_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -13,6 +14,7 @@ namespace lanner {
 using BufferId = int32_t;  // index into Program::buffers
 using WeightId = int32_t;  // index into Program::weights
 using CacheId = int32_t;   // index into Program::caches
+using StateId = int32_t;   // index into Program::states
 
 // Columns [offset, offset + width) of a buffer: float32 [rows, width], a row being one token.
 struct Value {
@@ -24,9 +26,9 @@ struct Value {
   bool operator==(const Value&) const = default;
 };
 
-// out = table[index] * scale. The index is the row's token or position, also after PickRows.
+// out = table[index] * scale. The index is the row's token, position or type, also after PickRows.
 struct Embed {
-  enum class By : uint8_t { Token, Position };
+  enum class By : uint8_t { Token, Position, Type };
   WeightId table;
   By by = By::Token;
   float scale = 1;
@@ -59,6 +61,7 @@ struct Activation {
     GeluErf,
     Softcap,        // limit * tanh(x / limit)
     ClampedSwiglu,  // gated only: g = min(x, limit); g * sigmoid(alpha * g) * (clamp(up) + 1)
+    Sigmoid,
   };
   Kind kind = Kind::Silu;
   float limit = 0;
@@ -72,7 +75,8 @@ struct Activate {
   Value out;
 };
 
-// out = (a + b) * scale, (a * b) * scale, or with no b, a * scale.
+// out = (a + b) * scale, (a * b) * scale, or with no b, a * scale. When multiplying, b may be one
+// column wide, and then serves every column of a.
 struct Combine {
   enum class Kind : uint8_t { Add, Multiply };
   Kind kind = Kind::Add;
@@ -158,6 +162,10 @@ struct Route {
   int count;
   bool renormalize = true;
   std::optional<WeightId> expert_scales;  // f32 [1, experts]
+  // Where experts are dealt out among ranks: the Experts that follows has only `held` of them, from
+  // `first_held` on. The choice and its weights are still among all; the others then add nothing.
+  int first_held = 0;
+  int held = 0;  // 0 for all
   Value out;
 };
 
@@ -178,6 +186,50 @@ struct Experts {
 // Keeps the rows that want output, with their sequences and positions.
 struct PickRows {
   Value in;
+  Value out;
+};
+
+// For each picked row, the mean of all the rows that its sequence has in this step.
+struct Pool {
+  Value in;
+  Value out;
+};
+
+// Each column on its own, along a sequence: with n taps and zeros before position 0,
+//   out[p] = silu(sum over t of taps[t] * in[p - (n - 1) + t])
+// The state holds the last n - 1 rows of `in`.
+struct CausalConv {
+  Value in;
+  WeightId taps;  // f32 [n, width]
+  StateId state;
+  Value out;
+};
+
+inline constexpr int kMaxConvTaps = 8;
+inline constexpr int kMaxDeltaHeadSize = 256;
+
+// The gated delta rule. Each value head h has a float32 state S [key size, value size], zero at
+// first, and uses key head h % key_heads. Row by row:
+//   q = q / sqrt(q.q + 1e-6) / sqrt(key size);  k = k / sqrt(k.k + 1e-6)
+//   S *= exp(rates[h] * softplus(decay[h] + decay_biases[h]))
+//   S += k (sigmoid(strength[h]) * (v - S'k))';  out = S'q
+struct DeltaRule {
+  Value queries, keys;    // [key_heads, key size]
+  Value values;           // [value_heads, value size]
+  Value decay, strength;  // [value_heads]
+  int key_heads, value_heads;
+  WeightId rates, decay_biases;  // f32 [1, value_heads]; the rates are negative
+  StateId state;
+  Value out;  // [value_heads, value size]
+};
+
+class Partner;
+
+// Work that is done elsewhere in the middle of a pass: a sum over ranks, or another device's part
+// of the model. See partner.h. All its values have the same Rows.
+struct Handoff {
+  std::vector<Value> in;
+  std::shared_ptr<Partner> partner;
   Value out;
 };
 
@@ -202,7 +254,8 @@ struct PrepareAttention {
   Value out;
 };
 
-using Op = std::variant<Embed, Norm, Activate, Combine, Linear, Rope, KvWrite, Attend, Route,
-                        Experts, PickRows, NormResidual, PrepareAttention>;
+using Op =
+    std::variant<Embed, Norm, Activate, Combine, Linear, Rope, KvWrite, Attend, Route, Experts,
+                 PickRows, Pool, CausalConv, DeltaRule, Handoff, NormResidual, PrepareAttention>;
 
 }  // namespace lanner

@@ -1,6 +1,7 @@
 #include "program/printer.h"
 
 #include "base/error.h"
+#include "program/partner.h"
 
 namespace lanner {
 namespace {
@@ -65,6 +66,7 @@ class Printer {
   static std::string text(const Activation& activation) {
     switch (activation.kind) {
       case Activation::Kind::Silu: return "silu";
+      case Activation::Kind::Sigmoid: return "sigmoid";
       case Activation::Kind::GeluTanh: return "gelu_tanh";
       case Activation::Kind::GeluErf: return "gelu_erf";
       case Activation::Kind::Softcap: return str("softcap({})", activation.limit);
@@ -75,8 +77,8 @@ class Printer {
   }
 
   std::string operands(const Embed& op) const {
-    return list({text(op.table), op.by == Embed::By::Token ? "token" : "position",
-                 number("scale", op.scale, 1)});
+    constexpr const char* kIndexes[] = {"token", "position", "type"};
+    return list({text(op.table), kIndexes[static_cast<int>(op.by)], number("scale", op.scale, 1)});
   }
   std::string operands(const Norm& op) const {
     return list({text(op.in), text(op.spec), number("group", op.group, op.in.width)});
@@ -110,7 +112,8 @@ class Printer {
   }
   std::string operands(const Route& op) const {
     return list({text(op.logits), number("count", op.count), op.renormalize ? "renormalized" : "",
-                 field("scales", op.expert_scales)});
+                 field("scales", op.expert_scales), number("first_held", op.first_held),
+                 number("held", op.held)});
   }
   std::string operands(const Experts& op) const {
     return list({text(op.in), field("norm", op.norm), "routes=" + text(op.routes),
@@ -118,6 +121,21 @@ class Printer {
                  text(op.activation), field("residual", op.residual)});
   }
   std::string operands(const PickRows& op) const { return text(op.in); }
+  std::string operands(const Pool& op) const { return text(op.in); }
+  std::string operands(const CausalConv& op) const {
+    return list({text(op.in), text(op.taps), str("state {}", op.state)});
+  }
+  std::string operands(const DeltaRule& op) const {
+    return list({text(op.queries), text(op.keys), text(op.values), "decay=" + text(op.decay),
+                 "strength=" + text(op.strength), number("key_heads", op.key_heads),
+                 number("value_heads", op.value_heads), text(op.rates), text(op.decay_biases),
+                 str("state {}", op.state)});
+  }
+  std::string operands(const Handoff& op) const {
+    std::string values;
+    for (const Value value : op.in) values = list({values, text(value)});
+    return list({values, op.partner->name()});
+  }
   std::string operands(const NormResidual& op) const {
     return list({text(op.in), text(op.spec), "residual=" + text(op.residual),
                  number("scale", op.scale, 1)});

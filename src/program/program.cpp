@@ -12,8 +12,9 @@ struct FieldCollector {
   void add(NormSpec& spec) { add_all(spec.gain, spec.bias); }
   void add(RopeSpec& spec) { add(spec.frequencies); }
   void add(Projection& projection) { add_all(projection.weight, projection.bias); }
-  void add(std::vector<Projection>& parts) {
-    for (Projection& part : parts) add(part);
+  template <class Field>
+  void add(std::vector<Field>& list) {
+    for (Field& field : list) add(field);
   }
   template <class Field>
   void add(std::optional<Field>& field) {
@@ -37,6 +38,12 @@ struct FieldCollector {
     add_all(op.in, op.norm, op.routes, op.gate, op.up, op.down, op.residual);
   }
   void add(PickRows& op) { add(op.in); }
+  void add(Pool& op) { add(op.in); }
+  void add(CausalConv& op) { add_all(op.in, op.taps); }
+  void add(DeltaRule& op) {
+    add_all(op.queries, op.keys, op.values, op.decay, op.strength, op.rates, op.decay_biases);
+  }
+  void add(Handoff& op) { add(op.in); }
   void add(NormResidual& op) { add_all(op.in, op.spec, op.residual); }
   void add(PrepareAttention& op) {
     add_all(op.queries, op.query_norm, op.key_norm, op.value_norm, op.rope, op.write);
@@ -70,9 +77,9 @@ OpFields fields_of(Op& op) {
 
 std::string_view op_name(const Op& op) {
   constexpr std::string_view kNames[] = {
-      "embed",     "norm",          "activate",         "combine", "linear",
-      "rope",      "kv_write",      "attend",           "route",   "experts",
-      "pick_rows", "norm_residual", "prepare_attention"};
+      "embed",       "norm",       "activate", "combine",       "linear",           "rope",
+      "kv_write",    "attend",     "route",    "experts",       "pick_rows",        "pool",
+      "causal_conv", "delta_rule", "handoff",  "norm_residual", "prepare_attention"};
   static_assert(std::size(kNames) == std::variant_size_v<Op>);
   return kNames[op.index()];
 }

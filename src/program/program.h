@@ -30,6 +30,12 @@ struct CacheGroup {
   int window = 0;  // 0 keeps every token
 };
 
+// What a recurrent op carries from one row of a sequence to the next, in a layout that is the
+// backend's. A state slot holds one of each of the program's states.
+struct State {
+  int64_t floats;
+};
+
 struct NamedValue {
   std::string name;
   Value value;
@@ -42,6 +48,7 @@ struct Program {
   std::vector<Weight> weights;  // a tied embedding and head share one
   std::vector<Cache> caches;
   std::vector<CacheGroup> groups;
+  std::vector<State> states;
 
   // Floats that cross from and to the host, for a program that is not a whole model. Inputs are
   // whole buffers with Rows::All.

@@ -5,9 +5,12 @@
 namespace lanner {
 namespace {
 
-bool writes_cache(const Op& op) {
+// A partner may keep a cache of its own, and other ranks wait for this one's part of a sum.
+bool has_effect(const Op& op) {
   const auto* prepare = std::get_if<PrepareAttention>(&op);
-  return std::holds_alternative<KvWrite>(op) || (prepare && prepare->write);
+  return std::holds_alternative<KvWrite>(op) || (prepare && prepare->write) ||
+         std::holds_alternative<CausalConv>(op) || std::holds_alternative<DeltaRule>(op) ||
+         std::holds_alternative<Handoff>(op);
 }
 
 // Keeps the items that `ids` point at, in order, and updates the ids.
@@ -37,7 +40,7 @@ void prune(Program& program) {
   std::vector<Op> kept;
   for (auto op = program.ops.rbegin(); op != program.ops.rend(); ++op) {
     const OpFields fields = fields_of(*op);
-    if (!writes_cache(*op) && !needed[fields.written->buffer]) continue;
+    if (!has_effect(*op) && !needed[fields.written->buffer]) continue;
     for (const Value* value : fields.reads) needed[value->buffer] = true;
     kept.push_back(std::move(*op));
   }

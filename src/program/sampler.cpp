@@ -195,7 +195,7 @@ void Sampler::run(const StepOutput& output, int slot, int position, TokenMask ma
     if (penalized && (!output.history.empty() || state.counts.empty())) {
       state.reset(output, vocabulary_);
     }
-    state.last = result.token = choose(output, state, position, mask, logits);
+    result.token = choose(output, state, position, mask, logits);
     if (penalized) state.count(result.token, 1);
   }
   if (output.score != kNoToken || output.top_logprobs >= 0) {

@@ -7,12 +7,10 @@
 
 namespace lanner {
 
-// Sampling as step.h defines it, on the host, with what each slot remembers between steps.
+// Sampling as step.h defines it, on the host, with each slot's penalty counts.
 class Sampler {
  public:
   Sampler(int vocabulary, int slots);
-
-  Token last_token(int slot) const { return slots_[slot].last; }
 
   // Samples or scores one output of a sequence in `slot`, whose row is at `position`. Threads may
   // call this at once for different outputs of a step.
@@ -21,7 +19,6 @@ class Sampler {
 
  private:
   struct Slot {
-    Token last = 0;
     std::vector<Token> seen;      // in the prompt or the output, each once
     std::vector<int32_t> counts;  // for each token, -1 if unseen, else its uses in the output
 

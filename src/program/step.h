@@ -13,6 +13,7 @@ namespace lanner {
 inline constexpr Token kLastSampled = -1;
 inline constexpr Token kNoToken = -2;
 inline constexpr int32_t kNoPage = -1;
+inline constexpr int32_t kNoState = -1;
 inline constexpr int kMaxTopLogprobs = 20;
 inline constexpr int kMaxLogitBiases = 1024;
 
@@ -43,9 +44,11 @@ struct StepSequence {
   // Position p lies in page Step::pages[group][first_page + p / page_tokens]. The table covers
   // every position to the last row's; pages wholly behind the first row's window may be kNoPage.
   int first_page;
+  int32_t state = kNoState;  // the state slot that it goes on from; none at position 0
 };
 
-// A row whose logits are wanted. At most one for each sequence samples; the others score.
+// A row whose logits are wanted. Several rows of a sequence may sample, as when a draft is checked,
+// if it has no penalties; kLastSampled then has no meaning for its slot until one samples alone.
 struct StepOutput {
   int row;
   int sequence;            // index into Step::sequences
@@ -68,6 +71,11 @@ struct Step {
   std::vector<StepOutput> outputs;          // in row order; these are the picked rows
   std::vector<std::vector<float>> inputs;   // for each of Program::inputs, [rows, width]
   bool return_logits = false;
+  std::vector<int32_t> types;  // each row's token type, or empty if all are 0
+  // If the program has states: for each row, the slot that gets the state after that row, or
+  // kNoState. No slot is named twice. A slot that a sequence goes on from may be written only by
+  // that sequence's last row, and only if no other sequence of the step reads it.
+  std::vector<int32_t> saves;
 };
 
 // Bit t % 32 of word t / 32 allows token t. An empty mask allows all.

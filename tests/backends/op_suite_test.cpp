@@ -23,7 +23,7 @@ namespace {
 // the worst of a few hundred rows. Rounding one operand to bf16 makes an error of 0.0017, and to
 // int8 in blocks 0.005 to 0.008. Attention's scores multiply those of queries and keys.
 struct Tolerances {
-  double float32, lookup, float_product, quantized_product, attention, attention_q8;
+  double float32, lookup, float_product, quantized_product, attention, attention_q8, recurrence;
 
   double of(Arithmetic arithmetic, KvType kv_type) const {
     switch (arithmetic) {
@@ -32,17 +32,18 @@ struct Tolerances {
       case Arithmetic::FloatProduct: return float_product;
       case Arithmetic::QuantizedProduct: return quantized_product;
       case Arithmetic::Attention: return kv_type == KvType::Q8 ? attention_q8 : attention;
+      case Arithmetic::Recurrence: return recurrence;
     }
     __builtin_unreachable();
   }
 };
 
 // Products in bf16 or f32; int8 activations for quantized weights.
-constexpr Tolerances kCpu{2e-5, 2e-5, 7e-3, 1.8e-2, 1.5e-2, 4e-2};
+constexpr Tolerances kCpu{2e-5, 2e-5, 7e-3, 1.8e-2, 1.5e-2, 4e-2, 2e-5};
 // Weights, activations, Q, K, V and probabilities in bf16; sums in f32.
-[[maybe_unused]] constexpr Tolerances kCuda{2e-5, 5e-3, 7e-3, 8e-3, 1.5e-2, 4e-2};
+[[maybe_unused]] constexpr Tolerances kCuda{2e-5, 5e-3, 7e-3, 8e-3, 1.5e-2, 4e-2, 7e-3};
 // Products in f16 or f32; for a few rows, int8 activations for quantized weights.
-[[maybe_unused]] constexpr Tolerances kVulkan{2e-5, 2e-5, 2e-3, 1.8e-2, 1.5e-2, 4e-2};
+[[maybe_unused]] constexpr Tolerances kVulkan{2e-5, 2e-5, 2e-3, 1.8e-2, 1.5e-2, 4e-2, 2e-5};
 
 struct Target {
   const char* name;
@@ -126,12 +127,11 @@ Backend& backend_of(const Target& target, int threads) {
   return *backend;
 }
 
-class OpTest : public testing::Test {
+class TargetTest : public testing::Test {
  public:
-  OpTest(const Target& target, const Case& test, std::optional<KvType> kv_type)
-      : target_(target), case_(test), kv_type_(kv_type) {}
+  explicit TargetTest(const Target& target) : target_(target) {}
 
- private:
+ protected:
   void SetUp() override {
     if (target_.variable) setenv(target_.variable, target_.value, 1);
   }
@@ -139,6 +139,15 @@ class OpTest : public testing::Test {
     if (target_.variable) unsetenv(target_.variable);
   }
 
+  const Target& target_;
+};
+
+class OpTest : public TargetTest {
+ public:
+  OpTest(const Target& target, const Case& test, std::optional<KvType> kv_type)
+      : TargetTest(target), case_(test), kv_type_(kv_type) {}
+
+ private:
   void TestBody() override {
     Backend& backend = backend_of(target_, 2);
     if (!kv_type_) kv_type_ = backend.info().kv_type;
@@ -185,9 +194,24 @@ class OpTest : public testing::Test {
     ADD_FAILURE() << heading << ":\n" << faults << (show_program ? print_program(program) : "");
   }
 
-  const Target& target_;
   const Case& case_;
   std::optional<KvType> kv_type_;
+};
+
+// The partner's error reaches the caller, and the executor is then destroyed without hanging.
+class FailingPartnerTest : public TargetTest {
+  using TargetTest::TargetTest;
+
+  void TestBody() override {
+    const Scenario scenario = failing_handoff("the partner is gone");
+    Backend& backend = backend_of(target_, 2);
+    try {
+      play(backend, scenario.program, scenario, scenario.schedule, backend.info().kv_type, false);
+      ADD_FAILURE() << "the error was lost";
+    } catch (const Error& error) {
+      EXPECT_STREQ(error.what(), "the partner is gone");
+    }
+  }
 };
 
 class Unavailable : public testing::Test {
@@ -201,6 +225,7 @@ void add_test(const Target& target, const std::string& name, std::function<testi
 
 void add_tests(const Target& target, const Cases& cases) {
   if (!target.available()) return add_test(target, "all", [] { return new Unavailable; });
+  add_test(target, "handoff_fails", [&] { return new FailingPartnerTest(target); });
   // The reference is its own oracle, so only its invariance is in question.
   const bool is_reference = target.make == make_reference_backend;
   for (const Case& test : cases) {
@@ -224,10 +249,16 @@ int main(int argc, char** argv) {
   using namespace lanner::suite;
   testing::InitGoogleTest(&argc, argv);
   Cases cases;
-  for (const auto add : {add_row_cases, add_linear_cases, add_experts_cases, add_attention_cases,
-                         add_model_cases, add_sampling_cases}) {
+  for (const auto add :
+       {add_row_cases, add_linear_cases, add_experts_cases, add_attention_cases,
+        add_recurrent_cases, add_handoff_cases, add_model_cases, add_sampling_cases}) {
     add(cases);
   }
-  for (const Target& target : kTargets) add_tests(target, cases);
+  for (const Target& target : kTargets) {
+    // The sanitizers instrument only the portable kernels.
+    if (!kSanitized || !std::string_view(target.name).starts_with("cpu_avx")) {
+      add_tests(target, cases);
+    }
+  }
   return RUN_ALL_TESTS();
 }

@@ -1,6 +1,5 @@
 """The Vulkan backend with no GPU: the op suite on lavapipe, and the shaders as Metal."""
 
-import json
 import os
 import re
 import shutil
@@ -14,55 +13,54 @@ import pytest
 
 SHADERS = Path(__file__).parents[2] / "src/backends/vulkan/shaders"
 
-# lavapipe takes a second or more to compile a pipeline, so `make test` runs a part of the suite:
-# every shader at each subgroup size, and at 8, every format and every kind of attention and cache.
-EVERY_SHADER = (
-    "norm_*:activate_*:combine:pick_rows:rope_*:embed_q4_k:linear_*s_q4_k:linear_residual_q4_k:"
-    "linear_large_q4_k_80x*:experts_q4_k:attend_all_variants_kv_f16:attend_long_window:"
-    "sample_*_1003:last_sampled_*"
+# Nearly all of the time goes on compiling pipelines, which cases share only within a process. They
+# are dearest at 8 lanes, with cooperative matrices, so there `make test` takes the other cache
+# types through two cases of attention instead of all.
+OTHER_CACHES = "*_kv_f32:*_kv_bf16:*_kv_q8"
+ATTENTION = "attend_*:model_*"
+SAME_BITS = (
+    "causal_conv_3x*:delta_rule_3x*:linear_q4_k:linear_bf16:experts_4_of_32:last_sampled_random:"
+    "attend_plain_kv_f16:attend_all_variants_kv_f16:attend_long_head_128:handoff_chain"
 )
-PRODUCTS = "embed_*:linear_*:experts_*-*large*:experts_8_of_128"
-ATTENTION = (
-    "attend_plain_kv_*:attend_window*_f16:attend_window_of_1:attend_softcap_kv_f16:"
-    "attend_mask_kv_f16:attend_mask_picked:attend_bidirectional_variants:attend_donor_kv_f16:"
-    "attend_bidirectional_kv_f16:attend_picked_kv_f16:attend_head_25_13_kv_q8"
-)
-SAME_BITS = "linear_q4_k:linear_bf16:experts_4_of_32:attend_all_variants_kv_f16:last_sampled_random"
-# Lanes, backend and cases; the longest first.
+# Lanes, backend, cases and exceptions; the longest first.
 RUNS = [
-    (8, "vulkan", PRODUCTS),
-    (8, "vulkan", f"{EVERY_SHADER}:{ATTENTION}"),
-    (16, "vulkan_plain", f"{EVERY_SHADER}:linear_bf16:attend_head_512_512_kv_f16"),
-    (4, "vulkan", EVERY_SHADER),
-    (8, "vulkan_deterministic", SAME_BITS),
+    (4, "vulkan", "*", ""),
+    (16, "vulkan_plain", "*", ""),
+    (8, "vulkan", "*", ATTENTION),
+    (8, "vulkan", ATTENTION, OTHER_CACHES),
+    (8, "vulkan_deterministic", SAME_BITS, ""),
+    (8, "vulkan", "attend_plain_*:attend_head_25_13_*", "*_kv_f16"),
 ]
 
 
-def run_suite(bin_dir, folder, lanes, backend, cases):
-    report = folder / f"{lanes}-{backend}-{len(cases)}.json"
+def run_suite(bin_dir, lanes, backend, cases, exceptions=""):
     wanted = ":".join(f"{backend}.{case}" for case in cases.split(":"))
+    unwanted = ":".join(f"{backend}.{case}" for case in exceptions.split(":"))
     done = subprocess.run(
-        [bin_dir / "backends_test", f"--gtest_filter={wanted}", f"--gtest_output=json:{report}"],
+        [bin_dir / "backends_test", f"--gtest_filter={wanted}-{unwanted}", "--gtest_brief=1"],
         env=os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(32 * lanes)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
     assert done.returncode == 0, done.stdout[-8000:]
-    assert json.loads(report.read_text())["tests"] >= len(cases.split(":"))
+    passed = int(re.search(r"PASSED +\] (\d+)", done.stdout)[1])
+    assert passed >= len(cases.split(":")) and "SKIPPED" not in done.stdout
 
 
 @pytest.mark.usefixtures("lavapipe")
-def test_op_suite(bin_dir, tmp_path):
+def test_op_suite(bin_dir):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda run: run_suite(bin_dir, tmp_path, *run), RUNS))
+        list(pool.map(lambda run: run_suite(bin_dir, *run), RUNS))
 
 
 @pytest.mark.long
 @pytest.mark.usefixtures("lavapipe")
-@pytest.mark.parametrize(("lanes", "backend"), sorted({run[:2] for run in RUNS}))
-def test_whole_op_suite(lanes, backend, bin_dir, tmp_path):
-    run_suite(bin_dir, tmp_path, lanes, backend, "*")
+@pytest.mark.parametrize(
+    ("backend", "cases"), [("vulkan", OTHER_CACHES), ("vulkan_deterministic", "*")]
+)
+def test_the_rest_of_the_op_suite(backend, cases, bin_dir):
+    run_suite(bin_dir, 8, backend, cases)
 
 
 @pytest.fixture
@@ -137,7 +135,7 @@ def spirv_cross():
     return program
 
 
-# attend_tiles has no plain form: without cooperative matrices, attend_rows takes every row.
+# attend_tiles needs cooperative matrices: attend_plain takes its place.
 @pytest.mark.parametrize(
     "name", sorted({s.stem for s in SHADERS.glob("*.comp")} - {"attend_tiles"})
 )

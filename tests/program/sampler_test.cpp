@@ -136,13 +136,11 @@ TEST(Sampler, LogprobsOfALargeVocabularyMatchDoublePrecision) {
   }
 }
 
-TEST(Sampler, ScoringLeavesTheSlotAlone) {
+TEST(Sampler, ScoringGivesTheTokensLogprob) {
   Sampler sampler(2, 1);
-  run(sampler, {}, {0, 1});
   const OutputResult result = run(sampler, {.score = 0}, {0, std::log(3.0F)});
   EXPECT_EQ(result.token, 0);
   EXPECT_NEAR(result.logprob, std::log(0.25), 1e-6);
-  EXPECT_EQ(sampler.last_token(0), 1);
 }
 
 TEST(Sampler, PenaltiesFollowTheOutput) {

@@ -43,7 +43,8 @@ void run(const Pass& pass, const Linear& op) {
   project(pass, op.parts[0], 0, pass.matrix(op.in), pass.matrix(op.out));
 }
 
-// A row of routes is the experts' indices, best first, and then their weights.
+// A row of routes is the experts' indices among those held, best first, and then their weights. An
+// expert that is not held has the index -1.
 void run(const Pass& pass, const Route& op) {
   const Matrix in = pass.matrix(op.logits), out = pass.matrix(op.out);
   const std::vector<float> scales = pass.row_or(op.expert_scales, in.width, 1);
@@ -57,7 +58,9 @@ void run(const Pass& pass, const Route& op) {
     float total = 0;
     for (int rank = 0; rank < (op.renormalize ? op.count : in.width); ++rank) total += mass(rank);
     for (int rank = 0; rank < op.count; ++rank) {
-      out[r][rank] = static_cast<float>(ranked[rank]);
+      const int index = ranked[rank] - op.first_held;
+      const bool held = index >= 0 && (op.held == 0 || index < op.held);
+      out[r][rank] = static_cast<float>(held ? index : -1);
       out[r][op.count + rank] = mass(rank) / total * scales[ranked[rank]];
     }
   }
@@ -72,7 +75,8 @@ void run(const Pass& pass, const Experts& op) {
   // c / count's expert of rank c % count.
   std::vector<std::vector<int>> choices(op.experts);
   for (int c = 0; c < in.rows * count; ++c) {
-    choices[static_cast<int>(routes[c / count][c % count])].push_back(c);
+    const auto expert = static_cast<int>(routes[c / count][c % count]);
+    if (expert >= 0) choices[expert].push_back(c);
   }
   const OwnedMatrix answers(in.rows * count, out.width);
   for (int e = 0; e < op.experts; ++e) {
@@ -92,6 +96,7 @@ void run(const Pass& pass, const Experts& op) {
   for (int r = 0; r < out.rows; ++r) {
     std::ranges::fill(out[r], 0.0F);
     for (int rank = 0; rank < count; ++rank) {
+      if (routes[r][rank] < 0) continue;
       const float weight = routes[r][count + rank];
       for (int i = 0; i < out.width; ++i) out[r][i] += weight * answers.view[r * count + rank][i];
     }

@@ -17,6 +17,9 @@ struct Matrix {
   std::span<float> operator[](int row) const { return {data + row * stride, size_t(width)}; }
 };
 
+// One of the program's states in each slot. A slot is empty until it is first written.
+using StateSlots = std::vector<std::vector<float>>;
+
 // One step's forward pass: what the ops read and write.
 struct Pass {
   const Program& program;  // every weight is `stored`
@@ -24,6 +27,7 @@ struct Pass {
   const StepRows& rows;
   std::span<float* const> buffers;
   std::span<KvCache> caches;
+  std::span<StateSlots> states;
   ThreadPool& pool;
 
   std::span<const RowInfo> rows_of(Value value) const {
@@ -55,6 +59,7 @@ void run(const Pass& pass, const Norm& op);
 void run(const Pass& pass, const Activate& op);
 void run(const Pass& pass, const Combine& op);
 void run(const Pass& pass, const PickRows& op);
+void run(const Pass& pass, const Pool& op);
 
 void run(const Pass& pass, const Linear& op);
 void run(const Pass& pass, const Route& op);
@@ -63,5 +68,9 @@ void run(const Pass& pass, const Experts& op);
 void run(const Pass& pass, const Rope& op);
 void run(const Pass& pass, const KvWrite& op);
 void run(const Pass& pass, const Attend& op);
+
+void run(const Pass& pass, const CausalConv& op);
+void run(const Pass& pass, const DeltaRule& op);
+void run(const Pass& pass, const Handoff& op);
 
 }  // namespace lanner::reference

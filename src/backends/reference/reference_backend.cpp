@@ -36,6 +36,7 @@ class ReferenceExecutor final : public HostExecutor {
       weight = owned_weight(weight.name, weight.format, weight.cols, std::move(bytes));
     }
     for (const Cache& cache : program.caches) caches_.emplace_back(cache, pages[cache.group]);
+    states_.assign(program.states.size(), StateSlots(limits.state_slots));
     const BufferPlan plan = plan_scratch(program, limits);
     scratch_ = std::make_unique_for_overwrite<float[]>(plan.bytes / sizeof(float));
     for (const int64_t offset : plan.offsets) {
@@ -49,7 +50,7 @@ class ReferenceExecutor final : public HostExecutor {
   }
 
   void forward(const Step& step, const StepRows& rows) override {
-    const Pass pass{program_, step, rows, buffers_, caches_, pool_};
+    const Pass pass{program_, step, rows, buffers_, caches_, states_, pool_};
     for (const Op& op : program_.ops) {
       std::visit(
           [&](const auto& kind) {
@@ -62,6 +63,7 @@ class ReferenceExecutor final : public HostExecutor {
   Program program_;
   ThreadPool& pool_;
   std::vector<KvCache> caches_;
+  std::vector<StateSlots> states_;
   std::unique_ptr<float[]> scratch_;
   std::vector<float*> buffers_;
 };
@@ -96,6 +98,7 @@ class ReferenceBackend final : public Backend {
       footprint.page_bytes[cache.group] +=
           kPageTokens * KvCache::token_floats(cache) * int64_t{sizeof(float)};
     }
+    for (const State& state : program.states) footprint.state_bytes += 4 * state.floats;
     return footprint;
   }
 

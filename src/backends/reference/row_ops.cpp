@@ -13,6 +13,7 @@ float activate(const Activation& activation, float x, float up) {
   const float limit = activation.limit;
   switch (activation.kind) {
     case Activation::Kind::Silu: return x / (1 + std::exp(-x)) * up;
+    case Activation::Kind::Sigmoid: return up / (1 + std::exp(-x));
     case Activation::Kind::GeluTanh: {
       const float inner = std::sqrt(2 / std::numbers::pi_v<float>) * (x + 0.044715F * x * x * x);
       return 0.5F * x * (1 + std::tanh(inner)) * up;
@@ -33,8 +34,7 @@ void run(const Pass& pass, const Embed& op) {
   const Weight& table = pass.program.weights[op.table];
   const Matrix out = pass.matrix(op.out);
   for (int r = 0; r < out.rows; ++r) {
-    const RowInfo& row = pass.rows_of(op.out)[r];
-    const int index = op.by == Embed::By::Token ? row.token : row.position;
+    const int index = table_row(op, pass.step, pass.rows_of(op.out)[r]);
     if (index < 0 || index >= table.rows) fail("{} has no row {}", table.name, index);
     pass.read_rows(op.table, index, out[r]);
     for (float& x : out[r]) x *= op.scale;
@@ -76,7 +76,7 @@ void run(const Pass& pass, const Combine& op) {
   for (int r = 0; r < out.rows; ++r) {
     for (int i = 0; i < out.width; ++i) {
       float x = a[r][i];
-      if (op.b) x = op.kind == Combine::Kind::Add ? x + b[r][i] : x * b[r][i];
+      if (op.b) x = op.kind == Combine::Kind::Add ? x + b[r][i] : x * b[r][i % b.width];
       out[r][i] = x * op.scale;
     }
   }
@@ -85,6 +85,18 @@ void run(const Pass& pass, const Combine& op) {
 void run(const Pass& pass, const PickRows& op) {
   const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
   for (int r = 0; r < out.rows; ++r) std::ranges::copy(in[pass.rows.picked[r].row], out[r].begin());
+}
+
+void run(const Pass& pass, const Pool& op) {
+  const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
+  for (int r = 0; r < out.rows; ++r) {
+    const StepSequence& sequence = pass.step.sequences[pass.rows.picked[r].sequence];
+    for (int i = 0; i < out.width; ++i) {
+      float sum = 0;
+      for (int row = 0; row < sequence.rows; ++row) sum += in[sequence.first_row + row][i];
+      out[r][i] = sum / static_cast<float>(sequence.rows);
+    }
+  }
 }
 
 }  // namespace lanner::reference

@@ -49,11 +49,38 @@ TEST(Reference, Norms) {
   expect_near(evaluate(layer, layer.norm(layer.input("x", 2), layer_spec), {{3, 9}}), {{9, 22}});
 }
 
+TEST(Reference, CausalConv) {
+  const auto silu = [](double x) { return x / (1 + std::exp(-x)); };
+  Sketch b;
+  const Value out = b.causal_conv(b.input("x", 1), b.floats(Floats{0.25F, -1, 2}, 3));
+  expect_near(evaluate(b, out, {{1}, {2}, {-1}, {0}}, 3),
+              {{silu(2)}, {silu(3)}, {silu(-3.75)}, {silu(1.5)}});
+}
+
+TEST(Reference, DeltaRule) {
+  // A row is q, k, v, decay and strength. Both gates come to a half.
+  Sketch b;
+  const Value x = b.input("x", 7);
+  const Value out = b.delta_rule({.queries = x.columns(0, 2),
+                                  .keys = x.columns(2, 2),
+                                  .values = x.columns(4, 1),
+                                  .decay = x.columns(5, 1),
+                                  .strength = x.columns(6, 1),
+                                  .key_heads = 1,
+                                  .value_heads = 1,
+                                  .rates = b.floats(Floats{-1}),
+                                  .decay_biases = b.floats(Floats{-3})});
+  // S is (2, 0), and then (1, 0) + (0.6, 0.8) * (2.6 - 0.6) / 2.
+  expect_near(evaluate(b, out, {{5, 0, 2, 0, 4, 3, 0}, {4, 3, 3, 4, 2.6F, 3, 0}}, 1),
+              {{2 / std::numbers::sqrt2}, {(1.6 * 0.8 + 0.8 * 0.6) / std::numbers::sqrt2}});
+}
+
 TEST(Reference, Activations) {
   using Kind = Activation::Kind;
   // Of x = -1 and 2, with up = 1 and -3.
   const std::pair<Activation, std::vector<double>> cases[] = {
       {{Kind::Silu}, {-0.2689414, -3 * 1.7615942}},
+      {{Kind::Sigmoid}, {0.2689414, -3 * 0.8807971}},
       {{Kind::GeluTanh}, {-0.1588080, -3 * 1.9545977}},
       {{Kind::GeluErf}, {-0.1586553, -3 * 1.9544997}},
       {{Kind::Softcap, 2}, {2 * -0.4621172, -6 * 0.7615942}},

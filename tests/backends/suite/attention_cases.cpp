@@ -2,6 +2,7 @@
 
 #include "backends/suite/cases.h"
 #include "base/error.h"
+#include "program/shared_cache.h"
 
 namespace lanner::suite {
 namespace {
@@ -111,9 +112,37 @@ Program attention_program(const Shape& shape) {
   return std::move(b).finish();
 }
 
+// As an encoder has it: whole sequences, with each layer overwriting one cache, and a last layer
+// that may have only a sequence's first query. Nothing is sampled.
+Scenario encoder(int head_size) {
+  constexpr int kHeads = 3;
+  Sketch b;
+  const int width = kHeads * head_size;
+  for (const bool picked : {false, false, true}) {
+    const Value x = b.input("qkv", 3 * width), queries = x.columns(0, width);
+    const CacheId cache =
+        b.write_cache(x.columns(width, width), x.columns(2 * width, width), kHeads);
+    b.output(str("layer {}", cache),
+             b.attend({.queries = picked ? b.pick_rows(queries) : queries,
+                       .cache = cache,
+                       .scale = 1.5F / std::sqrt(static_cast<float>(head_size)),
+                       .causal = false}));
+  }
+  Scenario scenario{.program = std::move(b).finish(),
+                    .schedule = {{{0, 1}, {1, 2}, {2, 1}}, {{3, 300}, {4, 33}}, {}, {{5, 64}}},
+                    .arithmetic = Arithmetic::Attention,
+                    .picks_first_rows = true};
+  for (int i = 0; i < 24; ++i) scenario.schedule[2].push_back({6 + i, 1 + i * 7 % 37});
+  share_one_cache(scenario.program);
+  return scenario;
+}
+
 }  // namespace
 
 void add_attention_cases(Cases& cases) {
+  for (const int size : {32, 64}) {
+    cases.push_back({str("attend_encoder_{}", size), 0, [size] { return encoder(size); }});
+  }
   const auto add = [&](std::string_view name, int traits, const Shape& shape,
                        const Schedule& schedule = short_sequences()) {
     cases.push_back({str("attend_{}", name), traits, [=] {

@@ -26,8 +26,13 @@ void add_row_cases(Cases& cases);
 void add_linear_cases(Cases& cases);
 void add_experts_cases(Cases& cases);
 void add_attention_cases(Cases& cases);
+void add_recurrent_cases(Cases& cases);
+void add_handoff_cases(Cases& cases);
 void add_model_cases(Cases& cases);
 void add_sampling_cases(Cases& cases);
+
+// A partner throws `message` in the fourth of six steps.
+Scenario failing_handoff(const std::string& message);
 
 // Steps of 1 to 300 rows, on both sides of where kernels change, then steps of decodes.
 Schedule row_counts();

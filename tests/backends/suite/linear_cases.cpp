@@ -2,6 +2,7 @@
 
 #include "backends/suite/cases.h"
 #include "base/error.h"
+#include "quant/views.h"
 
 namespace lanner::suite {
 namespace {
@@ -51,6 +52,7 @@ void add_pattern_cases(Cases& cases, Format format) {
     b.output("gelu", b.activate(b.project(x, format, 130, true), kGelu));
     b.output("softcap", b.activate(b.project(b.norm(x, kGainless), format, 70),
                                    {Activation::Kind::Softcap, 2}));
+    b.output("sigmoid", b.activate(b.project(x, format, 1), kSigmoid));
     b.output("up", b.activate(b.project(x, format, 129), {Activation::Kind::GeluErf},
                               up.columns(129, 129)));
     const Value gate = b.project(x, format, 135, true);
@@ -121,6 +123,44 @@ Case experts_case(std::string name, int traits, ExpertsShape shape,
                      std::move(edit_input));
 }
 
+// The same case on a rank that holds only some of the experts.
+Case holding(Case whole, int first, int held) {
+  whole.make = [=, make = whole.make] {
+    Scenario scenario = make();
+    for (Op& op : scenario.program.ops) {
+      if (auto* route = std::get_if<Route>(&op)) {
+        route->first_held = first;
+        route->held = held;
+      } else if (auto* experts = std::get_if<Experts>(&op)) {
+        for (const WeightId id : weights_read(op)) {
+          Weight& stack = scenario.program.weights[id];
+          const int64_t rows = stack.rows / experts->experts;
+          stack = slice_rows(stack, first * rows, held * rows);
+        }
+        experts->experts = held;
+      }
+    }
+    return scenario;
+  };
+  return whole;
+}
+
+// Many rows choose none of those held, and must come out as zeros.
+void add_held_cases(Cases& cases) {
+  cases.push_back(holding(
+      experts_case("experts_held_first", kInvariance, {Format::MXFP4, 160, 96, 32, 4, true}), 0,
+      11));
+  cases.push_back(
+      holding(experts_case("experts_held_middle", kInvariance, {Format::BF16, 64, 72, 24, 8, true},
+                           [](Sketch& b, ExpertsSpec& spec) {
+                             spec.renormalize = false;
+                             spec.expert_scales = b.vector(24, 0.3F, 1);
+                           }),
+              7, 9));
+  cases.push_back(
+      holding(experts_case("experts_held_last", 0, {Format::Q4_K, 256, 256, 6, 2}), 5, 1));
+}
+
 }  // namespace
 
 void add_linear_cases(Cases& cases) {
@@ -157,6 +197,7 @@ void add_linear_cases(Cases& cases) {
 }
 
 void add_experts_cases(Cases& cases) {
+  add_held_cases(cases);
   for (const FormatInfo& format : kFormats) {
     const int block = format.block_weights;
     const int width = block == 1 ? 75 : block == 32 ? 96 : 256;

@@ -65,6 +65,14 @@ void add_embed_cases(Cases& cases) {
   cases.push_back(simple_case("embed_positions", 0, Arithmetic::Lookup, 1, [](Sketch& b) {
     b.output("y", b.embed_positions(b.matrix(Format::F16, 310, 50, 1)));
   }));
+  cases.push_back({"embed_types", kInvariance, [] {
+                     Sketch b;
+                     b.output("y", b.embed_types(b.matrix(Format::F32, 3, 50, 1)));
+                     return Scenario{.program = std::move(b).finish(),
+                                     .schedule = row_counts(),
+                                     .arithmetic = Arithmetic::Lookup,
+                                     .token_types = 3};
+                   }});
 }
 
 void add_float_case(Cases& cases, std::string name, std::function<void(Sketch&)> write,
@@ -113,6 +121,7 @@ void add_norm_cases(Cases& cases) {
 void add_elementwise_cases(Cases& cases) {
   using Kind = Activation::Kind;
   const std::pair<const char*, Activation> activations[] = {{"silu", {}},
+                                                            {"sigmoid", kSigmoid},
                                                             {"gelu_tanh", kGelu},
                                                             {"gelu_erf", {Kind::GeluErf}},
                                                             {"softcap", {Kind::Softcap, 3}},
@@ -140,12 +149,37 @@ void add_elementwise_cases(Cases& cases) {
     b.output("slice", b.add(x, y).columns(30, 41));
   };
   add_float_case(cases, "combine", combine, plant_outliers);
+  add_float_case(cases, "combine_one_column", [](Sketch& b) {
+    const Value x = b.input("x", 131), y = b.input("y", 1028), column = b.input("column", 1);
+    b.output("by a buffer", b.multiply(x, column));
+    b.output("by a slice", b.multiply(y, x.columns(7, 1), -2));
+    b.output("one by one", b.multiply(y.columns(5, 1), column));
+    b.output("then added", b.add(x, b.multiply(b.rms_norm(x), b.activate(column, kSigmoid))));
+  });
   add_float_case(cases, "pick_rows", [](Sketch& b) {
     const Value x = b.input("x", 100);
     const Value picked = b.pick_rows(x.columns(3, 45));
     b.output("picked", picked);
     b.output("after", b.rms_norm(b.add(picked, b.pick_rows(x).columns(50, 45))));
   });
+}
+
+// What is pooled depends on a step's chunks, so these have no invariance to them.
+void add_pool_cases(Cases& cases) {
+  for (const bool first : {false, true}) {
+    cases.push_back({first ? "pool_at_first_rows" : "pool", 0, [first] {
+                       Sketch b;
+                       const Value x = b.input("x", 1100);
+                       b.output("whole", b.pool(x));
+                       b.output("after", b.rms_norm(b.pool(x.columns(3, 45))));
+                       Schedule schedule = row_counts();
+                       schedule.push_back({{0, 7}, {1, 30, 0}, {2, 1}, {3, 129, 2}, {4, 2}});
+                       schedule.push_back({{0, 5, 0}});
+                       return Scenario{.program = std::move(b).finish(),
+                                       .schedule = std::move(schedule),
+                                       .picks_first_rows = first};
+                     }});
+  }
 }
 
 void add_rope_cases(Cases& cases) {
@@ -169,6 +203,7 @@ void add_row_cases(Cases& cases) {
   add_embed_cases(cases);
   add_norm_cases(cases);
   add_elementwise_cases(cases);
+  add_pool_cases(cases);
   add_rope_cases(cases);
 }
 

@@ -139,6 +139,20 @@ void add_vocabulary(Cases& cases, int vocabulary) {
       [](Scenario& scenario) {
         scenario.schedule = {{{0, 9, 9, false}, {1, 5, 3}, {2, 4, 4}}, {{3, 2, 1, false}}};
       });
+  // As when drafts are checked: every row samples, each with its own noise, bias and mask.
+  add(
+      "drafts",
+      [=](Place place, StepOutput& output) {
+        output.score = kNoToken;
+        output.sampling = {.temperature = place.sequence % 3 * 0.8F,
+                           .top_k = place.sequence % 2 * 40};
+        output.top_logprobs = 2;
+        if (place.position % 3 == 0) bias(place, vocabulary, output);
+      },
+      [masked](Scenario& scenario) {
+        masked(scenario);
+        scenario.schedule = {{{0, 5, 5}, {1, 1}, {2, 16, 16}}, {{1, 3, 3}, {4, 2, 2}}};
+      });
   add(
       "everything",
       [=](Place place, StepOutput& output) {

@@ -44,6 +44,57 @@ class PageTables {
   std::vector<int32_t> free_;
 };
 
+// Odd sequences update their state in place, and even ones move to another slot at every step. A
+// slot that is given up is taken again from the next step on, and so holds a stale state.
+class SlotTable {
+ public:
+  explicit SlotTable(const std::map<int, Place>& forks) : forks_(forks) {
+    for (const auto& [sequence, place] : forks) {
+      if (!snapshots_.contains(place)) snapshots_[place] = slots_++;
+    }
+  }
+
+  int slots() const { return slots_; }
+
+  // Adds the saves of a chunk that starts at `first`, and returns the slot that it goes on from.
+  int32_t add_chunk(Place first, int rows, bool is_last, std::vector<int32_t>& saves) {
+    const auto fork = forks_.find(first.sequence);
+    const int32_t start = fork == forks_.end() ? kNoState : snapshots_.at(fork->second);
+    int32_t& current = current_.try_emplace(first.sequence, start).first->second;
+    const int32_t from = current;
+    for (int i = 0; i < rows; ++i) {
+      const auto snapshot = snapshots_.find({first.sequence, first.position + i});
+      saves.push_back(snapshot == snapshots_.end() ? kNoState : snapshot->second);
+    }
+    const bool owns = from >= std::ssize(snapshots_);
+    if (saves.back() == kNoState && !is_last) {
+      saves.back() = owns && first.sequence % 2 == 1 ? from : take();
+    }
+    current = saves.back();
+    if (owns && current != from) given_up_.push_back(from);
+    return from;
+  }
+
+  void end_step() {
+    free_.insert(free_.end(), given_up_.begin(), given_up_.end());
+    given_up_.clear();
+  }
+
+ private:
+  int32_t take() {
+    if (free_.empty()) return slots_++;
+    const int32_t slot = free_.back();
+    free_.pop_back();
+    return slot;
+  }
+
+  const std::map<int, Place>& forks_;
+  int slots_ = 0;
+  std::map<Place, int32_t> snapshots_;  // these have the first slots
+  std::map<int, int32_t> current_;
+  std::vector<int32_t> free_, given_up_;
+};
+
 struct PlannedStep {
   Step step;
   std::vector<Place> rows, picked;
@@ -58,7 +109,9 @@ class Planner {
 
   Planner(const Scenario& scenario, const Schedule& schedule, int page_tokens)
       : scenario_(scenario),
-        picks_(std::ranges::count(scenario.program.buffers, Rows::Picked, &Buffer::rows) > 0) {
+        picks_(std::ranges::count(scenario.program.buffers, Rows::Picked, &Buffer::rows) > 0),
+        states_(scenario.forks) {
+    for (const auto& [sequence, place] : scenario.forks) positions_[sequence] = place.position + 1;
     for (const CacheGroup& group : scenario.program.groups) {
       tables_.emplace_back(group.window, page_tokens);
     }
@@ -72,7 +125,10 @@ class Planner {
       PlannedStep& planned = steps.emplace_back();
       planned.step.pages.resize(tables_.size());
       planned.step.inputs.resize(scenario.program.inputs.size());
-      for (const Chunk& chunk : chunks) add_chunk(chunk, planned);
+      for (const Chunk& chunk : chunks) {
+        add_chunk(chunk, last_chunks[chunk.sequence] == &chunk, planned);
+      }
+      states_.end_step();
       for (const Chunk& chunk : chunks) {
         if (last_chunks[chunk.sequence] != &chunk) continue;
         for (PageTables& tables : tables_) tables.finish(chunk.sequence);
@@ -80,11 +136,12 @@ class Planner {
       limits.rows = std::max<int>(limits.rows, planned.rows.size());
       limits.outputs = std::max<int>(limits.outputs, planned.picked.size());
     }
+    limits.state_slots = states_.slots();
     shuffle_pages();
   }
 
  private:
-  void add_chunk(const Chunk& chunk, PlannedStep& planned) {
+  void add_chunk(const Chunk& chunk, bool is_last, PlannedStep& planned) {
     Step& step = planned.step;
     int& position = positions_.try_emplace(chunk.sequence, scenario_.first_position).first->second;
     step.sequences.push_back(
@@ -93,19 +150,24 @@ class Planner {
          .rows = chunk.rows,
          .position = position,
          .first_page = step.pages.empty() ? 0 : static_cast<int>(step.pages[0].size())});
+    if (!scenario_.program.states.empty()) {
+      step.sequences.back().state =
+          states_.add_chunk({chunk.sequence, position}, chunk.rows, is_last, step.saves);
+    }
     for (size_t group = 0; group < tables_.size(); ++group) {
       const auto& table = tables_[group].cover(chunk.sequence, position, chunk.rows);
       step.pages[group].insert(step.pages[group].end(), table.begin(), table.end());
     }
     for (int i = 0; i < chunk.rows; ++i) {
       const Place place{chunk.sequence, position++};
-      if (picks_ && i >= chunk.rows - chunk.picked) {
+      if (picks_ && (scenario_.picks_first_rows ? i : chunk.rows - 1 - i) < chunk.picked) {
         add_output(place, chunk.samples && i == chunk.rows - 1, planned);
       }
       step.tokens.push_back(i == 0 && chunk.last_sampled ? kLastSampled
                                                          : scenario_.token_at(place));
       planned.rows.push_back(place);
       add_inputs(place, i, step);
+      add_type(place, step);
     }
     limits.context = std::max(limits.context, position);
   }
@@ -117,6 +179,13 @@ class Planner {
     if (scenario_.edit_output) scenario_.edit_output(place, output);
     planned.step.outputs.push_back(std::move(output));
     planned.picked.push_back(place);
+  }
+
+  // A step of even sequences alone has no types.
+  void add_type(Place place, Step& step) const {
+    const bool typed = scenario_.token_types > 0 && place.sequence % 2 == 1;
+    if (typed || !step.types.empty()) step.types.resize(step.tokens.size());
+    if (typed) step.types.back() = random_at(place, 100).below(scenario_.token_types);
   }
 
   void add_inputs(Place place, int row_in_chunk, Step& step) const {
@@ -144,6 +213,7 @@ class Planner {
 
   const Scenario& scenario_;
   bool picks_;
+  SlotTable states_;
   std::vector<PageTables> tables_;
   std::map<int, int> positions_;
 };

@@ -37,7 +37,14 @@ struct InputRow {
 };
 
 // The roughest arithmetic that a program needs. Each backend states a tolerance for each.
-enum class Arithmetic : uint8_t { Float32, Lookup, FloatProduct, QuantizedProduct, Attention };
+enum class Arithmetic : uint8_t {
+  Float32,
+  Lookup,
+  FloatProduct,
+  QuantizedProduct,
+  Attention,
+  Recurrence
+};
 
 constexpr Arithmetic product_of(Format format) {
   return is_quantized(format) ? Arithmetic::QuantizedProduct : Arithmetic::FloatProduct;
@@ -54,6 +61,10 @@ struct Scenario {
   int vocabulary = 1;      // tokens are drawn under this
   int first_position = 0;  // for programs with no cache
   int slots = 0;           // if given, sequences that are this far apart share a slot
+  // Sequences that go on from another's state after a place. For programs with no cache.
+  std::map<int, Place> forks;
+  int token_types = 0;            // if given, odd sequences draw types under this
+  bool picks_first_rows = false;  // of each chunk, instead of its last
   bool return_logits = false;
   std::function<void(const InputRow&)> edit_input;
   std::function<void(Place, StepOutput&)> edit_output;

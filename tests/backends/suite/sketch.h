@@ -50,6 +50,7 @@ class Sketch : public Builder {
 };
 
 inline constexpr NormSpec kGainless{.epsilon = 1e-6F};
+inline constexpr Activation kSigmoid{Activation::Kind::Sigmoid};
 inline constexpr Activation kGelu{Activation::Kind::GeluTanh};
 inline constexpr Activation kClampedSwiglu{Activation::Kind::ClampedSwiglu, 1.5F, 1.702F};
 

@@ -1,0 +1,142 @@
+#include <cmath>
+
+#include "backends/suite/cases.h"
+#include "base/error.h"
+
+namespace lanner::suite {
+namespace {
+
+struct Heads {
+  int keys, key_size, values, value_size;
+};
+
+// From heads that forget within a row to heads that remember for thousands.
+Value delta_rule(Sketch& b, const Heads& heads, Value qkv, Value gates) {
+  std::vector<float> rates(heads.values);
+  for (int h = 0; h < heads.values; ++h) rates[h] = -16 * std::pow(0.1F, static_cast<float>(h % 6));
+  const int keys = heads.keys * heads.key_size;
+  return b.delta_rule({.queries = qkv.columns(0, keys),
+                       .keys = qkv.columns(keys, keys),
+                       .values = qkv.columns(2 * keys, heads.values * heads.value_size),
+                       .decay = gates.columns(0, heads.values),
+                       .strength = gates.columns(heads.values, heads.values),
+                       .key_heads = heads.keys,
+                       .value_heads = heads.values,
+                       .rates = b.floats(rates),
+                       .decay_biases = b.vector(heads.values, 1)});
+}
+
+int qkv_width(const Heads& heads) {
+  return 2 * heads.keys * heads.key_size + heads.values * heads.value_size;
+}
+
+// Queries and keys lean one way, as they do after a SiLU. A few are zero or huge, and a few gates
+// would overflow a careless exponential.
+void shape_input(const InputRow& row) {
+  const int kind = (row.place.position + 5 * row.place.sequence) % 37;
+  if (row.input == 0) {
+    const float size = kind == 20 ? 0 : kind == 30 ? 30 : 1;
+    row.random.fill(row.values, size, 0.7F * size);
+  } else if (kind == 25) {
+    row.values[row.place.position % (row.values.size() / 2)] = 200;
+    row.values[row.values.size() / 2] = -200;
+    row.values.back() = 200;
+  }
+}
+
+// Ragged steps of 1 to `longest` rows a sequence. Sequences 10 and up go on from snapshots: taken
+// in the middle of a chunk, at its end, and after each row of a draft. Two read the same one.
+Scenario recurrent_scenario(Program program, Arithmetic arithmetic, int longest) {
+  const Schedule schedule = {{{0, 1}},
+                             {{0, 2}, {1, 5}, {2, 1}},
+                             {{3, longest}},
+                             {{0, 1}},
+                             decodes(0, 4),
+                             {{1, 5}},
+                             {{10, 1}, {11, 3}, {12, 1}, {13, 2}, {14, 1}},
+                             {{0, 1}, {4, 65}, {15, 17}, {16, 1}, {3, 64}, {17, 2}, {5, 2}},
+                             {{18, 9}, {5, 1}, {10, 1}, {19, 4}, {20, 1}},
+                             decodes(0, 8),
+                             {{3, 2}, {15, 1}},
+                             {{3, 1}}};
+  Scenario scenario{.program = std::move(program),
+                    .schedule = schedule,
+                    .arithmetic = arithmetic,
+                    .edit_input = shape_input};
+  for (int i = 0; i < 5; ++i) scenario.forks[10 + i] = {1, 6 + i};
+  scenario.forks[15] = scenario.forks[16] = {3, longest * 2 / 3};
+  scenario.forks[17] = {3, 0};
+  scenario.forks[18] = {4, 63};
+  scenario.forks[19] = {3, longest + 2};
+  scenario.forks[20] = {15, longest * 2 / 3 + 1};
+  return scenario;
+}
+
+void add_conv_cases(Cases& cases) {
+  for (const auto& [taps, width] : {std::pair{4, 1152}, {2, 37}, {3, 130}, {kMaxConvTaps, 64}}) {
+    cases.push_back({str("causal_conv_{}x{}", taps, width), kInvariance, [taps, width] {
+                       Sketch b;
+                       const Value x = b.input("x", width + 8);
+                       for (const int offset : {0, 3}) {
+                         const WeightId weights = b.matrix(Format::F32, taps, width, 0.5F);
+                         b.output(str("from {}", offset),
+                                  b.causal_conv(x.columns(offset, width), weights));
+                       }
+                       return recurrent_scenario(std::move(b).finish(), Arithmetic::Float32, 300);
+                     }});
+  }
+}
+
+void add_delta_rule_cases(Cases& cases) {
+  const auto add = [&](const Heads& heads, int traits, int longest, int offset = 0) {
+    const std::string name =
+        str("delta_rule_{}x{}_{}x{}", heads.keys, heads.key_size, heads.values, heads.value_size);
+    cases.push_back({name, traits, [=] {
+                       Sketch b;
+                       const int width = qkv_width(heads);
+                       const Value qkv = b.input("qkv", width + offset).columns(offset, width);
+                       b.output("y", delta_rule(b, heads, qkv, b.input("gates", 2 * heads.values)));
+                       return recurrent_scenario(std::move(b).finish(), Arithmetic::Recurrence,
+                                                 longest);
+                     }});
+  };
+  add({3, 19, 6, 21}, kInvariance, 300, 3);
+  add({2, 32, 6, 16}, kInvariance, 300);
+  add({5, 64, 5, 72}, 0, 70);
+  add({2, 128, 6, 128}, kInvariance | kLarge, 600);
+  add({16, 128, 32, 128}, kLarge, 130);
+  add({2, kMaxDeltaHeadSize, 4, kMaxDeltaHeadSize}, kLarge, 70);
+}
+
+// Two layers as Qwen3.5 has them, so that a slot holds several states.
+Program recurrent_layers() {
+  constexpr Heads kHeads{2, 32, 6, 32};
+  Sketch b;
+  Value x = b.input("x", 64);
+  for (int layer = 0; layer < 2; ++layer) {
+    const Value n = b.rms_norm(x);
+    const Value qkv = b.project(n, Format::BF16, qkv_width(kHeads));
+    const Value z = b.project(n, Format::BF16, kHeads.values * kHeads.value_size);
+    const Value gates = b.project(n, Format::F32, 2 * kHeads.values);
+    const Value mixed = b.causal_conv(qkv, b.matrix(Format::F32, 4, qkv.width, 0.5F));
+    const Value heads = b.rms_norm(delta_rule(b, kHeads, mixed, gates), kHeads.value_size);
+    x = b.add(x, b.project(b.activate(z, {}, heads), Format::BF16, x.width));
+  }
+  b.output("y", x);
+  return std::move(b).finish();
+}
+
+}  // namespace
+
+void add_recurrent_cases(Cases& cases) {
+  add_conv_cases(cases);
+  add_delta_rule_cases(cases);
+  cases.push_back({"recurrent_layers", kInvariance, [] {
+                     Scenario scenario =
+                         recurrent_scenario(recurrent_layers(), Arithmetic::FloatProduct, 100);
+                     scenario.depth = 8;
+                     return scenario;
+                   }});
+}
+
+}  // namespace lanner::suite
