@@ -40,6 +40,7 @@ CASES = [
     Case("llama-3.2-1b", "q4_k_m", None, 2.5, prompt=32, batch=8),
     Case("qwen3-0.6b", "q4_k_m", 1.5, 1.15),
     Case("qwen3-0.6b", "q4_k_m", 1.5, 2.0, prompt=8192),
+    Case("qwen3.5-0.8b", "q4_k_m", 1.0, 1.0),
     Case("gpt-oss-20b", "mxfp4", 1.5, 1.1),
     Case("gemma-4-e4b", "q4_k_m", 1.5, 1.1),
 ]
@@ -121,7 +122,7 @@ def main() -> None:
     parser.add_argument("--lanner", default=TOOLS.parent / "build" / "bin" / "lanner")
     parser.add_argument("--llama", help="llama.cpp's llama-batched-bench")
     parser.add_argument("--ik", help="ik_llama.cpp's llama-batched-bench")
-    parser.add_argument("--models", type=Path, required=True, help="a folder; all take 22 GB")
+    parser.add_argument("--models", type=Path, required=True, help="a folder; all take 23 GB")
     parser.add_argument("--only", default="", help="cases whose name has this, as 'q8_0'")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--generate", type=int, default=32, help="tokens to decode")

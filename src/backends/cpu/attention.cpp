@@ -43,6 +43,11 @@ struct Shape {
   }
 
   int block_queries() const { return block_rows * group; }
+  // Of a query's copy in bf16, where the kernel wants one.
+  int64_t rounded_bytes() const {
+    if (layout.form != KvForm::Pairs) return 0;
+    return ceil_div(layout.key_size, kGroupColumns) * group_bytes(InputType::BF16);
+  }
 };
 
 class Attention {
@@ -118,14 +123,20 @@ class Attention {
 
   const Query* list_queries(const Block& block, int head, Carver& scratch) const {
     auto* queries = scratch.take<Query>(shape_.block_queries());
+    auto* rounded = scratch.take<std::byte>(shape_.block_queries() * shape_.rounded_bytes());
     const float* slopes = pass_.setup.weights.floats(op_.slopes);
     for_each_query(block, head, [&](int query, int row, int query_head) {
-      queries[query] = {.values = pass_[op_.queries][row] + query_head * shape_.layout.key_size,
+      const float* values = pass_[op_.queries][row] + query_head * shape_.layout.key_size;
+      queries[query] = {.values = values,
                         .position = rows_[row].position,
                         .first_key = first_key(row),
                         .end_key = end_key(row),
                         .slope = slopes ? slopes[query_head] : 0,
                         .mask = pass_[op_.mask].from(row, 0).data};
+      if (shape_.rounded_bytes() == 0) return;
+      const Inputs copy = {rounded + query * shape_.rounded_bytes(), InputType::BF16, 1};
+      pass_.kernels.prepare_input(values, shape_.layout.key_size, copy, 0);
+      queries[query].values = copy.data;
     });
     return queries;
   }
@@ -210,6 +221,7 @@ Temporaries temporaries(const Attend& op, const Setup& setup) {
   return {Carver::bytes<Block>(setup.max_rows(op.out)) +
               Carver::bytes<float>(shape.kv_heads * shape.split_parts * shape.part_floats),
           Carver::bytes<Query>(shape.block_queries()) +
+              Carver::bytes<std::byte>(shape.block_queries() * shape.rounded_bytes()) +
               2 * Carver::bytes<float>(int64_t{shape.block_queries()} * shape.part_floats)};
 }
 

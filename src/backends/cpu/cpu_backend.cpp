@@ -30,8 +30,8 @@ double best_rate(ThreadPool& pool, int tasks, const Task& task) {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(const BackendOptions& options)
-      : set_(choose_instruction_set()), pool_(options.threads) {}
+  CpuBackend(const BackendOptions& options, bool shares_scratch)
+      : set_(choose_instruction_set()), pool_(options.threads), scratch_(shares_scratch) {}
 
   DeviceInfo info() const override {
     return {.name = "cpu",
@@ -40,7 +40,7 @@ class CpuBackend final : public Backend {
             .host_memory = true,
             .page_tokens = kPageTokens,
             .step_rows = 512,
-            .kv_type = KvType::F16,
+            .kv_type = set_.has_fast_bf16 ? KvType::BF16 : KvType::F16,
             .fusions = Fusions::all()};
   }
 
@@ -68,19 +68,24 @@ class CpuBackend final : public Backend {
 
   std::unique_ptr<Executor> compile(const Program& program, const Limits& limits,
                                     std::span<const int> pages) override {
-    return make_executor(program, limits, pages, set_, pool_);
+    return make_executor(program, limits, pages, set_, pool_, scratch_);
   }
 
  private:
   InstructionSet set_;
   ThreadPool pool_;
+  ScratchSource scratch_;
 };
 
 }  // namespace
 }  // namespace cpu
 
 std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options) {
-  return std::make_unique<cpu::CpuBackend>(options);
+  return std::make_unique<cpu::CpuBackend>(options, false);
+}
+
+std::unique_ptr<Backend> make_cpu_backend_for_parts(const BackendOptions& options) {
+  return std::make_unique<cpu::CpuBackend>(options, true);
 }
 
 }  // namespace lanner

@@ -28,7 +28,8 @@ struct Plan {
               program.buffers,
               program.logits,
               Weights(program, set.kernels),
-              KvCache(program, limits.kv_type)} {
+              KvCache(program, set.kv_form(limits.kv_type)),
+              StateSlots(program, set.kernels)} {
     const auto ops = static_cast<int>(program.ops.size());
     std::vector<Lifetime> lifetimes;
     for (BufferId id = 0; id < std::ssize(program.buffers); ++id) {
@@ -78,16 +79,17 @@ std::string kernel_name(const Op& op, const Weights& weights) {
 class CpuExecutor final : public HostExecutor {
  public:
   CpuExecutor(const Program& program, const Limits& limits, std::span<const int> pages,
-              const InstructionSet& set, ThreadPool& pool)
+              const InstructionSet& set, ThreadPool& pool, ScratchSource& scratch)
       : HostExecutor(program, limits, pool),
         pool_(pool),
         ops_(program.ops),
         plan_(program, limits, set, pool.threads()),
-        scratch_(plan_.scratch_bytes()) {
+        scratch_(scratch.take(plan_.scratch_bytes())) {
     plan_.setup.cache.allocate(pages);
+    plan_.setup.states.allocate(limits.state_slots);
     plan_.setup.weights.load(pool);
     for (size_t id = 0; id < program.buffers.size(); ++id) {
-      buffers_.push_back({reinterpret_cast<float*>(scratch_.data() + plan_.arena.offsets[id]),
+      buffers_.push_back({reinterpret_cast<float*>(scratch_->data() + plan_.arena.offsets[id]),
                           row_stride(program.buffers[id].width)});
     }
   }
@@ -124,10 +126,10 @@ class CpuExecutor final : public HostExecutor {
                  rows,
                  buffers_,
                  turns_,
-                 scratch_.data() + plan_.arena.bytes,
+                 scratch_->data() + plan_.arena.bytes,
                  plan_.thread_bytes};
     for (size_t i = 0; i < ops_.size(); ++i) {
-      pass.shared_memory = scratch_.data() + plan_.arena.offsets[buffers_.size() + i];
+      pass.shared_memory = scratch_->data() + plan_.arena.offsets[buffers_.size() + i];
       const auto run_op = [&] {
         return std::visit([&](const auto& op) { return run(op, pass); }, ops_[i]);
       };
@@ -149,7 +151,7 @@ class CpuExecutor final : public HostExecutor {
   ThreadPool& pool_;
   std::vector<Op> ops_;
   Plan plan_;
-  Memory scratch_;
+  std::shared_ptr<Memory> scratch_;
   std::vector<FloatRows> buffers_;
   std::vector<Turns> turns_;
   std::vector<KernelProfile> profile_;  // for each op, while profiling
@@ -157,17 +159,27 @@ class CpuExecutor final : public HostExecutor {
 
 }  // namespace
 
+std::shared_ptr<Memory> ScratchSource::take(int64_t bytes) {
+  if (!shared_) return std::make_shared<Memory>(bytes);
+  std::shared_ptr<Memory> memory = largest_.lock();
+  if (!memory || largest_bytes_ < bytes) {
+    largest_ = memory = std::make_shared<Memory>(bytes);
+    largest_bytes_ = bytes;
+  }
+  return memory;
+}
+
 Footprint plan_footprint(const Program& program, const Limits& limits, const InstructionSet& set,
                          int threads) {
   const Plan plan(program, limits, set, threads);
   return {plan.setup.weights.bytes(), plan.scratch_bytes() + plan.setup.cache.slack_bytes(),
-          plan.setup.cache.page_bytes()};
+          plan.setup.cache.page_bytes(), plan.setup.states.slot_bytes()};
 }
 
 std::unique_ptr<Executor> make_executor(const Program& program, const Limits& limits,
                                         std::span<const int> pages, const InstructionSet& set,
-                                        ThreadPool& pool) {
-  return std::make_unique<CpuExecutor>(program, limits, pages, set, pool);
+                                        ThreadPool& pool, ScratchSource& scratch) {
+  return std::make_unique<CpuExecutor>(program, limits, pages, set, pool, scratch);
 }
 
 }  // namespace lanner::cpu

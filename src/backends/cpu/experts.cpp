@@ -1,5 +1,5 @@
 // Routing, and expert MLPs grouped so that each expert's weights are read once a step. A row of
-// routes is its experts' indices, as floats, and then their weights.
+// routes is its experts' indices among those held, as floats, and then their weights.
 
 #include <cmath>
 
@@ -7,6 +7,8 @@
 
 namespace lanner::cpu {
 namespace {
+
+constexpr int kAbsent = -1;  // the index, and the place, of an expert that another rank holds
 
 // NaN ranks with -infinity, so that the order is total and a valid expert is always chosen.
 float rank_of(float logit) { return std::isnan(logit) ? -INFINITY : logit; }
@@ -33,6 +35,10 @@ void route_row(const Route& op, const float* logits, const float* scales, float*
   }
   for (int rank = 0; rank < op.count; ++rank) {
     out[op.count + rank] = mass(chosen(rank)) / total * (scales ? scales[chosen(rank)] : 1);
+  }
+  for (int rank = 0; op.held != 0 && rank < op.count; ++rank) {
+    const int index = chosen(rank) - op.first_held;
+    out[rank] = static_cast<float>(index >= 0 && index < op.held ? index : kAbsent);
   }
 }
 
@@ -62,10 +68,14 @@ void sort_pairs(const Shape& shape, FloatRows routes, std::span<int> ends, int* 
     return static_cast<int>(routes[pair / shape.count][pair % shape.count]);
   };
   std::ranges::fill(ends, 0);
-  for (int pair = 0; pair < shape.pairs; ++pair) ++ends[expert_of(pair)];
+  for (int pair = 0; pair < shape.pairs; ++pair) {
+    if (expert_of(pair) != kAbsent) ++ends[expert_of(pair)];
+  }
   int start = 0;
   for (int& end : ends) start += std::exchange(end, start);
-  for (int pair = 0; pair < shape.pairs; ++pair) places[pair] = ends[expert_of(pair)]++;
+  for (int pair = 0; pair < shape.pairs; ++pair) {
+    places[pair] = expert_of(pair) == kAbsent ? kAbsent : ends[expert_of(pair)]++;
+  }
 }
 
 }  // namespace
@@ -119,16 +129,17 @@ Work run(const Experts& op, const Pass& pass) {
                             .out = results.from(begin, 0),
                             .activation = up ? &op.activation : nullptr}};
     }
-    return multiply(pass, {products, next});
+    return next == products ? Work{} : multiply(pass, {products, next});
   };
 
   pass.for_each_row(shape.pairs, op.in.width, [&](int pair, int thread) {
+    if (places[pair] == kAbsent) return;
     prepare_row(pass, thread, pass[op.in][pair / shape.count], op.in.width, op.norm, {&inputs, 1},
                 places[pair]);
   });
   const Work widening = project(op.gate, &op.up);
   inputs.type = shape.down_input;
-  pass.for_each_row(shape.pairs, shape.hidden, [&](int place, int) {
+  pass.for_each_row(ends.back(), shape.hidden, [&](int place, int) {
     pass.kernels.prepare_input(results[place], shape.hidden, inputs, place);
   });
   const Work narrowing = project(op.down, nullptr);
@@ -137,8 +148,10 @@ Work run(const Experts& op, const Pass& pass) {
     float* out = pass[op.out][row];
     std::fill_n(out, op.out.width, 0.0F);
     for (int rank = 0; rank < shape.count; ++rank) {
-      pass.kernels.blend(out, 1, results[places[row * shape.count + rank]],
-                         pass[op.routes][row][shape.count + rank], op.out.width);
+      const int place = places[row * shape.count + rank];
+      if (place == kAbsent) continue;
+      pass.kernels.blend(out, 1, results[place], pass[op.routes][row][shape.count + rank],
+                         op.out.width);
     }
     if (op.residual) pass.kernels.blend(out, 1, pass[op.residual][row], 1, op.out.width);
   });

@@ -39,7 +39,8 @@ std::vector<InstructionSet> supported_sets() {
       __builtin_cpu_supports("f16c")) {
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
-      const bool bf16 = __builtin_cpu_supports("avx512bf16");
+      // Intel's processors take longer over a bf16 pair than over two multiply-adds.
+      const bool bf16 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
       sets.push_back(
           {"avx512", bf16 ? "AVX-512 VNNI BF16" : "AVX-512 VNNI", avx512::kKernels, bf16});
     }

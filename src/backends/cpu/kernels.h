@@ -100,10 +100,18 @@ inline constexpr int kPageTokens = 32;
 inline constexpr int kSpanPages = 8;
 inline constexpr int kSpanTokens = kSpanPages * kPageTokens;
 
+// How keys and values are kept. Pairs is bf16 for processors that multiply two in a lane: a lane
+// has two columns of a key, or a column of two tokens' values.
+enum class KvForm : uint8_t { F32, F16, BF16, Q8, Pairs };
+
+LANNER_INLINE constexpr int element_bytes(KvForm form) {
+  return form == KvForm::F32 ? 4 : form == KvForm::Q8 ? 1 : 2;
+}
+
 // One head's part of a page: keys [column][token], and values [token][column]. With Q8, each is
 // followed by a float scale for every group of columns, in the same order.
 struct HeadLayout {
-  KvType type;
+  KvForm form;
   int key_size, value_size;
   int value_stride, value_groups;  // value_size in whole vectors, and in groups
   int key_scales_at, key_bytes, value_scales_at, value_bytes;
@@ -114,7 +122,7 @@ struct HeadPage {
 };
 
 struct Query {
-  const float* values;
+  const void* values;  // floats, or for Pairs, bf16 padded to whole groups
   int position;
   int first_key, end_key;  // the positions that it sees
   float slope;
@@ -133,6 +141,21 @@ struct Span {
 // A query's softmax over some keys is a row of floats: the largest score, the sum of
 // exp(score - largest), and from kPartValues on, the values summed with those weights.
 inline constexpr int kPartLargest = 0, kPartTotal = 1, kPartValues = kMaxLanes;
+
+struct DeltaGates {
+  float keep, strength;
+};
+
+// Consecutive rows of one head of the delta rule. A state is [panel][key][column of the panel].
+struct DeltaRun {
+  static constexpr int kMaxRows = 64;
+
+  int key_size, value_size, rows;
+  FloatRows queries, keys, values, out;
+  const float* from;  // the state before the rows, which may be `to`
+  float* to;
+  DeltaGates gates[kMaxRows];
+};
 
 struct Kernels {
   int lanes, panel_strips;
@@ -156,6 +179,11 @@ struct Kernels {
   void (*store_value)(const HeadLayout& layout, const float* value, std::byte* values, int token);
   // Writes a part for each query. That of one that sees no key has a total of 0, and any values.
   void (*attend_span)(const Span& span, const Query* queries, int count, FloatRows parts);
+
+  // out[0] = silu(the sum of taps[t] * window[t], for t under `count`). Prefetches the next row of
+  // each side: window[count] and out[1].
+  void (*convolve)(const float* const* window, FloatRows taps, int count, int width, FloatRows out);
+  void (*delta_rule)(const DeltaRun& run);
 
   // For the ceilings. The second returns the operations that it did.
   void (*read_memory)(const std::byte* data, int64_t bytes);

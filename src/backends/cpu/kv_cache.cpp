@@ -9,13 +9,12 @@ namespace {
 
 constexpr int kMaxHeadSize = 1 << 16;
 
-HeadLayout lay_out(const Cache& cache, KvType type) {
+HeadLayout lay_out(const Cache& cache, KvForm form) {
   if (cache.key_size > kMaxHeadSize || cache.value_size > kMaxHeadSize) {
     fail("attention heads may be {} wide at most", kMaxHeadSize);
   }
-  const int element_bytes = type == KvType::F32 ? 4 : type == KvType::Q8 ? 1 : 2;
-  const int scale_bytes = type == KvType::Q8 ? 4 : 0;
-  HeadLayout layout = {.type = type,
+  const int scale_bytes = form == KvForm::Q8 ? 4 : 0;
+  HeadLayout layout = {.form = form,
                        .key_size = cache.key_size,
                        .value_size = cache.value_size,
                        .value_stride = round_up(cache.value_size, kMaxLanes),
@@ -23,19 +22,19 @@ HeadLayout lay_out(const Cache& cache, KvType type) {
   const auto for_page = [](int token_bytes) {
     return round_up(token_bytes * kPageTokens, kLineBytes);
   };
-  layout.key_scales_at = for_page(cache.key_size * element_bytes);
+  layout.key_scales_at = for_page(round_up(cache.key_size, 2) * element_bytes(form));
   layout.key_bytes =
       layout.key_scales_at + for_page(ceil_div(cache.key_size, kGroupColumns) * scale_bytes);
-  layout.value_scales_at = for_page(layout.value_stride * element_bytes);
+  layout.value_scales_at = for_page(layout.value_stride * element_bytes(form));
   layout.value_bytes = layout.value_scales_at + for_page(layout.value_groups * scale_bytes);
   return layout;
 }
 
 }  // namespace
 
-KvCache::KvCache(const Program& program, KvType type) : page_bytes_(program.groups.size()) {
+KvCache::KvCache(const Program& program, KvForm form) : page_bytes_(program.groups.size()) {
   for (const Cache& cache : program.caches) {
-    const HeadLayout layout = lay_out(cache, type);
+    const HeadLayout layout = lay_out(cache, form);
     caches_.push_back({layout, cache.heads, cache.group, page_bytes_[cache.group]});
     page_bytes_[cache.group] += int64_t{cache.heads} * (layout.key_bytes + layout.value_bytes);
   }

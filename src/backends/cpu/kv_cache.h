@@ -14,7 +14,7 @@ namespace lanner::cpu {
 // Memory is still committed as it is used, a slab at a time.
 class KvCache {
  public:
-  KvCache(const Program& program, KvType type);
+  KvCache(const Program& program, KvForm form);
 
   const std::vector<int64_t>& page_bytes() const { return page_bytes_; }
   // What rounding up to whole slabs may add.

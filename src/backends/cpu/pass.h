@@ -7,6 +7,7 @@
 
 #include "backends/cpu/instruction_set.h"
 #include "backends/cpu/kv_cache.h"
+#include "backends/cpu/state_slots.h"
 #include "backends/cpu/weights.h"
 #include "base/sizes.h"
 #include "program/host_executor.h"
@@ -25,6 +26,7 @@ struct Setup {
   std::optional<Value> logits;
   Weights weights;
   KvCache cache;
+  StateSlots states;
 
   int max_rows(Value value) const {
     return buffers[value.buffer].rows == Rows::All ? limits.rows : limits.outputs;
@@ -111,15 +113,22 @@ Work run(const Linear& op, const Pass& pass);
 Work run(const Rope& op, const Pass& pass);
 Work run(const KvWrite& op, const Pass& pass);
 Work run(const Attend& op, const Pass& pass);
+Work run(const CausalConv& op, const Pass& pass);
+Work run(const DeltaRule& op, const Pass& pass);
 Work run(const Route& op, const Pass& pass);
 Work run(const Experts& op, const Pass& pass);
 Work run(const PickRows& op, const Pass& pass);
+Work run(const Pool& op, const Pass& pass);
+Work run(const Handoff& op, const Pass& pass);
 Work run(const NormResidual& op, const Pass& pass);
 Work run(const PrepareAttention& op, const Pass& pass);
 
 Temporaries temporaries(const Linear& op, const Setup& setup);
 Temporaries temporaries(const Attend& op, const Setup& setup);
+Temporaries temporaries(const CausalConv& op, const Setup& setup);
+Temporaries temporaries(const DeltaRule& op, const Setup& setup);
 Temporaries temporaries(const Experts& op, const Setup& setup);
+Temporaries temporaries(const Handoff& op, const Setup& setup);
 Temporaries temporaries(const PrepareAttention& op, const Setup& setup);
 Temporaries temporaries(const auto&, const Setup&) { return {}; }
 

@@ -16,10 +16,9 @@ Work fill_rows(const Pass& pass, Value out, int arrays, const Body& body) {
 
 Work run(const Embed& op, const Pass& pass) {
   return fill_rows(pass, op.out, 1, [&](int row) {
-    const RowInfo& info = pass.rows(op.out)[row];
+    const int index = table_row(op, pass.step, pass.rows(op.out)[row]);
     const FloatRows out = pass[op.out].from(row, 0);
-    pass.setup.weights.look_up(op.table, op.by == Embed::By::Token ? info.token : info.position,
-                               {out.data, out.data + op.out.width});
+    pass.setup.weights.look_up(op.table, index, {out.data, out.data + op.out.width});
     if (op.scale != 1)
       pass.kernels.pointwise({.in = out, .out = out, .scale = op.scale}, 1, op.out.width);
   });
@@ -53,6 +52,13 @@ Work run(const Activate& op, const Pass& pass) {
 
 Work run(const Combine& op, const Pass& pass) {
   Pointwise whole = {.in = pass[op.a], .out = pass[op.out], .scale = op.scale};
+  if (op.b && op.b->width < op.a.width) {
+    return fill_rows(pass, op.out, 2, [&](int row) {
+      Pointwise scaled = whole.from(row, 0);
+      scaled.scale *= *pass[op.b][row];
+      pass.kernels.pointwise(scaled, 1, op.out.width);
+    });
+  }
   (op.kind == Combine::Kind::Add ? whole.residual : whole.up) = pass[op.b];
   return fill_rows(pass, op.out, op.b ? 3 : 2,
                    [&](int row) { pass.kernels.pointwise(whole.from(row, 0), 1, op.out.width); });
@@ -62,6 +68,19 @@ Work run(const PickRows& op, const Pass& pass) {
   return fill_rows(pass, op.out, 2, [&](int row) {
     std::copy_n(pass[op.in][pass.rows(op.out)[row].row], op.out.width, pass[op.out][row]);
   });
+}
+
+Work run(const Pool& op, const Pass& pass) {
+  const int width = op.out.width;
+  pass.pool.for_each(pass.row_count(op.out), [&](int row, int) {
+    const StepSequence& sequence = pass.step.sequences[pass.rows(op.out)[row].sequence];
+    const FloatRows in = pass[op.in].from(sequence.first_row, 0), out = pass[op.out].from(row, 0);
+    std::copy_n(in.data, width, out.data);
+    for (int i = 1; i < sequence.rows; ++i) pass.kernels.blend(out.data, 1, in[i], 1, width);
+    const float share = 1 / static_cast<float>(sequence.rows);
+    pass.kernels.pointwise({.in = out, .out = out, .scale = share}, 1, width);
+  });
+  return {.bytes = 4.0 * pass.row_count(op.in) * width};
 }
 
 }  // namespace lanner::cpu

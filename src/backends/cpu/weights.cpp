@@ -51,6 +51,11 @@ void Weights::note_uses(const Op& op, const Kernels& kernels) {
   } else if (const auto* attend = std::get_if<Attend>(&op)) {
     floats(attend->slopes);
     floats(attend->sinks);
+  } else if (const auto* conv = std::get_if<CausalConv>(&op)) {
+    floats(conv->taps);
+  } else if (const auto* rule = std::get_if<DeltaRule>(&op)) {
+    floats(rule->rates);
+    floats(rule->decay_biases);
   } else if (const auto* route = std::get_if<Route>(&op)) {
     floats(route->expert_scales);
   } else if (const auto* experts = std::get_if<Experts>(&op)) {

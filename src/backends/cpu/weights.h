@@ -22,6 +22,7 @@ class Weights {
 
   const PackedMatrix& matrix(WeightId id) const { return *entries_[id].matrix; }
   float* floats(std::optional<WeightId> id) const { return id ? entries_[*id].floats : nullptr; }
+  int rows(WeightId id) const { return static_cast<int>(entries_[id].source.rows); }
   int columns(WeightId id) const { return static_cast<int>(entries_[id].source.cols); }
   void look_up(WeightId table, int row, std::span<float> out) const;
 

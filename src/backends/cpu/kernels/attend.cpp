@@ -2,68 +2,40 @@
 // column in each, so both products are the same tile of queries, and neither sums across lanes.
 
 #include "backends/cpu/kernels/entry_points.h"
+#include "backends/cpu/kernels/kv_forms.h"
 #include "backends/cpu/kernels/math.h"
 #include "backends/cpu/kernels/tiles.h"
 
 namespace lanner::cpu::LANNER_ISA {
 namespace {
 
-constexpr float kLowest = -3e38F, kLargestF16 = 65504;
+constexpr float kLowest = -3e38F;
 constexpr int kLeadPages = 2;
 
-template <KvType T>
-constexpr int kElementBytes = T == KvType::F32  ? 4
-                              : T == KvType::Q8 ? 1
-                                                : 2;
-
-template <class Visit>
-LANNER_INLINE void with_type(KvType type, Visit visit) {
-  switch (type) {
-    case KvType::F32: return visit.template operator()<KvType::F32>();
-    case KvType::F16: return visit.template operator()<KvType::F16>();
-    case KvType::BF16: return visit.template operator()<KvType::BF16>();
-    case KvType::Q8: return visit.template operator()<KvType::Q8>();
-  }
-}
-
-template <KvType T>
+template <KvForm T>
 LANNER_INLINE Floats widen(const std::byte* elements) {
-  if constexpr (T == KvType::F32) return load(elements);
-  if constexpr (T == KvType::F16) return load_f16(elements);
-  if constexpr (T == KvType::BF16) return as<Floats>(load_uint16(elements) << 16);
+  if constexpr (T == KvForm::F32) return load(elements);
+  if constexpr (T == KvForm::F16) return load_f16(elements);
+  if constexpr (T == KvForm::BF16) return as<Floats>(load_uint16(elements) << 16);
   return to_floats(load_int8(elements));
 }
 
-// Writes a group's elements. Returns their scale, which only Q8 has.
-template <KvType T>
-LANNER_INLINE float narrow(const Group& group, std::byte* out) {
-  Ints codes[Group::kVectors];
-  const float scale = T == KvType::Q8 ? group.quantize(codes) : 1;
-  LANNER_UNROLL for (int v = 0; v < Group::kVectors; ++v, out += kLanes * kElementBytes<T>) {
-    if constexpr (T == KvType::F32) store(group.vectors[v], out);
-    if constexpr (T == KvType::F16) store_f16(clamp(group.vectors[v], kLargestF16), out);
-    if constexpr (T == KvType::BF16) store_bf16(group.vectors[v], out);
-    if constexpr (T == KvType::Q8) store_int8(codes[v], out);
-  }
-  return scale;
-}
-
-// Element i goes to elements[i * stride], and the scale of group g to scales[g * stride].
-template <KvType T>
-void store_strided(const float* in, int width, std::byte* elements, std::byte* scales, int stride) {
-  constexpr int kBytes = kElementBytes<T>;
-  for (int first = 0; first < width; first += kGroupColumns) {
-    std::byte narrowed[kGroupColumns * kBytes];
-    const float scale = narrow<T>(Group(in + first, width - first), narrowed);
-    if (T == KvType::Q8) store(scale, scales + first / kGroupColumns * stride * sizeof scale);
-    const int count = min(kGroupColumns, width - first);
-    if (stride == 1 && count == kGroupColumns) {
-      __builtin_memcpy(elements + first * kBytes, narrowed, sizeof narrowed);
-      continue;
-    }
-    for (int i = 0; i < count; ++i) {
-      __builtin_memcpy(elements + (first + i) * stride * kBytes, narrowed + i * kBytes, kBytes);
-    }
+// Adds a lane's terms to each sum: those at cached(v), times scale(v) with Q8, times the four bytes
+// number `index` of factors(r).
+template <KvForm T, class Tile, class Cached, class Scale, class Factors>
+LANNER_INLINE void add_terms(Tile& tile, Cached cached, Scale scale, Factors factors,
+                             int64_t index) {
+  const auto factor = [&](int r) { return static_cast<const float*>(factors(r)) + index; };
+  if constexpr (T == KvForm::Pairs) {
+    tile.add_pairs([&](int v) { return load<Words>(cached(v)); },
+                   [&](int r) { return load<int32_t>(factor(r)); });
+  } else {
+    tile.add(
+        [&](int v) {
+          const Floats terms = widen<T>(cached(v));
+          return T == KvForm::Q8 ? terms * scale(v) : terms;
+        },
+        [&](int r) { return *factor(r); });
   }
 }
 
@@ -117,33 +89,32 @@ template <int Rows>
 constexpr int kColumns = kVectors<Rows> * kLanes;
 
 // Scores kColumns<Rows> keys from `first` on. Those outside `seen` get any value.
-template <KvType T, int Rows>
+template <KvForm T, int Rows>
 [[gnu::noinline]] void score_keys(const Span& span, const Query* queries, int first, Range seen,
                                   Scores* scores, PagePrefetcher& prefetcher) {
-  constexpr int kColumnBytes = kPageTokens * kElementBytes<T>;
+  constexpr int kColumnBytes = kPageTokens * kLaneBytes<T>;
   const HeadLayout& layout = *span.layout;
   const std::byte *keys[kVectors<Rows>], *scales[kVectors<Rows>];
   LANNER_UNROLL for (int v = 0; v < kVectors<Rows>; ++v) {
     const unsigned token = min(max(first + v * kLanes, seen.begin), seen.end - 1) & -kLanes;
     const std::byte* page = span.pages[token / kPageTokens].keys;
-    keys[v] = page + token % kPageTokens * kElementBytes<T>;
+    keys[v] = page + token % kPageTokens * kLaneBytes<T>;
     scales[v] = page + layout.key_scales_at + token % kPageTokens * sizeof(float);
   }
   FloatTile<Rows, kVectors<Rows>> tile;
   tile.clear();
-  for (int64_t column = 0; column < layout.key_size;) {
-    constexpr int kStepBytes = kColumns<Rows> * kElementBytes<T>;
+  const int columns = (layout.key_size + kLaneTerms<T> - 1) / kLaneTerms<T>;
+  for (int64_t column = 0; column < columns;) {
+    constexpr int kStepBytes = kColumns<Rows> * kLaneBytes<T>;
     const int64_t scales_at = column / kGroupColumns * kPageTokens * sizeof(float);
-    const int64_t end = min<int64_t>(column + kGroupColumns, layout.key_size);
+    const int64_t end = min<int64_t>(column + kGroupColumns / kLaneTerms<T>, columns);
     const std::byte* ahead = prefetcher.take((end - column) * kStepBytes, keys[0]);
     do {
       fetch<kStepBytes>(ahead);
-      tile.add(
-          [&](int v) {
-            const Floats key = widen<T>(keys[v] + column * kColumnBytes);
-            return T == KvType::Q8 ? key * load(scales[v] + scales_at) : key;
-          },
-          [&](int r) { return queries[r].values[column]; });
+      add_terms<T>(
+          tile, [&](int v) { return keys[v] + column * kColumnBytes; },
+          [&](int v) { return load(scales[v] + scales_at); },
+          [&](int r) { return queries[r].values; }, column);
     } while (++column != end);
   }
   const float scale = span.scale;
@@ -151,7 +122,17 @@ template <KvType T, int Rows>
       [&](Floats sum, int r, int v) { store(sum * scale, scores[r] + first + v * kLanes); });
 }
 
+// Paired weights are bf16, and so take the first half of the scores' room.
+template <bool Paired>
+LANNER_INLINE void store_weights(Floats weights, float* scores, int token) {
+#ifdef LANNER_ISA_AVX512
+  if (Paired) return store_for_dot_bf16(weights, scores + token / 2);
+#endif
+  store(weights, scores + token);
+}
+
 // Turns the scores in `seen` into weights, which are 0 for keys that this query does not see.
+template <bool Paired>
 void weigh_scores(const Span& span, const Query& query, Range seen, float* scores, float* part) {
   const int begin = seen.begin / kLanes * kLanes, end = (seen.end + kLanes - 1) / kLanes * kLanes;
   if (span.softcap != 0) {
@@ -186,47 +167,48 @@ void weigh_scores(const Span& span, const Query& query, Range seen, float* score
   for (int i = begin; i < end; i += kLanes) {
     const Floats weight = exp(load(scores + i) - top);
     total += weight;
-    store(weight, scores + i);
+    store_weights<Paired>(weight, scores, i);
   }
   part[kPartLargest] = top;
   part[kPartTotal] = sum_lanes(total);
 }
 
 // Sums `Vectors` vectors of the values' columns, from `column` on.
-template <KvType T, int Rows, int Vectors>
+template <KvForm T, int Rows, int Vectors>
 [[gnu::noinline]] void sum_values(const Span& span, const Scores* weights, Range seen, int column,
                                   bool resumes, FloatRows parts, PagePrefetcher& prefetcher) {
   const HeadLayout& layout = *span.layout;
-  const int64_t stride = layout.value_stride * kElementBytes<T>;
+  const int64_t stride = layout.value_stride * kLaneBytes<T>;
   const auto place = [&](int r, int v) { return parts[r] + kPartValues + column + v * kLanes; };
   FloatTile<Rows, Vectors> tile;
   tile.for_each([&](Floats& sum, int r, int v) { sum = resumes ? load(place(r, v)) : Floats{}; });
-  for (int64_t token = seen.begin; token < seen.end;) {
-    constexpr int kStepBytes = Vectors * kLanes * kElementBytes<T>;
-    const std::byte* page = span.pages[static_cast<unsigned>(token) / kPageTokens].values;
-    const int64_t slot = token & (kPageTokens - 1);
-    const std::byte* values = page + slot * stride + column * kElementBytes<T>;
+  // A step is a token, or a pair of them.
+  constexpr int kPageSteps = kPageTokens / kLaneTerms<T>;
+  const int steps = (seen.end + kLaneTerms<T> - 1) / kLaneTerms<T>;
+  for (int64_t step = seen.begin / kLaneTerms<T>; step < steps;) {
+    constexpr int kStepBytes = Vectors * kLanes * kLaneBytes<T>;
+    const std::byte* page = span.pages[static_cast<unsigned>(step) / kPageSteps].values;
+    const int64_t slot = step & (kPageSteps - 1);
+    const std::byte* values = page + slot * stride + column * kLaneBytes<T>;
     const auto* scales = reinterpret_cast<const float*>(page + layout.value_scales_at) +
                          slot * layout.value_groups + column / kGroupColumns;
-    const int64_t end = min<int64_t>((token | (kPageTokens - 1)) + 1, seen.end);
-    const std::byte* ahead = prefetcher.take((end - token) * kStepBytes, values);
+    const int64_t end = min<int64_t>((step | (kPageSteps - 1)) + 1, steps);
+    const std::byte* ahead = prefetcher.take((end - step) * kStepBytes, values);
     do {
       fetch<kStepBytes>(ahead);
-      tile.add(
-          [&](int v) {
-            const Floats value = widen<T>(values + v * kLanes * kElementBytes<T>);
-            return T == KvType::Q8 ? value * scales[v * kLanes / kGroupColumns] : value;
-          },
-          [&](int r) { return weights[r][token]; });
+      add_terms<T>(
+          tile, [&](int v) { return values + v * kLanes * kLaneBytes<T>; },
+          [&](int v) { return scales[v * kLanes / kGroupColumns]; },
+          [&](int r) { return weights[r]; }, step);
       values += stride;
       scales += layout.value_groups;
-    } while (++token != end);
+    } while (++step != end);
   }
   tile.for_each([&](Floats sum, int r, int v) { store(sum, place(r, v)); });
 }
 
 // The first tile of queries finds the span in memory, and the others in the cache.
-template <KvType T, int Rows>
+template <KvForm T, int Rows>
 void attend_tile(const Span& span, const Query* queries, FloatRows parts, bool first_tile) {
   const HeadLayout& layout = *span.layout;
   Range seen = {kSpanTokens, 0};
@@ -242,7 +224,8 @@ void attend_tile(const Span& span, const Query* queries, FloatRows parts, bool f
        first += kColumns<Rows>) {
     score_keys<T, Rows>(span, queries, first, seen, scores, prefetcher);
   }
-  for (int r = 0; r < Rows; ++r) weigh_scores(span, queries[r], seen, scores[r], parts[r]);
+  for (int r = 0; r < Rows; ++r)
+    weigh_scores<T == KvForm::Pairs>(span, queries[r], seen, scores[r], parts[r]);
   // From memory, values are taken a page at a time, in the order in which they arrive.
   const int piece_tokens = first_tile ? kPageTokens : kSpanTokens;
   for (Range piece = {seen.begin, 0}; piece.begin < seen.end; piece.begin = piece.end) {
@@ -260,23 +243,8 @@ void attend_tile(const Span& span, const Query* queries, FloatRows parts, bool f
 
 }  // namespace
 
-void store_key(const HeadLayout& layout, const float* key, std::byte* page, int token) {
-  with_type(layout.type, [&]<KvType T> {
-    store_strided<T>(key, layout.key_size, page + token * kElementBytes<T>,
-                     page + layout.key_scales_at + token * sizeof(float), kPageTokens);
-  });
-}
-
-void store_value(const HeadLayout& layout, const float* value, std::byte* page, int token) {
-  with_type(layout.type, [&]<KvType T> {
-    store_strided<T>(
-        value, layout.value_size, page + token * layout.value_stride * kElementBytes<T>,
-        page + layout.value_scales_at + token * layout.value_groups * sizeof(float), 1);
-  });
-}
-
 void attend_span(const Span& span, const Query* queries, int count, FloatRows parts) {
-  with_type(span.layout->type, [&]<KvType T> {
+  with_form(span.layout->form, [&]<KvForm T> {
     for_each_tile<kFloatTileRows>(count, [&](int first, auto rows) {
       attend_tile<T, rows.kValue>(span, queries + first, parts.from(first, 0), first == 0);
     });

@@ -21,5 +21,7 @@ Entry<&Kernels::multiply_quantized> multiply_quantized;
 Entry<&Kernels::store_key> store_key;
 Entry<&Kernels::store_value> store_value;
 Entry<&Kernels::attend_span> attend_span;
+Entry<&Kernels::convolve> convolve;
+Entry<&Kernels::delta_rule> delta_rule;
 
 }  // namespace lanner::cpu::LANNER_ISA

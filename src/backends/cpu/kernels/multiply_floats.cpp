@@ -41,10 +41,8 @@ struct PairedBf16 {
   template <class Tile>
   LANNER_INLINE static void add_pair(Tile& tile, const std::byte* weights,
                                      const std::byte* inputs) {
-    tile.for_each([&](Floats& sum, int r, int s) {
-      sum = dot_add_bf16(sum, load<Words>(weights + s * kVectorBytes),
-                         splat(load<int32_t>(inputs + r * kChunkColumns * kInputBytes)));
-    });
+    tile.add_pairs([&](int s) { return load<Words>(weights + s * kVectorBytes); },
+                   [&](int r) { return load<int32_t>(inputs + r * kChunkColumns * kInputBytes); });
   }
 };
 #endif

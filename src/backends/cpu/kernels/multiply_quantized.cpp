@@ -59,7 +59,7 @@ LANNER_INLINE Floats add_group(Floats sum, Ints dot, const Scaling& weights, con
 template <Format F>
 constexpr int kMaxStreamedRows =
     kLanes > 4 && (F == Format::Q4_K || F == Format::Q6_K || F == Format::Q8_0 ||
-                   F == Format::Q4_0 || F == Format::MXFP4)
+                   F == Format::Q4_0 || F == Format::Q5_0 || F == Format::MXFP4)
         ? 4
         : 1;
 

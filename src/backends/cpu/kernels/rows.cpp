@@ -80,6 +80,8 @@ void pointwise(const Pointwise& op, int rows, int columns) {
   switch (op.activation->kind) {
     case Activation::Kind::Silu:
       return with([](Floats x, Floats up) { return x * sigmoid(x) * up; });
+    case Activation::Kind::Sigmoid:
+      return with([](Floats x, Floats up) { return sigmoid(x) * up; });
     case Activation::Kind::GeluTanh:
       return with([](Floats x, Floats up) {
         return x * sigmoid(x * mul_add(x * x, splat(0.0713548163F), splat(1.59576912F))) * up;
@@ -166,6 +168,8 @@ extern constinit const Kernels kKernels = {
     .store_key = store_key,
     .store_value = store_value,
     .attend_span = attend_span,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .read_memory = read_memory,
     .repeat_dot_products = repeat_dot_products,
 };

@@ -55,4 +55,9 @@ LANNER_INLINE Floats dot_add_bf16(Floats sum, Words w, Ints x) {
   return _mm512_dpbf16_ps(sum, as<__m512bh>(w), as<__m512bh>(x));
 }
 
+// Rounds in one instruction, on those same processors.
+LANNER_INLINE void store_for_dot_bf16(Floats value, void* to) {
+  store(_mm512_cvtneps_pbh(value), to);
+}
+
 }  // namespace lanner::cpu::avx512

@@ -64,6 +64,17 @@ struct FloatTile {
     LANNER_UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = vector(v);
     for_each([&](Floats& sum, int r, int v) { sum = mul_add(vectors[v], splat(factor(r)), sum); });
   }
+
+#ifdef LANNER_ISA_AVX512
+  // The same for two terms at once: each lane, and each factor, is a pair of bf16 values.
+  template <class Vector, class Factor>
+  LANNER_INLINE void add_pairs(Vector vector, Factor factor) {
+    Words vectors[Vectors];
+    LANNER_UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = vector(v);
+    for_each(
+        [&](Floats& sum, int r, int v) { sum = dot_add_bf16(sum, vectors[v], splat(factor(r))); });
+  }
+#endif
 };
 
 }  // namespace lanner::cpu::LANNER_ISA
