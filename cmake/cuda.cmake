@@ -2,7 +2,7 @@
 find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES bin)
 if(NOT CMAKE_CUDA_COMPILER)
   if(EXISTS /dev/nvidiactl OR EXISTS /proc/driver/nvidia)
-    message(WARNING "This machine has an NVIDIA card but no nvcc, so lanner will use only the CPU. "
+    message(WARNING "This machine has an NVIDIA card but no nvcc, so lanner will not use CUDA. "
                     "Install the CUDA toolkit, then run `make clean all`.")
   endif()
   set(LANNER_CUDA OFF)

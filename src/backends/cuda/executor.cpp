@@ -41,10 +41,14 @@ class CudaExecutor final : public Executor {
     weights_ = allocate_device(draft.weights().bytes(), "weights");
     scratch_ = allocate_device(scratch.bytes, "working memory");
     kv_ = allocate_device(kv_bytes, "KV cache");
+    states_ = allocate_device(draft.state_bytes * limits.state_slots, "recurrent state");
+    if (draft.pinned_floats)
+      pinned_ = allocate_pinned(int64_t{sizeof(float)} * draft.pinned_floats);
 
-    Plan plan(program, limits,
-              {weights_.get(), scratch_.get(), kv_.get(), sampler_.last_sampled(), scratch.offsets,
-               pages});
+    Plan plan(
+        program, limits,
+        {weights_.get(), scratch_.get(), kv_.get(), states_.get(),
+         reinterpret_cast<float*>(pinned_.get()), sampler_.last_sampled(), scratch.offsets, pages});
     plan.weights().upload(card);
     stages_ = std::move(plan.stages);
     const auto port = [&](Floats floats, const Value& value) {
@@ -74,7 +78,7 @@ class CudaExecutor final : public Executor {
     check(cudaStreamWaitEvent(stream_.get(), flight.uploaded.get()), "starting a step");
     for (size_t i = 0; i < inputs_.size(); ++i) write(inputs_[i], flight.frame, step.inputs[i]);
 
-    if (flight.frame.one_row_each && flight.frame.picked.count == flight.frame.all.count) {
+    if (is_worth_a_graph(flight.frame)) {
       check(cudaGraphLaunch(graph_for(flight.frame, set), stream_.get()), "starting a step");
     } else {
       launch_stages(flight.frame);
@@ -162,8 +166,15 @@ class CudaExecutor final : public Executor {
     if (stamps_) launch_marker(queue_);
   }
 
+  // Decoding, and checking a few drafts: shapes that soon come again.
+  bool is_worth_a_graph(const Frame& frame) const {
+    return !pinned_ && frame.picked.count == frame.all.count &&
+           (frame.one_row_each || (frame.all.count <= kSkinnyRows && frame.tile_count == 0));
+  }
+
   cudaGraphExec_t graph_for(const Frame& frame, int set) {
-    CachedGraph& cached = graphs_[{frame.all.count, frame.longest, set}];
+    const auto sequences = static_cast<int>(frame.step->sequences.size());
+    CachedGraph& cached = graphs_[{frame.all.count, sequences, frame.longest, set}];
     cached.last_step = submitted_;
     if (!cached.graph || stamps_) {  // each profiled step stamps places of its own
       Capture capture(stream_.get());
@@ -178,21 +189,15 @@ class CudaExecutor final : public Executor {
   }
 
   void write(const Port& port, const Frame& frame, const std::vector<float>& values) {
-    const size_t row_bytes = sizeof(float) * port.width;
-    check(cudaMemcpy2DAsync(port.floats.data, sizeof(float) * port.floats.stride, values.data(),
-                            row_bytes, row_bytes, frame.rows(port.kind).count,
-                            cudaMemcpyHostToDevice, stream_.get()),
-          "copying a step's inputs");
+    copy_rows(port.floats, {const_cast<float*>(values.data()), port.width}, port.width,
+              frame.rows(port.kind).count, stream_.get());
   }
 
   void read(const Port& port, const Frame& frame, std::vector<float>& values) {
-    const size_t rows = frame.rows(port.kind).count, row_bytes = sizeof(float) * port.width;
-    values.resize(rows * port.width);
-    if (rows == 0) return;
-    check(cudaMemcpy2DAsync(values.data(), row_bytes, port.floats.data,
-                            sizeof(float) * port.floats.stride, row_bytes, rows,
-                            cudaMemcpyDeviceToHost, stream_.get()),
-          "copying a step's results");
+    const int rows = frame.rows(port.kind).count;
+    values.resize(size_t(rows) * port.width);
+    if (rows > 0)
+      copy_rows({values.data(), port.width}, port.floats, port.width, rows, stream_.get());
   }
 
   Stream stream_ = make_stream(), upload_stream_ = make_stream();
@@ -201,11 +206,12 @@ class CudaExecutor final : public Executor {
   std::array<Flight, 2> flights_;
   uint64_t submitted_ = 0, finished_ = 0;
 
-  DeviceMemory weights_, scratch_, kv_;
+  DeviceMemory weights_, scratch_, kv_, states_;
+  PinnedMemory pinned_;
   std::vector<Stage> stages_;
   std::vector<Port> inputs_, outputs_;
   std::optional<Port> logits_;
-  std::map<std::array<int, 3>, CachedGraph> graphs_;  // by rows, longest and flight
+  std::map<std::array<int, 4>, CachedGraph> graphs_;  // by rows, sequences, longest and flight
 
   DeviceMemory stamps_;  // while profiling
   std::vector<Work> log_;
@@ -221,7 +227,8 @@ Footprint footprint_of(const Program& program, const Limits& limits) {
                        Sampler::device_bytes(limits, vocabulary_of(program)) +
                        2 * StepData::capacity(limits, static_cast<int>(program.groups.size())) +
                        kBytesForGraphsAndCode,
-      .page_bytes = std::vector<int64_t>(program.groups.size())};
+      .page_bytes = std::vector<int64_t>(program.groups.size()),
+      .state_bytes = draft.state_bytes};
   for (const Cache& cache : program.caches) {
     footprint.page_bytes[cache.group] += page_bytes(cache, limits.kv_type);
   }

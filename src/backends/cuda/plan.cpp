@@ -7,7 +7,7 @@ namespace lanner::cuda {
 Placement Plan::nowhere() {
   // Not null, which would read as "absent".
   auto* somewhere = reinterpret_cast<uint8_t*>(uintptr_t{1} << 32);
-  return {.weights = somewhere, .scratch = somewhere, .kv = somewhere};
+  return {.weights = somewhere, .scratch = somewhere, .kv = somewhere, .states = somewhere};
 }
 
 Plan::Plan(const Program& program, const Limits& limits, const Placement& placement)
@@ -32,7 +32,7 @@ void Plan::add(const Embed& op) {
   const Lookup planned{.table = weights_.matrix({.weight = op.table}),
                        .width = op.out.width,
                        .last_sampled = placement_.last_sampled,
-                       .by_position = op.by == Embed::By::Position,
+                       .by = op.by,
                        .scale = op.scale,
                        .out = scratch_.floats(op.out)};
   const Rows kind = scratch_.rows_of(op.out);
@@ -66,13 +66,13 @@ void Plan::add(const Norm& op) {
   const GroupNorm norm{.in = scratch_.floats(op.in),
                        .out = scratch_.floats(op.out),
                        .group = op.group,
+                       .groups = op.in.width / op.group,
                        .centered = !rms,
                        .epsilon = op.spec.epsilon,
                        .gain = weights_.vector(op.spec.gain),
                        .bias = weights_.vector(op.spec.bias)};
-  const int groups = op.in.width / op.group;
   stages.push_back({scratch_.rows_of(op.out), [=](Queue& queue, const Frame&, int rows) {
-                      launch_group_norm(queue, norm, rows, groups);
+                      launch_group_norm(queue, norm, rows);
                     }});
 }
 
@@ -84,13 +84,24 @@ void Plan::add(const Activate& op) {
 }
 
 void Plan::add(const Combine& op) {
-  RowMap map{.in = scratch_.floats(op.a), .scale = op.scale};
+  RowMap map{
+      .in = scratch_.floats(op.a), .one_up = op.b && op.b->width < op.a.width, .scale = op.scale};
   (op.kind == Combine::Kind::Add ? map.residual : map.up) = scratch_.floats(op.b);
   add_row_map(map, op.out, "combine");
 }
 
 void Plan::add(const PickRows& op) {
   add_row_map({.in = scratch_.floats(op.in)}, op.out, "pick rows", true);
+}
+
+void Plan::add(const Pool& op) {
+  const RowMean planned{
+      .in = scratch_.floats(op.in), .out = scratch_.floats(op.out), .width = op.out.width};
+  stages.push_back({Rows::Picked, [=](Queue& queue, const Frame& frame, int rows) {
+                      RowMean mean = planned;
+                      mean.picks = frame.picked.info;
+                      launch_row_mean(queue, mean, rows);
+                    }});
 }
 
 void Plan::add(const NormResidual& op) {

@@ -11,7 +11,8 @@ namespace lanner::cuda {
 
 // The device's allocations, and how the scratch is divided.
 struct Placement {
-  uint8_t *weights, *scratch, *kv;
+  uint8_t *weights, *scratch, *kv, *states;
+  float* pinned;  // for values on their way to a partner on the host
   Token* last_sampled;
   std::span<const int64_t> scratch_offsets;
   std::span<const int> pages;
@@ -39,6 +40,8 @@ class Plan {
   std::vector<Stage> stages;
   std::vector<Floats> inputs, outputs;
   Floats logits;
+  int64_t state_bytes = 0;    // of one slot
+  int64_t pinned_floats = 0;  // if any, a step waits for the host and so cannot be a graph
 
  private:
   void add(const Embed& op);
@@ -46,6 +49,7 @@ class Plan {
   void add(const Activate& op);
   void add(const Combine& op);
   void add(const PickRows& op);
+  void add(const Pool& op);
   void add(const NormResidual& op);
   // `map` lacks only its width and target.
   void add_row_map(RowMap map, const Value& out, const char* name, bool picks = false);
@@ -63,6 +67,14 @@ class Plan {
   void add(const Attend& op);
   void place_caches();
   RopeTable rope_table(const std::optional<RopeSpec>& spec);
+
+  // In plan_recurrent.cpp.
+  void add(const CausalConv& op);
+  void add(const DeltaRule& op);
+  StatePool place_state(int64_t floats);
+
+  // In plan_handoff.cpp.
+  void add(const Handoff& op);
 
   const Program& program_;
   Limits limits_;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <string>
+#include <utility>
 
 #include "backends/cuda/plan.h"
 #include "base/sizes.h"
@@ -10,6 +11,7 @@ namespace {
 
 constexpr int64_t kSplitFloats = 8 << 20;
 constexpr int kSlabRows = 64;
+constexpr int64_t kMaxSlabRows = 32768;  // a grid has at most 65,535 rows
 
 bool is_skinny(const Queue& queue, int rows) {
   return rows <= kSkinnyRows || queue.deterministic();
@@ -30,6 +32,23 @@ void launch_wide(Queue& queue, const Product& product, const Work& work) {
   (queue.card().hopper ? launch_wide_hopper : launch_wide_portable)(queue, product, work);
 }
 
+double wide_cycles(const Product& p, const WideShape& shape) {
+  const int waves = ceil_div(p.row_tiles() * p.blocks(p.weight_tiles) * p.splits, shape.resident);
+  return waves *
+         (round_up(ceil_div(p.chunks(), p.splits), 2) * shape.chunk_cycles + shape.job_cycles);
+}
+
+// Gives `p` the shape that should finish first. cycles(trial, shape) may change the trial's splits.
+template <class Cycles>
+void choose_shape(const Card& card, Product& p, Cycles cycles) {
+  double least = INFINITY;
+  Product trial = p;
+  for (const WideShape& shape : wide_shapes(card)) {
+    trial.tile_rows = shape.tile_rows, trial.weight_tiles = shape.weight_tiles;
+    if (const double count = cycles(trial, shape); count < least) least = count, p = trial;
+  }
+}
+
 struct LinearStage {
   std::string name;
   Product product;
@@ -48,11 +67,14 @@ struct LinearStage {
     p.out.operand = sized_for(p.out.operand, rows, skinny);
     const Work work = work_of(p, name);
     if (skinny) {
-      if (rows > 2 * kSkinnyRows && launch_in_segments(queue, p)) return;
+      if (rows > (queue.card().hopper ? 1 : 2) * kSkinnyRows && launch_in_segments(queue, p))
+        return;
       p.tile_rows = skinny_tile_rows(rows);
       return launch_skinny(queue, p, work);
     }
-    choose_tiles(queue.card(), p);
+    choose_shape(queue.card(), p, [&](Product& trial, const WideShape& shape) {
+      return choose_splits(trial, shape);
+    });
     if (direct && p.splits == 1) return launch_wide(queue, p, work);
 
     p.split_stride = int64_t{rows} * sums.stride;
@@ -71,21 +93,37 @@ struct LinearStage {
     launch_row_map(queue, finish, rows, "finish product");
   }
 
+  // A large matrix fills the card without splitting, and then needs no second kernel.
+  bool launch_unsplit(Queue& queue, Product p) const {
+    const Card& card = queue.card();
+    const bool plain = p.splits == 1 && !p.in.squares;
+    const bool large = p.splits == 1 || p.blocks(6) >= card.multiprocessors;
+    if (!direct || !(plain || (large && card.hopper && p.rows <= kMaxFactorRows))) return false;
+    p.in_turn = std::exchange(p.splits, 1);
+    choose_shape(card, p, [&](const Product& trial, const WideShape& shape) {
+      return plain || shape.tile_rows <= kMaxInTurnRows ? wide_cycles(trial, shape) : INFINITY;
+    });
+    launch_wide(queue, p, work_of(p, name));
+    return true;
+  }
+
   // The wide product gives the skinny one's bits if it sums the same segments. Their sums take
   // room, so it goes a slab of rows at a time. False if there is too little.
   bool launch_in_segments(Queue& queue, Product p) const {
     p.splits = skinny_segments(queue.card(), p);
-    const int64_t room = sums_floats / p.splits / sums.stride;
+    if (launch_unsplit(queue, p)) return true;
+    const int64_t room = std::min(sums_floats / p.splits / sums.stride, kMaxSlabRows);
     const int slab = room >= p.rows ? p.rows : static_cast<int>(room) / kSlabRows * kSlabRows;
     if (slab == 0) return false;
     p.split_stride = int64_t{slab} * sums.stride;
     Product raw = p;
     for (Matrix& part : raw.parts) part.bias = nullptr;
+    raw.in.squares = nullptr;
     raw.gated = false;
     raw.out = {.floats = sums};
     for (int first = 0; first < p.rows; first += slab) {
       raw.rows = std::min(slab, p.rows - first);
-      raw.tile_rows = wide_shape(queue.card(), raw.rows >= 256 ? 256 : 64).tile_rows;
+      choose_shape(queue.card(), raw, wide_cycles);
       raw.in.data = p.in.data + int64_t{first} * kChunkColumns;
       launch_wide(queue, raw, work_of(raw, name));
       launch_finish_segments(queue, {p, sums, first, raw.rows});
@@ -93,27 +131,19 @@ struct LinearStage {
     return true;
   }
 
-  // Picks the tile and the splits that should finish first, by a rough count of cycles.
-  void choose_tiles(const Card& card, Product& p) const {
+  // Returns the cycles of the best, the row kernel's included.
+  double choose_splits(Product& p, const WideShape& shape) const {
     double least = INFINITY;
-    Product trial = p;
-    for (const int tile_rows : {64, 128, 256}) {
-      const WideShape shape = wide_shape(card, tile_rows);
-      if (shape.tile_rows != tile_rows) continue;
-
-      trial.tile_rows = tile_rows;
-      const int jobs = trial.row_tiles() * trial.blocks(shape.weight_tiles);
-      const double for_chunk = tile_rows == 64 ? 750 : tile_rows == 128 ? 1150 : 1100;
-      const double for_job = tile_rows == 64 ? 2500 : 5000;
-      for (int splits = 1; splits <= p.most_segments(); ++splits) {
-        const int64_t floats = int64_t{splits} * p.rows * sums.stride;
-        if (splits > 1 && floats > sums_floats) break;
-        const int waves = ceil_div(jobs * splits, shape.resident);
-        double cycles = waves * (round_up(ceil_div(p.chunks(), splits), 2) * for_chunk + for_job);
-        if (splits > 1 || !direct) cycles += 5000 + static_cast<double>(floats) / 400;
-        if (cycles < least) least = cycles, p.tile_rows = tile_rows, p.splits = splits;
-      }
+    int best = 1;
+    for (p.splits = 1; p.splits <= p.most_segments(); ++p.splits) {
+      const int64_t floats = int64_t{p.splits} * p.rows * sums.stride;
+      if (p.splits > 1 && floats > sums_floats) break;
+      double cycles = wide_cycles(p, shape);
+      if (p.splits > 1 || !direct) cycles += 5000 + static_cast<double>(floats) / 400;
+      if (cycles < least) least = cycles, best = p.splits;
     }
+    p.splits = best;
+    return least;
   }
 };
 
@@ -131,13 +161,19 @@ struct ExpertsStage {
     const bool wide = !skinny_rows && average > 12 && in.curve.kind == Curve::Kind::Sigmoid;
     // Sorting pays only once rows are likely to share experts.
     const bool sorted = rows > 1 && 2 * assignments > routing.experts;
-    const int slots = sorted ? assignments + 8 * routing.experts : assignments;
+    const int slots = sorted ? assignments + 8 * routing.held : assignments;
 
     Product first = in, second = out;
     first.rows = second.rows = assignments;
-    first.tile_rows = second.tile_rows =
-        wide ? wide_shape(queue.card(), average > 64 ? 128 : 64).tile_rows
-             : skinny_tile_rows(sorted ? std::min(rows, average + 3) : 1);
+    first.tile_rows = second.tile_rows = skinny_tile_rows(sorted ? std::min(rows, average + 3) : 1);
+    if (wide) {
+      const int wanted = average > 64 ? 128 : average > 20 ? 64 : 32;
+      const std::vector<WideShape> shapes = wide_shapes(queue.card());
+      const WideShape shape = std::ranges::min(
+          shapes, {}, [&](const WideShape& other) { return std::abs(other.tile_rows - wanted); });
+      first.tile_rows = second.tile_rows = shape.tile_rows;
+      first.weight_tiles = second.weight_tiles = shape.weight_tiles;
+    }
     first.in = sized_for(in.in, rows, skinny_rows);
     first.out.operand = second.in = sized_for(out.in, slots, false);
     if (sorted) {
@@ -149,7 +185,7 @@ struct ExpertsStage {
       if (wide) first.in = sort.gathered;
     }
     const double idle = std::pow(1 - static_cast<double>(routing.chosen) / routing.experts, rows);
-    const double read = routing.experts * (1 - idle);  // if the choices were random
+    const double read = routing.held * (1 - idle);  // if the choices were random
     const auto launch = wide ? launch_wide : launch_skinny;
     launch(queue, first, work_of(first, in_name, read));
     launch(queue, second, work_of(second, out_name, read));
@@ -211,12 +247,14 @@ void Plan::add(const Route& op) { routes_.push_back(&op); }
 
 void Plan::add(const Experts& op) {
   const Route& route = **std::ranges::find(routes_, op.routes, &Route::out);
-  if (op.experts > kMaxExperts || route.count > kMaxChosenExperts) {
+  const int experts = route.logits.width;
+  if (experts > kMaxExperts || route.count > kMaxChosenExperts) {
     fail("the CUDA backend chooses at most {} of {} experts, not {} of {}", kMaxChosenExperts,
-         kMaxExperts, route.count, op.experts);
+         kMaxExperts, route.count, experts);
   }
-  const Routing routing{scratch_.floats(route.logits), op.experts, route.count, route.renormalize,
-                        weights_.vector(route.expert_scales)};
+  const Routing routing{
+      scratch_.floats(route.logits),        experts,          route.count, route.renormalize,
+      weights_.vector(route.expert_scales), route.first_held, op.experts};
   const int assignments = scratch_.most_rows(op.out) * route.count;
   const int slots = assignments + 8 * op.experts, stride = round_up(op.out.width, 4);
   const Matrix gate = weights_.matrix(op.gate, &op.up, op.experts);

@@ -50,6 +50,13 @@ Event make_event(unsigned flags) {
   return Event(event);
 }
 
+void copy_rows(Floats to, Floats from, int width, int rows, cudaStream_t stream) {
+  check(
+      cudaMemcpy2DAsync(to.data, sizeof(float) * to.stride, from.data, sizeof(float) * from.stride,
+                        sizeof(float) * width, rows, cudaMemcpyDefault, stream),
+      "copying a step's values");
+}
+
 Capture::Capture(cudaStream_t stream) : stream_(stream) {
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "recording a graph");
 }

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include "backends/cuda/kernels/values.h"
+
 // Owners of the CUDA runtime's resources, and its errors as ours.
 
 namespace lanner::cuda {
@@ -35,6 +37,9 @@ DeviceMemory allocate_device(int64_t bytes, std::string_view purpose);
 PinnedMemory allocate_pinned(int64_t bytes);
 Stream make_stream();
 Event make_event(unsigned flags = cudaEventDisableTiming);
+
+// Starts a copy between host and device, in either direction.
+void copy_rows(Floats to, Floats from, int width, int rows, cudaStream_t stream);
 
 // Records what is launched on a stream, in place of running it.
 class Capture {

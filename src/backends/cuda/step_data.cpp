@@ -9,12 +9,13 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int64_t kAlignment = 16;
-constexpr int kSections = 7;
+constexpr int kSections = 9;
 
 }  // namespace
 
 int64_t StepData::capacity(const Limits& limits, int groups) {
-  const int64_t for_row = sizeof(RowInfo) + sizeof(int) + sizeof(QueryTile);
+  const int64_t for_row =
+      sizeof(RowInfo) + sizeof(int) + sizeof(QueryTile) + sizeof(DeltaRun) + sizeof(DeltaChunk);
   const int64_t for_output =
       sizeof(RowInfo) + sizeof(OutputInfo) + kMaxLogitBiases * sizeof(LogitBias);
   const int64_t pages = int64_t{limits.sequences} * (ceil_div(limits.context, kPageTokens) + 1);
@@ -36,6 +37,29 @@ std::span<T> StepData::append(size_t count, const T*& on_device) {
   return {reinterpret_cast<T*>(host_.get() + at), count};
 }
 
+void StepData::append_delta_runs(const Step& step, bool deterministic, DeltaRuns& delta) {
+  const auto runs = append(step.sequences.size(), delta.runs);
+  const auto chunks = append(step.tokens.size(), delta.chunks);
+  delta.count = static_cast<int>(runs.size());
+  auto by_row = runs.rbegin();
+  for (const StepSequence& sequence : step.sequences) {
+    DeltaRun run{sequence.first_row, sequence.rows, delta.chunk_count};
+    const int end = run.first_row + run.rows;
+    for (int first = run.first_row, row = first; row < end; ++row) {
+      const int rows = row + 1 - first;
+      if (rows < kDeltaChunkRows && row + 1 < end && step.saves[row] == kNoState) continue;
+      chunks[run.first_chunk + run.chunks++] = {first, rows};
+      first = row + 1;
+    }
+    if (deterministic || run.rows < run.chunks * kLeastDeltaChunkRows) {
+      *by_row++ = run;
+      continue;
+    }
+    runs[delta.chunked++] = run;
+    delta.chunk_count += run.chunks, delta.chunked_rows += run.rows;
+  }
+}
+
 Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream) {
   used_ = 0;
   Frame frame{.step = &step, .one_row_each = step.sequences.size() == step.tokens.size()};
@@ -52,11 +76,14 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
       const int row = sequence.first_row + i;
       rows[row] = {step.tokens[row],
                    sequence.position + i,
+                   step.types.empty() ? 0 : step.types[row],
                    sequence.slot,
                    sequence.first_page,
                    sequence.position,
                    end,
-                   row};
+                   row,
+                   sequence.state,
+                   step.saves.empty() ? kNoState : step.saves[row]};
       if (!tiled) lone_rows[frame.lone_row_count++] = row;
     }
     if (tiled) tile_count += ceil_div(sequence.rows, kQueryTileRows);
@@ -75,6 +102,8 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
   // The longest first, so that the last to finish are short.
   std::ranges::sort(tiles, std::greater(),
                     [&](const QueryTile& tile) { return rows[tile.first_row].position; });
+
+  if (!step.saves.empty()) append_delta_runs(step, deterministic, frame.delta);
 
   const auto picked = append(step.outputs.size(), frame.picked.info);
   const auto outputs = append(step.outputs.size(), frame.outputs);

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/recurrent.h"
 #include "backends/cuda/kernels/sample.h"
 #include "backends/cuda/runtime.h"
 #include "program/backend.h"
@@ -14,8 +15,16 @@ struct RowSet {
   const RowInfo* info = nullptr;
 };
 
-// A step as the launches see it; the pointers are the device's. With one row for each sequence, all
-// but `biases` follow from the number of rows and outputs, so a graph can be replayed unchanged.
+// How the delta rule takes a step's sequences: first those that go in chunks, then the others.
+struct DeltaRuns {
+  const DeltaRun* runs = nullptr;
+  int count = 0, chunked = 0;
+  const DeltaChunk* chunks = nullptr;
+  int chunk_count = 0, chunked_rows = 0;
+};
+
+// A step as the launches see it; the pointers are the device's. With no tiles or chunks, all but
+// `biases` follow from the number of rows, sequences and outputs, so a graph can be replayed.
 struct Frame {
   const Step* step = nullptr;
   RowSet all, picked;
@@ -28,6 +37,7 @@ struct Frame {
   const QueryTile* tiles = nullptr;
   int tile_count = 0;
 
+  DeltaRuns delta;
   const int* pages = nullptr;  // see KvCache
   const OutputInfo* outputs = nullptr;
   const LogitBias* biases = nullptr;
@@ -50,6 +60,7 @@ class StepData {
   Frame upload(const Step& step, bool deterministic, cudaStream_t stream);
 
  private:
+  void append_delta_runs(const Step& step, bool deterministic, DeltaRuns& delta);
   template <class T>
   std::span<T> append(size_t count, const T*& on_device);
 

@@ -1,9 +1,10 @@
 // Attention for decode. Reads each key and value once for all of its query heads, straight from
 // memory into the registers that the tensor cores want, and is bound by that.
 //
-// A block takes one row, one KV head and a span of keys; its warps take turns at tiles of the span,
-// each with an online softmax, and merge at the end. A long context has several spans, which a
-// second kernel merges. Tiles and spans depend only on the row's position and on `spread`.
+// A block takes one row, one KV head and a span of keys. The span's tiles are dealt out in turn to
+// a few strands, each with an online softmax, which merge at the end. A long context has several
+// spans, which a second kernel merges. Tiles and spans depend only on the row's position and on
+// `spread`.
 
 #include <algorithm>
 
@@ -12,8 +13,11 @@
 namespace lanner::cuda {
 namespace {
 
-// A block takes half of the registers, and leaves the rest to a product.
-constexpr int warps_for(int size) { return size <= 128 ? 8 : 4; }
+// With a warp for each strand, a block takes half of the registers and leaves the rest to a
+// product. In a batch a warp takes two strands, so that twice as many blocks start and end
+// together.
+constexpr int strands_for(int size) { return size <= 128 ? 8 : 4; }
+constexpr int kBatchWarps = 4;
 constexpr int kHeadsInBlock = 8;  // the width of one product
 constexpr int kMergeWarps = 16;
 
@@ -23,6 +27,7 @@ enum class Reading { Bf16, Q8, Converted };
 struct Spread {
   int spans;           // for each row, to fill the card
   int unsplit_rounds;  // a row with no more than these is one span
+  int least_rounds;    // of a span
 };
 
 struct Arguments {
@@ -37,7 +42,8 @@ struct Arguments {
 constexpr int span_count(int keys, int size, Spread spread) {
   const int rounds = ceil_div(keys * size, 16384);
   if (rounds <= spread.unsplit_rounds) return 1;
-  return std::min(rounds, std::max(spread.spans, std::min(ceil_div(keys, 2048), 32)));
+  return std::min(ceil_div(rounds, spread.least_rounds),
+                  std::max(spread.spans, std::min(ceil_div(keys, 2048), 32)));
 }
 
 LANNER_DEVICE int row_at(const Arguments& p, int index) {
@@ -195,40 +201,51 @@ class Accumulator {
   }
 };
 
-// Where a block's warps add up their sums, 8,192 floats at a time.
+// Where a block's strands add up their sums, 8,192 floats at a time.
 template <int Size>
 struct Exchange {
-  static constexpr int kWarps = warps_for(Size), kPassPairs = std::min(Size, 1024 / kWarps) / 2;
+  static constexpr int kStrands = strands_for(Size);
+  static constexpr int kPassPairs = std::min(Size, 1024 / kStrands) / 2;
   float sinks[kHeadsInBlock];
-  float largest[kHeadsInBlock][kWarps], totals[kHeadsInBlock][kWarps];
-  float2 sums[kWarps][kHeadsInBlock][kPassPairs + 1];
+  float largest[kHeadsInBlock][kStrands], totals[kHeadsInBlock][kStrands];
+  float2 sums[kStrands][kHeadsInBlock][kPassPairs + 1];
 
-  // Calls store(head, pair of elements, their sums, the largest score, the total).
-  template <class Softmax, class Store>
+  template <class Softmax>
+  LANNER_DEVICE void put(const Softmax& softmax, int strand, int heads, int first_pair = 0) {
+    const int g = lane_id() / 4, t = lane_id() % 4;
+    if (first_pair == 0) {
+      const float total = warp_sum<4>(softmax.total);
+      if (t == 0) largest[g][strand] = softmax.largest, totals[g][strand] = total;
+    }
+#pragma unroll
+    for (int i = 0; i < kPassPairs / 8; ++i) {
+      const float* four = softmax.sums[first_pair / 8 + i];
+      const int pair = i / 4 * 32 + g * 4 + i % 4;
+      if (2 * t < heads) sums[strand][2 * t][pair] = {four[0], four[2]};
+      if (2 * t + 1 < heads) sums[strand][2 * t + 1][pair] = {four[1], four[3]};
+    }
+  }
+
+  // After each strand's put(). A head that needs a second pass has a warp for each strand. Calls
+  // store(head, pair of elements, their sums, the largest score, the total).
+  template <int Warps, class Softmax, class Store>
   LANNER_DEVICE void merge(const Softmax& softmax, int heads, Store store) {
-    const int warp = warp_id(), g = lane_id() / 4, t = lane_id() % 4;
-    const float total = warp_sum<4>(softmax.total);
-    if (t == 0) largest[g][warp] = softmax.largest, totals[g][warp] = total;
 #pragma unroll
     for (int first = 0; first < Size / 2; first += kPassPairs) {
-      if (first > 0) __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kPassPairs / 8; ++i) {
-        const float* four = softmax.sums[first / 8 + i];
-        const int pair = i / 4 * 32 + g * 4 + i % 4;
-        if (2 * t < heads) sums[warp][2 * t][pair] = {four[0], four[2]};
-        if (2 * t + 1 < heads) sums[warp][2 * t + 1][pair] = {four[1], four[3]};
+      if (first > 0) {
+        __syncthreads();
+        put(softmax, warp_id(), heads, first);
       }
       __syncthreads();
 #pragma unroll 2
-      for (int i = threadIdx.x; i < heads * kPassPairs; i += kWarps * 32) {
+      for (int i = threadIdx.x; i < heads * kPassPairs; i += Warps * 32) {
         const int head = i / kPassPairs, pair = i % kPassPairs;
         float overall = -kInfinity, sum = 0;
 #pragma unroll
         for (const float own : largest[head]) overall = fmaxf(overall, own);
         float2 y = {0, 0};
 #pragma unroll
-        for (int from = 0; from < kWarps; ++from) {
+        for (int from = 0; from < kStrands; ++from) {
           const float weight =
               fast_exp2(largest[head][from] - (overall == -kInfinity ? 0 : overall));
           const float2 x = sums[from][head][pair];
@@ -241,11 +258,11 @@ struct Exchange {
   }
 };
 
-template <int Size, Reading R>
-__global__ void __launch_bounds__(warps_for(Size) * 32, 2)
+template <int Size, Reading R, int Warps>
+__global__ void __launch_bounds__(Warps * 32, 2 * strands_for(Size) / Warps)
     attend_kernel(const __grid_constant__ Arguments arguments, Stamp stamp) {
   using Softmax = Accumulator<Size, R>;
-  constexpr int kWarps = warps_for(Size), kTileKeys = Softmax::kTileKeys;
+  constexpr int kStrands = strands_for(Size), kTileKeys = Softmax::kTileKeys;
   __shared__ uint4 queries[kHeadsInBlock][Size / 8 + 4];
   __shared__ float2 turns[Size / 2];
   __shared__ Exchange<Size> exchange;
@@ -265,7 +282,8 @@ __global__ void __launch_bounds__(warps_for(Size) * 32, 2)
   if (span >= spans) return;
   const int tiles = ceil_div(keys.end, kTileKeys) - keys.first / kTileKeys;
   const int end_tile = keys.first / kTileKeys + tiles * (span + 1) / spans;
-  int tile = keys.first / kTileKeys + tiles * span / spans + warp;
+  const int first_tile = keys.first / kTileKeys + tiles * span / spans;
+  int tile = first_tile + warp;
   const auto block_at = [&](int tile) {
     return block_of(cache, info, min(tile, end_tile - 1) * kTileKeys, kv_head);
   };
@@ -293,12 +311,12 @@ __global__ void __launch_bounds__(warps_for(Size) * 32, 2)
 
   // The last span holds the new key, and its block writes that before reading it back.
   const int writes = p.heads.keys.data && span == spans - 1 ? 2 : 0;
-  if (heads + writes > kWarps) {  // some warps take a second head, and should not wait again
+  if (heads + writes > Warps) {  // some warps take a second head, and should not wait again
     const float* in = row_of(p.heads.queries, row) + first_head * cache.key_size;
-    for (int i = threadIdx.x * 8; i < heads * cache.key_size; i += kWarps * 32 * 8)
+    for (int i = threadIdx.x * 8; i < heads * cache.key_size; i += Warps * 32 * 8)
       prefetch_to_l1(in + i);
   }
-  for (int i = warp; i < heads + writes; i += kWarps) {
+  for (int i = warp; i < heads + writes; i += Warps) {
     if (i < writes) {
       write_head<Size>(p.heads, i, row, kv_head, last_block, info.position, turns);
     } else {
@@ -310,33 +328,42 @@ __global__ void __launch_bounds__(warps_for(Size) * 32, 2)
 
   Softmax softmax;
   const bool plain = has_plain_scores(p);
-  for (; tile < end_tile; tile += kWarps) {
-    const int64_t next_block = block_at(tile + kWarps);
-    const int first_key = tile * kTileKeys;
-    softmax.add_tile(cache, block, first_key % kPageTokens, queries[own], [&](auto for_each_key) {
-      if (plain) {
-        for_each_key([&](float dot, int) { return dot * (p.scale * kLog2E); });
-      } else {
-        for_each_key([&](float dot, int i) {
-          return full_score(p, dot, info, row, slope, first_key + i) * kLog2E;
-        });
-      }
-      const int first = keys.first - first_key, end = keys.end - first_key;
-      for_each_key([&](float score, int i) { return i >= first && i < end ? score : -kInfinity; });
-    });
-    block = next_block;
+#pragma unroll 1
+  for (int turn = 0, strand = warp; turn < kStrands / Warps; ++turn, strand += Warps) {
+    softmax = {};
+    for (tile = first_tile + strand; tile < end_tile; tile += kStrands) {
+      const bool ends_strand = Warps < kStrands && tile + kStrands >= end_tile;
+      const int64_t next_block =
+          block_at(ends_strand ? first_tile + strand + Warps : tile + kStrands);
+      const int first_key = tile * kTileKeys;
+      softmax.add_tile(cache, block, first_key % kPageTokens, queries[own], [&](auto for_each_key) {
+        if (plain) {
+          for_each_key([&](float dot, int) { return dot * (p.scale * kLog2E); });
+        } else {
+          for_each_key([&](float dot, int i) {
+            return full_score(p, dot, info, row, slope, first_key + i) * kLog2E;
+          });
+        }
+        const int first = keys.first - first_key, end = keys.end - first_key;
+        for_each_key(
+            [&](float score, int i) { return i >= first && i < end ? score : -kInfinity; });
+      });
+      block = next_block;
+    }
+    exchange.put(softmax, strand, heads);
   }
 
-  exchange.merge(softmax, heads, [&](int own_head, int pair, float2 y, float largest, float sum) {
-    const int head = first_head + own_head;
-    if (spans == 1) {
-      const float factor = softmax_factor(exchange.sinks[own_head], largest, sum);
-      return store_attended(p, row, head, 2 * pair, {y.x * factor, y.y * factor});
-    }
-    auto* partial = reinterpret_cast<float2*>(partial_of(arguments, blockIdx.z, head, span));
-    partial[pair] = y;
-    if (pair == 0) partial[Size / 2] = {largest, sum};
-  });
+  exchange.template merge<Warps>(
+      softmax, heads, [&](int own_head, int pair, float2 y, float largest, float sum) {
+        const int head = first_head + own_head;
+        if (spans == 1) {
+          const float factor = softmax_factor(exchange.sinks[own_head], largest, sum);
+          return store_attended(p, row, head, 2 * pair, {y.x * factor, y.y * factor});
+        }
+        auto* partial = reinterpret_cast<float2*>(partial_of(arguments, blockIdx.z, head, span));
+        partial[pair] = y;
+        if (pair == 0) partial[Size / 2] = {largest, sum};
+      });
 }
 
 // A block merges the spans of 64 elements of one head.
@@ -390,6 +417,13 @@ __global__ void __launch_bounds__(kMergeWarps * 32)
   store_attended(p, row, head, 2 * pair, {state.x * factor, state.y * factor});
 }
 
+template <int Size, int Warps>
+auto kernel_for(KvType type) {
+  return type == KvType::BF16 ? attend_kernel<Size, Reading::Bf16, Warps>
+         : type == KvType::Q8 ? attend_kernel<Size, Reading::Q8, Warps>
+                              : attend_kernel<Size, Reading::Converted, Warps>;
+}
+
 }  // namespace
 
 void launch_row_attention(Queue& queue, const RowAttention& task, const Work& work) {
@@ -397,25 +431,26 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
   const KvCache& cache = heads.cache;
   const int units = cache.heads * ceil_div(heads.query_heads / cache.heads, kHeadsInBlock);
   const int resident = queue.card().multiprocessors * 2;
-  // A deterministic row is split as if it were alone, but later, in case it is not.
+  const bool batch = units * task.rows > resident;
+  const int warps = batch ? kBatchWarps : strands_for(cache.size);
+  // A deterministic row is split as if it were alone, but later and less, in case it is not.
   const Spread spread{
       std::clamp(resident / units / (queue.deterministic() ? 1 : task.rows), 1, 128),
-      queue.deterministic() ? 4 : 2};
+      queue.deterministic() ? 4 : 2, queue.deterministic() ? 3 : 1};
   const int window = task.attention.causal ? task.attention.window : 0;
   const int spans =
       span_count(window ? std::min(window, task.longest) : task.longest, cache.size, spread);
 
   void (*kernel)(Arguments, Stamp) = nullptr;
   with_head_size(cache.size, [&](auto size) {
-    kernel = cache.type == KvType::BF16 ? attend_kernel<size, Reading::Bf16>
-             : cache.type == KvType::Q8 ? attend_kernel<size, Reading::Q8>
-                                        : attend_kernel<size, Reading::Converted>;
+    kernel = batch ? kernel_for<size, kBatchWarps>(cache.type)
+                   : kernel_for<size, strands_for(size)>(cache.type);
   });
   const int rows_at_once = spans == 1 ? 1 << 15 : kAttentionSplits / spans;
   for (int first = 0; first < task.rows; first += rows_at_once) {
     const int rows = std::min(rows_at_once, task.rows - first);
     const Arguments arguments{task, first, spread, spans};
-    queue.launch(kernel, {dim3(units, spans, rows), warps_for(cache.size) * 32}, arguments,
+    queue.launch(kernel, {dim3(units, spans, rows), warps * 32}, arguments,
                  first == 0 ? work : Work{work.name});
     if (spans > 1) {
       const int threads = 32 * std::min(ceil_div(spans, 4), kMergeWarps);

@@ -170,10 +170,11 @@ LANNER_DEVICE float warp_max(float x) {
   return x;
 }
 
-LANNER_DEVICE int inclusive_warp_scan(int x) {
+template <class Number>
+LANNER_DEVICE Number inclusive_warp_scan(Number x) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    const int before = __shfl_up_sync(kAllLanes, x, step);
+    const Number before = __shfl_up_sync(kAllLanes, x, step);
     if (lane_id() >= step) x += before;
   }
   return x;

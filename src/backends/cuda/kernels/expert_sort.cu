@@ -11,12 +11,13 @@ constexpr int kSortThreads = 1024;
 // Up to here the sorting block routes too, which saves a launch.
 constexpr int kRowsRoutedInSort = 64;
 
-// Leaves each assignment's expert in slot_of.
+// Leaves each assignment's expert in slot_of. One that another rank holds is -1 there for good.
 LANNER_DEVICE void route_rows(const ExpertSort& p) {
   const int warps = blockDim.x / 32, chosen = p.routing.chosen;
   for (int row = blockIdx.x * warps + warp_id(); row < p.rows; row += gridDim.x * warps) {
     const Choice choice = choose_experts(p.routing, row, chosen);
-    if (lane_id() < chosen) p.order.slot_of[row * chosen + lane_id()] = choice.expert;
+    if (lane_id() < chosen)
+      p.order.slot_of[row * chosen + lane_id()] = p.routing.place_of(choice.expert);
   }
 }
 
@@ -34,12 +35,12 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const ExpertSort p, 
   const int assignments = p.rows * p.routing.chosen;
 #pragma unroll 4
   for (int i = threadIdx.x; i < assignments; i += kSortThreads) {
-    atomicAdd(&counts[p.order.slot_of[i]], 1);
+    if (const int expert = p.order.slot_of[i]; expert >= 0) atomicAdd(&counts[expert], 1);
   }
   __syncthreads();
   if (threadIdx.x < 32) {
     int slots_before = 0, tiles_before = 0;
-    for (int expert = lane_id(); expert < round_up(p.routing.experts, 32); expert += 32) {
+    for (int expert = lane_id(); expert < round_up(p.routing.held, 32); expert += 32) {
       const int count = counts[expert];
       const int slots = round_up(count, 8), tiles = ceil_div(count, p.tile_rows);
       const int slots_end = slots_before + inclusive_warp_scan(slots);
@@ -56,7 +57,9 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const ExpertSort p, 
   }
   __syncthreads();
   for (int i = threadIdx.x; i < assignments; i += kSortThreads) {
-    const int slot = atomicAdd(&next_slot[p.order.slot_of[i]], 1);
+    const int expert = p.order.slot_of[i];
+    if (expert < 0) continue;
+    const int slot = atomicAdd(&next_slot[expert], 1);
     p.order.slot_of[i] = slot;
     p.order.assignment_of[slot] = i;
   }
@@ -71,7 +74,7 @@ __global__ void gather_kernel(const ExpertSort p, Stamp stamp) {
     const uint4 piece = *reinterpret_cast<const uint4*>(element_of(p.in, row, column));
     for (int rank = 0; rank < p.routing.chosen; ++rank) {
       const int slot = p.order.slot_of[row * p.routing.chosen + rank];
-      *reinterpret_cast<uint4*>(element_of(p.gathered, slot, column)) = piece;
+      if (slot >= 0) *reinterpret_cast<uint4*>(element_of(p.gathered, slot, column)) = piece;
     }
   }
 }

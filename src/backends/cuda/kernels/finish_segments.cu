@@ -5,27 +5,31 @@
 namespace lanner::cuda {
 namespace {
 
-constexpr int kTiles = 32;
+constexpr int kTiles = 64;
 
-__global__ void finish_kernel(const __grid_constant__ SegmentSums arguments, Stamp stamp) {
+// Blocks that start early go wherever there is room. At this size only two fit, so they spread.
+__global__ void __maxnreg__(64)
+    finish_kernel(const __grid_constant__ SegmentSums arguments, Stamp stamp) {
   const Product& p = arguments.product;
   let_next_kernel_start();
   int first_tile = blockIdx.x * kTiles;
   const Matrix& part = p.find_part(first_tile, kTiles);
   const RowTile rows{0, arguments.first_row + static_cast<int>(blockIdx.y), 1};
   OutputPair output(p, part, rows, first_tile, kTiles, threadIdx.x);
+  const int column = first_tile * kTileRows + 2 * threadIdx.x;
+  const float* in = row_of(arguments.sums, blockIdx.y) + part.first_column + column;
   wait_for_inputs(stamp);
+  float2 sums[kMaxSegments] = {};
+#pragma unroll
+  for (int i = 0; i < kMaxSegments; ++i, in += p.split_stride) {
+    if (i < p.splits && column < part.rows) sums[i].x = in[0];
+    if (i < p.splits && column + 1 < part.rows) sums[i].y = in[1];
+  }
   output.fetch_inputs(p, rows);
   const float factor = p.in.squares ? find_factor(p, rows.first) : 1;
-  const bool paired = part.first_column % 2 == 0 && part.rows == part.tiles * kTileRows;
-  const auto sum_of = [&](int segment, int, int, int column) {
-    const float* sums =
-        row_of(arguments.sums, blockIdx.y) + segment * p.split_stride + part.first_column;
-    if (paired) return *reinterpret_cast<const float2*>(sums + column);
-    return float2{column < part.rows ? sums[column] : 0,
-                  column + 1 < part.rows ? sums[column + 1] : 0};
-  };
-  output.finish(p, part, rows, p.splits, sum_of, [&](int) { return factor; });
+  output.finish(
+      p, part, rows, p.splits, [&](int segment, int, int, int) { return sums[segment]; },
+      [&](int) { return factor; });
 }
 
 }  // namespace

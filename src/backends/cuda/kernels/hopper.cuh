@@ -48,11 +48,18 @@ LANNER_DEVICE void fence_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-LANNER_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
+LANNER_DEVICE uint64_t evict_normally() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+LANNER_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier,
+                             uint64_t policy = evict_normally()) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
 }
 
@@ -87,15 +94,19 @@ LANNER_DEVICE void pin(float (&registers)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
+LANNER_DEVICE void pin(uint32_t (&registers)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
 template <int N>
 LANNER_DEVICE void pin(uint32_t (&registers)[N][4]) {
 #pragma unroll
-  for (int i = 0; i < N * 4; ++i) asm volatile("" : "+r"(registers[i / 4][i % 4])::"memory");
+  for (int i = 0; i < N; ++i) pin(registers[i]);
 }
 
 // clang-format off
-#define LANNER_NAMES_32 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+#define LANNER_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define LANNER_NAMES_32 LANNER_NAMES_16 "," \
   "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define LANNER_NAMES_64 LANNER_NAMES_32 "," \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
@@ -131,6 +142,7 @@ LANNER_DEVICE void pin(uint32_t (&registers)[N][4]) {
                  : LANNER_SUMS_##COUNT(0)                                                         \
                  : "l"(a), "l"(b), "n"(int{Accumulate}));                                         \
   }
+LANNER_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
 LANNER_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
 LANNER_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
 LANNER_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)

@@ -17,7 +17,9 @@ __global__ void lookup_kernel(const Lookup p, Stamp stamp) {
   wait_for_inputs(stamp);
   const int chunks = ceil_div(p.width, kChunkColumns), chunk = blockIdx.y * kWarps + warp_id();
   if (chunk >= chunks) return;
-  int index = p.by_position ? info.position : info.token;
+  int index = p.by == Embed::By::Token      ? info.token
+              : p.by == Embed::By::Position ? info.position
+                                            : info.type;
   if (index == kLastSampled) index = p.last_sampled[info.slot];
 
   uint32_t a[4][4];

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "backends/cuda/kernels/layout.h"
 #include "backends/cuda/kernels/queue.h"
@@ -59,6 +60,8 @@ struct Product {
 
   // Wide only: the columns are cut in segments, and segment i's sums go `split_stride` * i further.
   int splits = 1;
+  int in_turn = 1;       // or one block sums this many segments, and adds them in order
+  int weight_tiles = 0;  // that one block multiplies
   int64_t split_stride = 0;
 
   constexpr int chunks() const { return (in.width + kChunkColumns - 1) / kChunkColumns; }
@@ -76,7 +79,7 @@ struct Product {
   // An upper bound for experts, whose tiles only the device knows.
   constexpr int row_tiles() const {
     if (kind == Kind::Plain) return (rows + tile_rows - 1) / tile_rows;
-    const int bound = rows / tile_rows + routing.experts;
+    const int bound = rows / tile_rows + routing.held;
     return order.tiles && bound < rows ? bound : rows;
   }
   constexpr int blocks(int tiles_in_block) const {
@@ -97,11 +100,15 @@ int skinny_segments(const Card& card, Product product);
 void launch_skinny(Queue& queue, const Product& product, const Work& work);
 
 // For many rows. Writes floats with their bias, or a sigmoid gate's operand, and nothing else.
+// Only Hopper's applies the norm's factor or takes segments in turn, and only with so few rows in
+// a tile and in all.
+inline constexpr int kMaxInTurnRows = 64, kMaxFactorRows = 256;
 struct WideShape {
-  int tile_rows, weight_tiles;  // of one block
-  int resident;                 // blocks on the card at once
+  int tile_rows, weight_tiles;      // of one block
+  int resident;                     // blocks on the card at once
+  double chunk_cycles, job_cycles;  // roughly: for each chunk of a job, and to start and end it
 };
-WideShape wide_shape(const Card& card, int tile_rows);
+std::vector<WideShape> wide_shapes(const Card& card);
 void launch_wide_portable(Queue& queue, const Product& product, const Work& work);
 void launch_wide_hopper(Queue& queue, const Product& product, const Work& work);
 
@@ -114,13 +121,13 @@ struct SegmentSums {
 };
 void launch_finish_segments(Queue& queue, const SegmentSums& sums);
 
-// out = table[token or position] * scale
+// out = table[token, position or type] * scale
 struct Lookup {
   Matrix table;
   int width;
   const RowInfo* rows;
   const int* last_sampled;  // by slot
-  bool by_position;
+  Embed::By by;
   float scale;
   Floats out;
 };

@@ -43,6 +43,7 @@ class Queue {
   Queue(cudaStream_t stream, const Card& card, bool deterministic)
       : stream_(stream), card_(card), deterministic_(deterministic) {}
 
+  cudaStream_t stream() const { return stream_; }
   const Card& card() const { return card_; }
   // No choice that changes a row's bits may then depend on the other rows.
   bool deterministic() const { return deterministic_; }

@@ -39,11 +39,12 @@ LANNER_DEVICE Choice choose_among(const float* logits, int experts, int count) {
 // A whole warp calls this; lane r gets the expert of rank r, for r < count.
 LANNER_DEVICE Choice choose_experts(const Routing& routing, int row, int count) {
   const float* logits = row_of(routing.logits, row);
-  return routing.experts <= 128 ? choose_among<4>(logits, routing.experts, count)
-                                : choose_among<kMaxExperts / 32>(logits, routing.experts, count);
+  if (routing.experts <= 128) return choose_among<4>(logits, routing.experts, count);
+  if (routing.experts <= 256) return choose_among<8>(logits, routing.experts, count);
+  return choose_among<kMaxExperts / 32>(logits, routing.experts, count);
 }
 
-// Likewise, that expert's weight.
+// Likewise, that expert's weight, or 0 if another rank holds it.
 LANNER_DEVICE float expert_weight(const Routing& routing, int row) {
   const Choice choice = choose_experts(routing, row, routing.chosen);
   const float largest = __shfl_sync(kAllLanes, choice.logit, 0);
@@ -55,7 +56,9 @@ LANNER_DEVICE float expert_weight(const Routing& routing, int row) {
       total += expf(__ldcg(row_of(routing.logits, row) + expert) - largest);
     }
   }
-  return mass / warp_sum(total) * (routing.scales ? routing.scales[choice.expert] : 1);
+  const float weight =
+      mass / warp_sum(total) * (routing.scales ? routing.scales[choice.expert] : 1);
+  return routing.place_of(choice.expert) < 0 ? 0 : weight;
 }
 
 }  // namespace lanner::cuda

@@ -45,7 +45,7 @@ LANNER_DEVICE float4 gain4(const RmsNorm& norm, int column) {
 template <Variant V>
 LANNER_DEVICE float4 sum_terms(const RowMap& p, const float* row, int column, int width,
                                const float* weights) {
-  constexpr int kAtOnce = 4;
+  constexpr int kAtOnce = V == Variant::Sum ? 8 : 4;
   if (V == Variant::Copy || (p.terms == 1 && !weights)) return load4<V>(row, column, width);
   float4 sum = {};
 #pragma unroll 1
@@ -53,8 +53,10 @@ LANNER_DEVICE float4 sum_terms(const RowMap& p, const float* row, int column, in
     float4 terms[kAtOnce];  // from a product's own scratch, whose rows are aligned and padded
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      terms[i] = load4<Variant::Sum>(row + (first + i) * p.term_stride, column,
-                                     first + i < p.terms ? width : 0);
+      // An expert that another rank holds has no weight, and has written nothing.
+      const bool present = first + i < p.terms && (!weights || weights[first + i] != 0);
+      terms[i] =
+          load4<Variant::Sum>(row + (first + i) * p.term_stride, column, present ? width : 0);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) sum = sum + terms[i] * (weights ? weights[first + i] : 1);
@@ -76,9 +78,10 @@ LANNER_DEVICE float4 activated(const RowMap& p, const float* in, int row, int co
     x = sum_terms<V>(p, in, column, p.width, weights);
     if (!p.up.data) {
       if (p.curve.kind == Curve::Kind::None) return x;
-      return {activate(p.curve, x.x), activate(p.curve, x.y), activate(p.curve, x.z),
-              activate(p.curve, x.w)};
+      const auto curved = [&](float y, int i) { return activate(p.curve, y, column + i, p.width); };
+      return {curved(x.x, 0), curved(x.y, 1), curved(x.z, 2), curved(x.w, 3)};
     }
+    if (p.one_up) return x * *row_of(p.up, row);
     up = load4<V>(row_of(p.up, row), column, p.width);
   }
   return {gate(p.curve, x.x, up.x), gate(p.curve, x.y, up.y), gate(p.curve, x.z, up.z),
@@ -187,6 +190,51 @@ __global__ void group_norm_kernel(const GroupNorm p, Stamp stamp) {
   }
 }
 
+// The same for groups as small as a head: a warp to each, in registers.
+constexpr int kSmallGroup = 256, kGroupWarps = 8;
+
+__global__ void __launch_bounds__(kGroupWarps * 32)
+    small_group_norm_kernel(const GroupNorm p, Stamp stamp) {
+  constexpr int kEach = kSmallGroup / 32;
+  let_next_kernel_start();
+  const int group = blockIdx.y * kGroupWarps + warp_id();
+  const auto for_each = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (const int at = i * 32 + lane_id(); at < p.group) visit(i, at);
+    }
+  };
+  float x[kEach], gain[kEach], bias[kEach], mean = 0, squares = 0;
+  for_each(
+      [&](int i, int at) { gain[i] = p.gain ? p.gain[at] : 1, bias[i] = p.bias ? p.bias[at] : 0; });
+  wait_for_inputs(stamp);
+  if (group >= p.groups) return;
+  for_each([&](int i, int at) { x[i] = row_of(p.in, blockIdx.x)[group * p.group + at]; });
+  if (p.centered) {
+    for_each([&](int i, int) { mean += x[i]; });
+    mean = warp_sum(mean) / static_cast<float>(p.group);
+  }
+  for_each([&](int i, int) { squares = fmaf(x[i] - mean, x[i] - mean, squares); });
+  const float factor = rms_factor(warp_sum(squares), p.group, p.epsilon);
+  for_each([&](int i, int at) {
+    row_of(p.out, blockIdx.x)[group * p.group + at] =
+        fmaf((x[i] - mean) * factor, gain[i], bias[i]);
+  });
+}
+
+__global__ void mean_kernel(const RowMean p, Stamp stamp) {
+  begin_kernel(stamp);
+  const RowInfo info = p.picks[blockIdx.x];
+  const int column = blockIdx.y * blockDim.x + threadIdx.x;
+  if (column >= p.width) return;
+  const int first = info.row - (info.position - info.first_position);
+  const int count = info.end_position - info.first_position;
+  float sum = 0;
+#pragma unroll 16
+  for (int i = 0; i < count; ++i) sum += row_of(p.in, first + i)[column];
+  row_of(p.out, blockIdx.x)[column] = sum / static_cast<float>(count);
+}
+
 }  // namespace
 
 void launch_row_map(Queue& queue, const RowMap& map, int rows, const char* name) {
@@ -195,8 +243,11 @@ void launch_row_map(Queue& queue, const RowMap& map, int rows, const char* name)
   const Variant variant = variant_for(map);
   // Many small blocks move more bytes; one large block answers sooner.
   const bool few = queue.deterministic() || rows <= 2 * queue.card().multiprocessors;
-  const int threads =
-      std::min(round_up(padded / 4, 32), whole_row && few ? most_threads(variant) : 256);
+  // After a wide product, which leaves no room beside it anyway, a row gets a multiprocessor.
+  const bool alone =
+      variant == Variant::Sum && !map.routing.experts && rows <= queue.card().multiprocessors;
+  const int most = !whole_row || !few ? 256 : alone ? 1024 : most_threads(variant);
+  const int threads = std::min(round_up(padded / 4, 32), most);
   const int floats = map.terms * (1 + map.gated) + (map.up.data != nullptr) +
                      (map.residual.data != nullptr) + (map.out.floats.data != nullptr);
   queue.launch(variant == Variant::Copy  ? row_map_kernel<Variant::Copy>
@@ -207,10 +258,19 @@ void launch_row_map(Queue& queue, const RowMap& map, int rows, const char* name)
                map, {name, (4.0 * floats + (map.out.operand.data ? 2 : 0)) * rows * map.width});
 }
 
-void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows, int groups) {
+void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows) {
+  const Work work{"norm", 8.0 * rows * norm.groups * norm.group};
+  if (norm.group <= kSmallGroup) {
+    return queue.launch(small_group_norm_kernel,
+                        {dim3(rows, ceil_div(norm.groups, kGroupWarps)), kGroupWarps * 32}, norm,
+                        work);
+  }
   const int threads = std::min(round_up(ceil_div(norm.group, 4), 32), 512);
-  queue.launch(group_norm_kernel, {dim3(rows, groups), threads}, norm,
-               {"norm", 8.0 * rows * groups * norm.group});
+  queue.launch(group_norm_kernel, {dim3(rows, norm.groups), threads}, norm, work);
+}
+
+void launch_row_mean(Queue& queue, const RowMean& mean, int rows) {
+  queue.launch(mean_kernel, {dim3(rows, ceil_div(mean.width, 128)), 128}, mean, {"pool"});
 }
 
 }  // namespace lanner::cuda

@@ -24,6 +24,7 @@ struct RowMap {
   Curve curve;
   bool gated = false;
   Floats up;
+  bool one_up = false;  // its only column serves every column; there is then no curve
   RmsNorm norm;
   Floats residual;
   float scale = 1;
@@ -34,11 +35,19 @@ void launch_row_map(Queue& queue, const RowMap& map, int rows, const char* name)
 // Any Norm op.
 struct GroupNorm {
   Floats in, out;
-  int group;
+  int group, groups;
   bool centered;
   float epsilon;
   const float *gain, *bias;
 };
-void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows, int groups);
+void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows);
+
+// A Pool op.
+struct RowMean {
+  Floats in, out;
+  const RowInfo* picks;
+  int width;
+};
+void launch_row_mean(Queue& queue, const RowMean& mean, int rows);
 
 }  // namespace lanner::cuda

@@ -22,21 +22,35 @@ struct RowTile {
   }
 };
 
-// A warp finds the norm's factor for a row, from the squares that the operand's writer left.
-LANNER_DEVICE float find_factor(const Product& p, int row) {
+// A warp finds the norm's factor for some rows, from the squares that the operand's writer left.
+template <int Count>
+LANNER_DEVICE void find_factors(const Product& p, int first_row, float (&factors)[Count]) {
   const int chunks = p.chunks();
-  const float4* squares = reinterpret_cast<const float4*>(p.in.squares) + int64_t{row} * chunks;
-  float sum = 0;
+  float sums[Count] = {};
 #pragma unroll 1
   for (int chunk = lane_id(); chunk < chunks; chunk += 64) {
-    const float4 a = squares[chunk], b = chunk + 32 < chunks ? squares[chunk + 32] : float4{};
-    sum += ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const float4* squares =
+          reinterpret_cast<const float4*>(p.in.squares) + int64_t{first_row + i} * chunks;
+      const float4 a = squares[chunk], b = chunk + 32 < chunks ? squares[chunk + 32] : float4{};
+      sums[i] += ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
+    }
   }
-  return rms_factor(warp_sum(sum), p.in.width, p.in.norm.epsilon);
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    factors[i] = rms_factor(warp_sum(sums[i]), p.in.width, p.in.norm.epsilon);
+  }
+}
+
+LANNER_DEVICE float find_factor(const Product& p, int row) {
+  float factor[1];
+  find_factors(p, row, factor);
+  return factor[0];
 }
 
 // Two neighbouring outputs of one row; eight lanes have a tile's. Padding comes out as zero, since
-// its weights and biases are zero, as is any curve at 0.
+// its weights and biases are zero.
 class OutputPair {
  public:
   LANNER_DEVICE OutputPair(const Product& p, const Matrix& part, const RowTile& rows,
@@ -80,7 +94,8 @@ class OutputPair {
     if (p.up.data) {
       y = {gate(p.curve, y.x, extra_.x), gate(p.curve, y.y, extra_.y)};
     } else if (p.curve.kind != Curve::Kind::None) {
-      y = {activate(p.curve, y.x), activate(p.curve, y.y)};
+      y = {activate(p.curve, y.x, column_, part.rows),
+           activate(p.curve, y.y, column_ + 1, part.rows)};
     } else {
       y = {y.x + extra_.x, y.y + extra_.y};
     }

@@ -42,7 +42,8 @@ LANNER_DEVICE RowTile find_rows(const Product& p, int index) {
   }
   const int rank = index % p.routing.chosen;
   const Choice choice = choose_experts(p.routing, index / p.routing.chosen, rank + 1);
-  return {__shfl_sync(kAllLanes, choice.expert, rank), index, 1};
+  const int expert = p.routing.place_of(__shfl_sync(kAllLanes, choice.expert, rank));
+  return {expert, index, expert < 0 ? 0 : 1};
 }
 
 template <int Tiles, int Rows>
@@ -61,7 +62,8 @@ __global__ void __maxnreg__(Rows > 8 ? 96 : 64)
   if (waits_first) wait_for_inputs(stamp);
   let_next_kernel_start();
   const RowTile rows = find_rows(p, blockIdx.x / arguments.blocks_for_rows);
-  if (rows.count <= 0) return wait_for_inputs(nullptr);  // keeps its place; see Grid::one_each
+  // An idle block keeps its place; see Grid::one_each.
+  if (rows.count <= 0) return wait_for_inputs(stamp);
   int first_tile = blockIdx.x % arguments.blocks_for_rows * division.tiles();
   const Matrix& part = p.find_part(first_tile, division.tiles());
 
@@ -165,7 +167,10 @@ int skinny_segments(const Card& card, Product p) {
   p.rows = p.kind == Product::Kind::Plain ? 1 : p.routing.chosen;
   p.tile_rows = skinny_tile_rows(1);
   p.order = {};
-  return divide(card, p, 0).segments;
+  const int segments = divide(card, p, 0).segments;
+  if (p.kind != Product::Kind::Plain) return segments;
+  // A batch pays for each segment with a round trip of its sums, so one row gives up a little.
+  return std::min(segments, kMaxSegments / 2);
 }
 
 void launch_skinny(Queue& queue, const Product& p, const Work& work) {

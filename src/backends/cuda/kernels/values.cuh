@@ -18,6 +18,8 @@ LANNER_DEVICE float rms_factor(float sum_of_squares, int width, float epsilon) {
   return rsqrtf(sum_of_squares / static_cast<float>(width) + epsilon);
 }
 
+LANNER_DEVICE float logistic(float x) { return __fdividef(1, 1 + fast_exp2(-kLog2E * x)); }
+
 LANNER_DEVICE float sigmoid_curve(const Curve& curve, float x) {
   x = fminf(x, curve.limit);
   const float exponent = x * fmaf(x * x, -kLog2E * curve.cubic, -kLog2E * curve.linear);
@@ -33,9 +35,15 @@ LANNER_DEVICE float activate(const Curve& curve, float x) {
     case Curve::Kind::Sigmoid: return sigmoid_curve(curve, x);
     case Curve::Kind::Erf: return 0.5F * x * (1 + erff(x * 0.7071067812F));
     case Curve::Kind::Softcap: return curve.limit * tanhf(__fdividef(x, curve.limit));
+    case Curve::Kind::Logistic: return logistic(x);
     case Curve::Kind::None: break;
   }
   return x;
+}
+
+// Padding must stay zero, which the logistic curve would not leave it.
+LANNER_DEVICE float activate(const Curve& curve, float x, int column, int width) {
+  return column < width ? activate(curve, x) : 0;
 }
 
 LANNER_DEVICE float gate(const Curve& curve, float x, float up) {

@@ -11,10 +11,11 @@ namespace lanner::cuda {
 
 // A row of the step, or a picked row.
 struct RowInfo {
-  int token, position, slot;
+  int token, position, type, slot;
   int first_page;                    // of its sequence, in each group's page table
   int first_position, end_position;  // of its sequence's rows in this step
   int row;                           // among all rows
+  int state, save;  // the slots that its sequence starts from, and that get the state after it
 };
 
 struct Floats {
@@ -50,7 +51,7 @@ struct Target {
 
 // SiLU, tanh GELU and the clamped gate are all x * sigmoid(x * (linear + cubic * x^2)).
 struct Curve {
-  enum class Kind : uint8_t { None, Sigmoid, Erf, Softcap };
+  enum class Kind : uint8_t { None, Sigmoid, Erf, Softcap, Logistic };
   Kind kind = Kind::None;
   float linear = 0, cubic = 0;
   float limit = __builtin_inff();
@@ -63,6 +64,7 @@ inline Curve curve_of(const std::optional<Activation>& activation) {
     case Activation::Kind::Silu: return {.kind = Curve::Kind::Sigmoid, .linear = 1};
     case Activation::Kind::GeluTanh:
       return {.kind = Curve::Kind::Sigmoid, .linear = 1.5957691216F, .cubic = 0.0713548163F};
+    case Activation::Kind::Sigmoid: return {.kind = Curve::Kind::Logistic};
     case Activation::Kind::GeluErf: return {.kind = Curve::Kind::Erf};
     case Activation::Kind::Softcap:
       return {.kind = Curve::Kind::Softcap, .limit = activation->limit};
@@ -82,6 +84,12 @@ struct Routing {
   int experts = 0, chosen = 0;
   bool renormalize = false;
   const float* scales = nullptr;
+  int first_held = 0, held = 0;
+
+  // An expert's place among those that this rank holds, or -1.
+  constexpr int place_of(int expert) const {
+    return expert >= first_held && expert < first_held + held ? expert - first_held : -1;
+  }
 };
 
 }  // namespace lanner::cuda

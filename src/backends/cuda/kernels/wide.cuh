@@ -24,13 +24,12 @@ struct WideJob {
   }
 };
 
-template <int WeightTiles>
 class WideJobs {
  public:
   LANNER_DEVICE explicit WideJobs(const Product& p)
       : p_(p),
         row_tiles_(p.order.tiles ? *p.order.tile_count : p.row_tiles()),
-        blocks_(p.blocks(WeightTiles)) {}
+        blocks_(p.blocks(p.weight_tiles)) {}
 
   LANNER_DEVICE int count() const { return row_tiles_ * blocks_ * p_.splits; }
 
@@ -45,8 +44,8 @@ class WideJobs {
 
     const int band_start = index / (kBand * blocks_) * kBand, within = index % (kBand * blocks_);
     const int band = min(kBand, row_tiles_ - band_start), row_tile = band_start + within % band;
-    job.first_tile = within / band * WeightTiles;
-    job.part = &p_.find_part(job.first_tile, WeightTiles);
+    job.first_tile = within / band * p_.weight_tiles;
+    job.part = &p_.find_part(job.first_tile, p_.weight_tiles);
     if (p_.order.tiles) {
       const ExpertTile tile = p_.order.tiles[row_tile];
       job.expert = tile.expert, job.first_row = tile.first_slot, job.rows = tile.slots;
@@ -62,10 +61,11 @@ class WideJobs {
   int row_tiles_, blocks_;
 };
 
-// A warp stores one tile's sums for `Rows` rows, from the job's row `first`.
+// A warp stores one tile's sums for `Rows` rows, from the job's row `first`. If there are
+// `factors`, each row's sums are multiplied by its own.
 template <int Rows>
 LANNER_DEVICE void store_wide(const Product& p, const WideJob& job, int tile, int first,
-                              const float (&sums)[Rows / 2]) {
+                              const float (&sums)[Rows / 2], const float* factors = nullptr) {
   const Matrix& part = *job.part;
   if (job.first_tile + tile >= part.tiles) return;
   const int column = (job.first_tile + tile) * kTileRows + lane_id() / 4 * 2;
@@ -81,7 +81,9 @@ LANNER_DEVICE void store_wide(const Product& p, const WideJob& job, int tile, in
 #pragma unroll
     for (int i = 0; i < Rows / 4; ++i) {
       const int row = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-      if (row < live) store(row, float2{sums[at] + bias.x, sums[at + 2] + bias.y});
+      if (row >= live) continue;
+      const float factor = factors ? factors[base + row] : 1;
+      store(row, float2{fmaf(sums[at], factor, bias.x), fmaf(sums[at + 2], factor, bias.y)});
     }
   };
 

@@ -1,26 +1,31 @@
 // The product for prefill and large batches on Hopper. Bound by the tensor cores.
 //
-// Blocks stay resident and loop over jobs. One warp keeps a ring of chunks and inputs filled by
-// bulk copies, running ahead into the next job. Each of the other warpgroups decodes 64 weight rows
-// in registers and multiplies them by all of the job's input rows; while one decodes, another has
-// the tensor cores. So quantized weights are never expanded in memory.
+// Blocks stay resident and loop over jobs. One warpgroup keeps a ring of chunks and inputs filled
+// by bulk copies, running ahead into the next job. Each of the others decodes 64 weight rows in
+// registers and multiplies them by all of the job's input rows; while one decodes, another has the
+// tensor cores. So quantized weights are never expanded in memory.
 
 #include <algorithm>
 
 #include "backends/cuda/kernels/hopper.cuh"
+#include "backends/cuda/kernels/segment_sums.cuh"
 #include "backends/cuda/kernels/wide.cuh"
 
 namespace lanner::cuda {
 namespace {
 
-constexpr int kMaxStages = 8;
+constexpr int kMaxStages = 8, kRingBytes = 193 * 1024;
+// Fetching more than this before the inputs exist slows the kernel that is making them.
+[[maybe_unused]] constexpr int kEarlyStages = 2;
 
-constexpr int warpgroups_for(int rows) { return rows == 128 ? 4 : 2; }
-constexpr int blocks_per_multiprocessor(int rows) { return rows == 64 ? 2 : 1; }
+constexpr int warpgroups_for(int rows) { return rows == 256 ? 2 : 4; }
 
+// A stage of the ring has the inputs as [run][row], then the weights as [tile][run].
 struct Wide {
   Product product;
   int stages, stage_bytes;
+  int run;         // chunks in a stage
+  bool read_once;  // no other job wants the same weights
 };
 
 #ifdef LANNER_HOPPER
@@ -36,32 +41,48 @@ struct Cursor {
 struct Ring {
   uint8_t* memory;
   Barrier *full, *empty;
-  int stages, stage_bytes;
+  int stages, stage_bytes, run;
+
+  // One thread's part of the next stage, as soon as that is free.
+  LANNER_DEVICE void fill(Cursor& at, int offset, const void* from, int bytes,
+                          uint64_t policy) const {
+    empty[at.stage].wait(at.parity ^ 1);
+    full[at.stage].arrive_expecting(bytes);
+    uint8_t* to = memory + at.stage * stage_bytes + offset;
+    if (bytes > 0) copy_bulk(to, from, bytes, full[at.stage], policy);
+    at.advance(stages);
+  }
 };
 
-template <int Rows, int Tiles>
-LANNER_DEVICE void produce(const Product& p, const Ring& ring) {
-  const WideJobs<Tiles> jobs(p);
+// A thread copies one tile's weights, starting before the inputs exist.
+template <int Rows>
+LANNER_DEVICE void copy_weights(const Product& p, const Ring& ring, int tile, bool read_once) {
+  const WideJobs jobs(p);
+  const uint64_t policy = read_once ? evict_first() : evict_normally();
   Cursor at;
   for (int index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
     const WideJob job = jobs[index];
     const int chunk_bytes = layout_info(job.part->layout).chunk_bytes();
-    const int input_bytes = job.rows * 128;
-    // One lane for each tile's chunk, and one more for the inputs.
-    const bool for_inputs = lane_id() == Tiles;
-    const uint8_t* from = for_inputs ? reinterpret_cast<const uint8_t*>(job.inputs(p, 0))
-                                     : job.weights(p, lane_id(), chunk_bytes);
-    const int offset = for_inputs ? 0 : Rows * 128 + lane_id() * chunk_bytes;
-    for (int chunk = 0; chunk < job.chunks; ++chunk) {
-      ring.empty[at.stage].wait(at.parity ^ 1);
-      if (lane_id() == 0) ring.full[at.stage].arrive_expecting(Tiles * chunk_bytes + input_bytes);
-      __syncwarp();
-      if (lane_id() <= Tiles) {
-        copy_bulk(ring.memory + at.stage * ring.stage_bytes + offset, from,
-                  for_inputs ? input_bytes : chunk_bytes, ring.full[at.stage]);
-      }
-      from += for_inputs ? p.in.pitch * 128 : chunk_bytes;
-      at.advance(ring.stages);
+    const uint8_t* from = job.weights(p, tile, chunk_bytes);
+    const int offset = ring.run * (Rows * 128 + tile * chunk_bytes);
+    for (int left = job.chunks; left > 0; left -= ring.run, from += ring.run * chunk_bytes) {
+      if (at.stage == kEarlyStages) wait_for_inputs(nullptr);
+      ring.fill(at, offset, from, min(left, ring.run) * chunk_bytes, policy);
+    }
+  }
+}
+
+// A thread copies the inputs of one chunk of each stage.
+template <int Rows>
+LANNER_DEVICE void copy_inputs(const Product& p, const Ring& ring, int own) {
+  const WideJobs jobs(p);
+  Cursor at;
+  for (int index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
+    const WideJob job = jobs[index];
+    wait_for_inputs(nullptr);
+    for (int chunk = own; chunk - own < job.chunks; chunk += ring.run) {
+      ring.fill(at, own * Rows * 128, job.inputs(p, chunk), chunk < job.chunks ? job.rows * 128 : 0,
+                evict_normally());
     }
   }
 }
@@ -70,94 +91,153 @@ template <Layout L, int Rows>
 LANNER_DEVICE void multiply(const Ring& ring, Cursor& at, int chunks, int tile,
                             float (&sums)[Rows / 2]) {
 #pragma unroll 1
-  for (; chunks > 0; --chunks) {
+  for (; chunks > 0; chunks -= ring.run) {
     const uint8_t* stage = ring.memory + at.stage * ring.stage_bytes;
+    const uint8_t* weights = stage + ring.run * (Rows * 128 + tile * Chunk<L>::kBytes);
+    uint64_t inputs = describe_matrix(stage, 1024);
     ring.full[at.stage].wait(at.parity);
-    const Chunk<L> chunk(stage + Rows * 128 + tile * Chunk<L>::kBytes);
-    uint32_t a[4][4];
+#pragma unroll 1
+    for (int left = Rows == 256 ? 1 : min(chunks, ring.run); left > 0; --left) {
+      const Chunk<L> chunk(weights);
+      uint32_t a[4][4];
+      pin(sums);
 #pragma unroll
-    for (int step = 0; step < 4; ++step) chunk.decode(step, a[step]);
-    const uint64_t inputs = describe_matrix(stage, 1024);
-    pin(a);
-    pin(sums);
-    begin_products();
-#pragma unroll
-    for (int step = 0; step < 4; ++step) wgmma<false>(sums, a[step], inputs + step * 2);
-    commit_products();
-    wait_for_products<0>();
-    pin(sums);
+      for (int step = 0; step < 4; ++step) {
+        chunk.decode(step, a[step]);
+        pin(a[step]);
+        begin_products();
+        wgmma<false>(sums, a[step], inputs + step * 2);
+      }
+      commit_products();
+      wait_for_products<0>();
+      pin(sums);
+      weights += Chunk<L>::kBytes, inputs += Rows * 128 / 16;
+    }
     if (lane_id() == 0) ring.empty[at.stage].arrive();
     at.advance(ring.stages);
   }
 }
 
-template <int Rows, int Tiles>
-LANNER_DEVICE void consume(const Product& p, const Ring& ring, int tile) {
-  const WideJobs<Tiles> jobs(p);
+// The multiplying warps do this while their first chunk is on its way. An operand's rows are padded
+// to a multiple of 8.
+LANNER_DEVICE const float* share_factors(const Product& p, int warp) {
+  __shared__ float factors[kMaxFactorRows];
+  for (int first = warp * 8; first < p.rows; first += p.weight_tiles * 8) {
+    float found[8];
+    find_factors(p, first, found);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) factors[first + i] = found[i];
+  }
+  asm volatile("bar.sync 1, %0;" ::"r"(p.weight_tiles * 32) : "memory");
+  return factors;
+}
+
+template <int Rows>
+LANNER_DEVICE void consume(const Product& p, const Ring& ring, int tile, Stamp stamp) {
+  const WideJobs jobs(p);
+  const float* factors = nullptr;
   Cursor at;
   for (int index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
     const WideJob job = jobs[index];
+    if (index == blockIdx.x) {  // finding a job takes a microsecond, so that comes first
+      wait_for_inputs(stamp);
+      let_next_kernel_start();
+      if (Rows <= kMaxInTurnRows && p.in.squares) factors = share_factors(p, tile);
+    }
+    const auto multiply_into = [&](float (&sums)[Rows / 2], int chunks) {
+      with_layout(job.part->layout, [&](auto tag) {
+        multiply<decltype(tag)::kLayout, Rows>(ring, at, chunks, tile, sums);
+      });
+    };
     float sums[Rows / 2] = {};
-    with_layout(job.part->layout, [&](auto tag) {
-      multiply<decltype(tag)::kLayout, Rows>(ring, at, job.chunks, tile, sums);
-    });
-    store_wide<Rows>(p, job, tile, 0, sums);
+    if constexpr (Rows > kMaxInTurnRows) {
+      multiply_into(sums, job.chunks);
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < p.in_turn; ++i) {
+        float own[Rows / 2] = {};
+        multiply_into(own, p.in_turn == 1
+                               ? job.chunks
+                               : p.segment_start(i + 1, p.in_turn) - p.segment_start(i, p.in_turn));
+#pragma unroll
+        for (int j = 0; j < Rows / 2; ++j) sums[j] += own[j];
+      }
+    }
+    store_wide<Rows>(p, job, tile, 0, sums, factors);
   }
 }
 #endif
 
 template <int Rows>
-__global__ void __launch_bounds__((warpgroups_for(Rows) + 1) * 128, blocks_per_multiprocessor(Rows))
+__global__ void __launch_bounds__((warpgroups_for(Rows) + 1) * 128, 1)
     wide_kernel(const __grid_constant__ Wide arguments, Stamp stamp) {
 #ifdef LANNER_HOPPER
   constexpr int kTiles = warpgroups_for(Rows) * 4;
   extern __shared__ uint8_t memory[];
   __shared__ Barrier full[kMaxStages], empty[kMaxStages];
-  const Ring ring{align_for_swizzle(memory), full, empty, arguments.stages, arguments.stage_bytes};
+  const Product& p = arguments.product;
+  const Ring ring{
+      align_for_swizzle(memory),      full, empty, arguments.stages, arguments.stage_bytes,
+      Rows == 256 ? 1 : arguments.run};
   if (threadIdx.x < kMaxStages) {
-    full[threadIdx.x].init(1);
-    empty[threadIdx.x].init(kTiles);
+    full[threadIdx.x].init(p.weight_tiles + ring.run);
+    empty[threadIdx.x].init(p.weight_tiles);
     fence_shared_writes();
   }
-  __syncthreads();
-  wait_for_inputs(stamp);
-  let_next_kernel_start();
   const int warp = warp_id();
-  if (warp >= kTiles) {
-    give_up_registers<Rows == 256 ? 40 : 32>();
-    if (warp == kTiles) produce<Rows, kTiles>(arguments.product, ring);
-  } else {
-    take_registers<Rows == 256 ? 232 : Rows == 128 ? 112 : 104>();
-    consume<Rows, kTiles>(arguments.product, ring, warp);
+  __syncthreads();
+  if (p.kind != Product::Kind::Plain) wait_for_inputs(stamp);  // the experts' jobs are an input
+  if (warp < kTiles) {
+    take_registers<Rows == 256 ? 232 : 112>();
+    if (warp < p.weight_tiles) consume<Rows>(p, ring, warp, stamp);
+    return;
+  }
+  give_up_registers<Rows == 256 ? 40 : 32>();
+  // A warp starts its copies one after another, so three share the weights.
+  if (const int own = warp - kTiles, tile = lane_id() * 3 + own; own == 3) {
+    if (lane_id() < ring.run) copy_inputs<Rows>(p, ring, lane_id());
+  } else if (tile < p.weight_tiles) {
+    copy_weights<Rows>(p, ring, tile, arguments.read_once);
   }
 #endif
 }
 
 }  // namespace
 
-WideShape wide_shape(const Card& card, int tile_rows) {
-  if (!card.hopper) return {std::min(tile_rows, 128), 8, 2 * card.multiprocessors};
-  return {tile_rows, warpgroups_for(tile_rows) * 4,
-          blocks_per_multiprocessor(tile_rows) * card.multiprocessors};
+std::vector<WideShape> wide_shapes(const Card& card) {
+  const int count = card.multiprocessors;
+  if (!card.hopper) return {{64, 8, 2 * count, 750, 2500}, {128, 8, 2 * count, 1150, 5000}};
+  std::vector<WideShape> shapes{{256, 8, count, 1100, 5000}};
+  for (const int rows : {32, 64, 128}) {
+    for (const int tiles : {16, 12, 8}) {
+      const double full = rows == 32 ? 700 : rows == 64 ? 800 : 1150;
+      shapes.push_back(
+          {rows, tiles, count, full * (tiles + 8) / 24, rows == 128 ? 5000.0 : 2500.0});
+    }
+  }
+  return shapes;
 }
 
 void launch_wide_hopper(Queue& queue, const Product& p, const Work& work) {
-  const WideShape shape = wide_shape(queue.card(), p.tile_rows);
   int chunk_bytes = 0;
   for (int i = 0; i < p.part_count; ++i) {
     chunk_bytes = std::max(chunk_bytes, layout_info(p.parts[i].layout).chunk_bytes());
   }
-  const int stage_bytes = round_up(p.tile_rows * 128 + shape.weight_tiles * chunk_bytes, 1024);
-  const int room = blocks_per_multiprocessor(p.tile_rows) == 1 ? 193 * 1024 : 96 * 1024;
-  const int stages = std::min(kMaxStages, room / stage_bytes);
-  const int jobs = p.row_tiles() * p.blocks(shape.weight_tiles) * p.splits;
-  auto* kernel = p.tile_rows == 64    ? wide_kernel<64>
+  const int one = p.tile_rows * 128 + p.weight_tiles * chunk_bytes;
+  // Small copies are bound by their number, so a stage has two chunks where three stages then fit.
+  const int run = p.tile_rows < 256 && 6 * one <= kRingBytes ? 2 : 1;
+  const int stage_bytes = round_up(run * one, 1024);
+  const int stages = std::min(kMaxStages, kRingBytes / stage_bytes);
+  const int jobs = p.row_tiles() * p.blocks(p.weight_tiles) * p.splits;
+  const bool read_once = p.rows <= p.tile_rows * std::max(p.routing.held, 1);
+  auto* kernel = p.tile_rows == 32    ? wide_kernel<32>
+                 : p.tile_rows == 64  ? wide_kernel<64>
                  : p.tile_rows == 128 ? wide_kernel<128>
                                       : wide_kernel<256>;
   queue.launch(kernel,
-               {dim3(std::min(jobs, shape.resident)), shape.weight_tiles * 32 + 128,
-                stages * stage_bytes + 1024},
-               Wide{p, stages, stage_bytes}, work);
+               {dim3(std::min(jobs, queue.card().multiprocessors)),
+                (warpgroups_for(p.tile_rows) + 1) * 128, stages * stage_bytes + 1024},
+               Wide{p, stages, stage_bytes, run, read_once}, work);
 }
 
 }  // namespace lanner::cuda

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     wide_kernel(const __grid_constant__ Product p, Stamp stamp) {
   extern __shared__ __align__(128) uint8_t memory[];
   wait_for_inputs(stamp);
-  const WideJobs<kWeightTiles> jobs(p);
+  const WideJobs jobs(p);
   if (blockIdx.x >= jobs.count()) return;
   const WideJob job = jobs[blockIdx.x];
   float sums[2][Rows / 4] = {};
