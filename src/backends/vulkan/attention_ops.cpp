@@ -10,6 +10,12 @@ namespace {
 constexpr uint32_t kSplitKeys = 256;
 // Rows whose splits would need more than this go in several dispatches.
 constexpr int64_t kMostPartialBytes = 64 << 20;
+constexpr uint32_t kPlainTileRows = 64;
+constexpr uint32_t kTileValues = 128;  // of a head, in one workgroup
+// These are lavapipe's. Its compiler's time grows with the square of the fragments in a shader, to
+// a minute for the widest heads. So it gets short tiles, and wide heads take the plain shader,
+// whose tiles have as many rows.
+constexpr uint32_t kEmulatedFragment = 8, kWidestEmulatedHead = 128;
 
 uint32_t splits_of(const Attend& op, uint32_t longest) {
   const bool windowed = op.window != 0 && op.causal;
@@ -36,20 +42,37 @@ Work work_of(const Pass& pass, const Attend& op, std::string_view name, double l
           2 * rows * keys * op.heads * (cache.key_size + cache.value_size)};
 }
 
+// The keys that attend_plain holds at once: with their values, they fit in 28 KiB as floats.
+uint32_t plain_run_keys(const Cache& cache) { return cache.key_size > 256 ? 8 : 16; }
+
+// How attend_rows shares a row among a workgroup, which fixes the order of its sums.
+struct RowSharing {
+  uint32_t threads, heads, slices, run_keys;
+
+  RowSharing(const Pass& pass, const Attend& op)
+      : threads(std::min(pass.abilities.large_workgroup, 512U)) {
+    const Cache& cache = pass.program.caches[op.cache];
+    const uint32_t pieces = ceil_div(cache.value_size, 8), group = op.heads / cache.heads;
+    heads = std::min({group, 8U, threads / pieces, 2048U / round_up(cache.key_size, 8)});
+    while (group % heads != 0) --heads;
+    slices = std::min(16U, std::bit_floor(threads / (heads * pieces)));
+    run_keys = threads / 4 / slices;
+    if (pass.deterministic) run_keys = std::min(run_keys, plain_run_keys(cache));
+  }
+};
+
 void attend_rows(const Pass& pass, const Attend& op, AttendArguments arguments,
                  const RowSet& rows) {
   const Cache& cache = pass.program.caches[op.cache];
-  const uint32_t threads = std::min(pass.abilities.large_workgroup, 512U);
-  const uint32_t pieces = ceil_div(cache.value_size, 8), group = op.heads / cache.heads;
-  uint32_t heads = std::min({group, 8U, threads / pieces, 2048U / round_up(cache.key_size, 8)});
-  while (group % heads != 0) --heads;
-  const uint32_t slices = std::min(16U, std::bit_floor(threads / (heads * pieces)));
+  const RowSharing sharing(pass, op);
   const auto kernel = [&](bool merging) {
-    return cache_kernel(pass, "attend_rows", threads, cache.key_size, cache.value_size,
-                        {heads, slices, merging});
+    // attend_plain meets the splits one after another.
+    const uint32_t slices = merging && pass.deterministic ? 1 : sharing.slices;
+    return cache_kernel(pass, "attend_rows", sharing.threads, cache.key_size, cache.value_size,
+                        {sharing.heads, slices, merging, sharing.run_keys});
   };
 
-  Grid grid{rows.count, op.heads / heads};
+  Grid grid{rows.count, op.heads / sharing.heads};
   const bool fills_device = grid.x * grid.y >= 4 * pass.abilities.cores && !pass.deterministic;
   arguments.splits = fills_device ? 1 : splits_of(op, pass.frame.longest);
   arguments.split_keys = arguments.splits == 1 ? pass.frame.longest : kSplitKeys;
@@ -69,21 +92,46 @@ void attend_rows(const Pass& pass, const Attend& op, AttendArguments arguments,
   }
 }
 
-void attend_tiles(const Pass& pass, const Attend& op, AttendArguments arguments) {
+bool attends_cooperatively(const Abilities& abilities, bool deterministic) {
+  return abilities.fragment != 0 && !deterministic;
+}
+
+Kernel cooperative_tile_kernel(const Pass& pass, const Attend& op) {
   const Cache& cache = pass.program.caches[op.cache];
   const uint32_t fragment = pass.abilities.fragment, value_size = cache.value_size;
   const uint32_t threads = query_tile_rows(pass.abilities, false) / fragment * pass.abilities.lanes;
-  const uint32_t own_values = std::min(128U, round_up(value_size, fragment));
+  const uint32_t own_values = std::min(kTileValues, round_up(value_size, fragment));
   const int widest = std::max<int>(cache.key_size, own_values);
-  const uint32_t tile_keys = fragment == 8 || widest > 256 ? 16 : widest > 64 ? 32 : 64;
+  uint32_t tile_keys = widest > 256 ? 16 : widest > 64 ? 32 : 64;
+  if (fragment == kEmulatedFragment) tile_keys = widest > 32 ? 8 : 16;
   const bool adjusts = op.softcap != 0 || op.slopes || op.mask;
-  const uint32_t tiles = pass.frame.tiles.count,
-                 rows = pass.frame.all.count - pass.frame.lone.count;
-  arguments.work = pass.frame.tiles.infos;
-  pass.commands.dispatch(cache_kernel(pass, "attend_tiles.COOPERATIVE", threads, cache.key_size,
-                                      value_size, {fragment, tile_keys, own_values, adjusts}),
-                         {arguments.heads, tiles, ceil_div(value_size, own_values)}, arguments,
-                         work_of(pass, op, "attend: tiles", 1, rows));
+  return cache_kernel(pass, "attend_tiles.COOPERATIVE", threads, cache.key_size, value_size,
+                      {fragment, tile_keys, own_values, adjusts});
+}
+
+Kernel plain_tile_kernel(const Pass& pass, const Attend& op) {
+  const Cache& cache = pass.program.caches[op.cache];
+  const RowSharing mirrored(pass, op);
+  const bool mirrors = pass.deterministic;
+  const uint32_t own_pieces = ceil_div(std::min<uint32_t>(kTileValues, cache.value_size), 8);
+  return cache_kernel(pass, "attend_plain", 4 * kPlainTileRows, cache.key_size, cache.value_size,
+                      {mirrors ? mirrored.run_keys : plain_run_keys(cache), own_pieces, mirrors,
+                       mirrors ? mirrored.slices : 1});
+}
+
+void attend_tiles(const Pass& pass, const Attend& op, AttendArguments arguments) {
+  const Frame& frame = pass.frame;
+  const Cache& cache = pass.program.caches[op.cache];
+  const uint32_t key_size = cache.key_size, value_size = cache.value_size;
+  const bool cooperative =
+      attends_cooperatively(pass.abilities, pass.deterministic) &&
+      (pass.abilities.fragment != kEmulatedFragment || key_size <= kWidestEmulatedHead);
+  arguments.work = frame.tiles.infos;
+  arguments.split_keys = kSplitKeys;
+  pass.commands.dispatch(
+      cooperative ? cooperative_tile_kernel(pass, op) : plain_tile_kernel(pass, op),
+      {arguments.heads, frame.tiles.count, ceil_div(value_size, kTileValues)}, arguments,
+      work_of(pass, op, "attend: tiles", 1, frame.all.count - frame.lone.count));
 }
 
 void prepare_heads(const Pass& pass, const PrepareAttention& op, bool has_queries) {
@@ -122,7 +170,8 @@ void prepare_heads(const Pass& pass, const PrepareAttention& op, bool has_querie
 }  // namespace
 
 int query_tile_rows(const Abilities& abilities, bool deterministic) {
-  return deterministic ? 0 : static_cast<int>(8 * abilities.fragment);
+  const bool cooperative = attends_cooperatively(abilities, deterministic);
+  return static_cast<int>(cooperative ? 8 * abilities.fragment : kPlainTileRows);
 }
 
 int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context) {
@@ -162,7 +211,10 @@ void record(const Pass& pass, const Attend& op) {
       .softcap = op.softcap,
       .cache = pass.cache.arguments(op.cache)};
   const Frame& frame = pass.frame;
-  if (pass.kind(op.out) == Rows::Picked) return attend_rows(pass, op, arguments, frame.lone_picked);
+  // In a window, each row's sums start at a key of its own, so no tile could mirror them.
+  if (pass.kind(op.out) == Rows::Picked || (pass.deterministic && op.window != 0)) {
+    return attend_rows(pass, op, arguments, {pass.rows(op.out).count, frame.indices});
+  }
   if (frame.tiles.count != 0) attend_tiles(pass, op, arguments);
   if (frame.tiles.count != 0 && frame.lone.count != 0) pass.commands.overlap();
   attend_rows(pass, op, arguments, frame.lone);

@@ -30,18 +30,34 @@ Commands::Commands(Context& context) : context_(context) {
                       doing);
   fence_ = device.make(vk().CreateFence, vk().DestroyFence, {VK_STRUCTURE_TYPE_FENCE_CREATE_INFO},
                        doing);
-  const VkCommandBufferAllocateInfo info{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
-                                         .commandPool = pool_.get(),
-                                         .commandBufferCount = 1};
-  check(vk().AllocateCommandBuffers(device.handle(), &info, &buffer_), doing);
+}
+
+void Commands::open_buffer() {
+  if (buffers_.size() == pauses_.size()) {
+    const VkCommandBufferAllocateInfo info{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
+                                           .commandPool = pool_.get(),
+                                           .commandBufferCount = 1};
+    check(vk().AllocateCommandBuffers(context_.device.handle(), &info, &buffer_),
+          "making a command buffer");
+    buffers_.push_back(buffer_);
+  }
+  buffer_ = buffers_[pauses_.size()];
+  const VkCommandBufferBeginInfo info{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
+  check(vk().BeginCommandBuffer(buffer_, &info), "recording commands");
+  last_ = Last::Unknown;
+}
+
+void Commands::close_buffer() {
+  record_barrier(buffer_, kOurStages, kOurWrites, VK_PIPELINE_STAGE_HOST_BIT,
+                 VK_ACCESS_HOST_READ_BIT);
+  check(vk().EndCommandBuffer(buffer_), "recording commands");
 }
 
 void Commands::begin(bool profiled) {
   const Device& device = context_.device;
-  const VkCommandBufferBeginInfo info{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
   check(vk().ResetCommandPool(device.handle(), pool_.get(), 0), "recording commands");
-  check(vk().BeginCommandBuffer(buffer_, &info), "recording commands");
-  last_ = Last::Unknown;
+  pauses_.clear();
+  open_buffer();
   log_.clear();
   if (!profiled) return stamps_.reset();
   if (!stamps_) {
@@ -58,9 +74,25 @@ void Commands::end() {
   if (stamps_)
     vk().CmdWriteTimestamp(buffer_, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, stamps_.get(),
                            log_.size());
-  record_barrier(buffer_, kOurStages, kOurWrites, VK_PIPELINE_STAGE_HOST_BIT,
-                 VK_ACCESS_HOST_READ_BIT);
-  check(vk().EndCommandBuffer(buffer_), "recording commands");
+  close_buffer();
+}
+
+void Commands::pause(HostWork work) {
+  close_buffer();
+  pauses_.push_back(std::move(work));
+  open_buffer();
+}
+
+void Commands::stamp(const Work& work) {
+  if (!stamps_) return;
+  if (!overlaps_ && log_.size() + 1 < kMaxStamps) {
+    vk().CmdWriteTimestamp(buffer_, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, stamps_.get(),
+                           log_.size());
+    log_.push_back(work);
+  } else {
+    log_.back().bytes += work.bytes;
+    log_.back().operations += work.operations;
+  }
 }
 
 // The barrier between dispatches names nothing else, since there are hundreds in a step.
@@ -80,16 +112,8 @@ void Commands::dispatch(const Kernel& kernel, Grid grid, std::span<const std::by
   if (grid.x > most[0] || grid.y > most[1] || grid.z > most[2]) {
     fail("a step is too large for the device to {}: use a smaller --prefill-chunk", work.name);
   }
-  const bool overlaps = std::exchange(overlaps_, false);
-  if (stamps_ && !overlaps && log_.size() + 1 < kMaxStamps) {
-    vk().CmdWriteTimestamp(buffer_, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, stamps_.get(),
-                           log_.size());
-    log_.push_back(work);
-  } else if (stamps_) {
-    log_.back().bytes += work.bytes;
-    log_.back().operations += work.operations;
-  }
-  if (!overlaps) barrier(Last::Dispatch);
+  stamp(work);
+  if (!std::exchange(overlaps_, false)) barrier(Last::Dispatch);
 
   std::array<std::byte, kMaxArgumentBytes> padded{};
   std::ranges::copy(arguments, padded.begin());
@@ -107,13 +131,40 @@ void Commands::copy(const Place& from, const Place& to, int64_t bytes) {
   vk().CmdCopyBuffer(buffer_, from.buffer, to.buffer, 1, &region);
 }
 
+void Commands::copy_rows(const Place& from, int64_t from_stride_bytes, const Place& to,
+                         int64_t to_stride_bytes, int64_t row_bytes, int rows) {
+  if (from_stride_bytes == row_bytes && to_stride_bytes == row_bytes) {
+    return copy(from, to, rows * row_bytes);
+  }
+  std::vector<VkBufferCopy> regions;
+  for (int row = 0; row < rows; ++row) {
+    regions.push_back({static_cast<VkDeviceSize>(from.offset + row * from_stride_bytes),
+                       static_cast<VkDeviceSize>(to.offset + row * to_stride_bytes),
+                       static_cast<VkDeviceSize>(row_bytes)});
+  }
+  barrier(Last::Transfer);
+  vk().CmdCopyBuffer(buffer_, from.buffer, to.buffer, regions.size(), regions.data());
+}
+
 void Commands::clear(const Place& place, int64_t bytes) {
   if (bytes == 0) return;
   barrier(Last::Transfer);
   vk().CmdFillBuffer(buffer_, place.buffer, place.offset, bytes, 0);
 }
 
-void Commands::submit() { context_.device.submit(buffer_, nullptr); }
+void Commands::submit_buffer(size_t index) {
+  context_.device.submit(buffers_[index], index < pauses_.size() ? fence_.get() : nullptr);
+}
+
+void Commands::submit() { submit_buffer(0); }
+
+void Commands::resume(const Step& step) {
+  for (size_t i = 0; i < pauses_.size(); ++i) {
+    wait();
+    pauses_[i](step);
+    submit_buffer(i + 1);
+  }
+}
 
 void Commands::submit_to_wait() { context_.device.submit(buffer_, fence_.get()); }
 

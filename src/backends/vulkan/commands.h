@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "backends/vulkan/memory.h"
 #include "backends/vulkan/pipelines.h"
 #include "program/backend.h"
@@ -26,7 +28,7 @@ struct Work {
   double bytes = 0, operations = 0;
 };
 
-// A command buffer, which can be submitted again once it has finished. Each command sees the
+// Commands, which can be submitted again once they have finished. Each command sees the
 // results of all that were recorded or submitted before it.
 class Commands {
  public:
@@ -44,11 +46,22 @@ class Commands {
   // Lets the next dispatch run beside the last one.
   void overlap() { overlaps_ = true; }
   void copy(const Place& from, const Place& to, int64_t bytes);
+  void copy_rows(const Place& from, int64_t from_stride_bytes, const Place& to,
+                 int64_t to_stride_bytes, int64_t row_bytes, int rows);
   void clear(const Place& place, int64_t bytes);
+  // Starts a line of the profile, as each dispatch does.
+  void stamp(const Work& work);
 
+  // The host will do `work` when the commands so far are done, and before the next ones start.
+  using HostWork = std::function<void(const Step&)>;
+  void pause(HostWork work);
+
+  // Submits the commands as far as the first pause.
   void submit();
-  // As submit(), but wait() must follow. It returns when all that was submitted so far is done, and
-  // the host can read what that wrote.
+  // After submit(): does the host's work at each pause, and submits what follows it.
+  void resume(const Step& step);
+  // As submit(), with no pauses, but wait() must follow. It returns when all that was submitted so
+  // far is done, and the host can read what that wrote.
   void submit_to_wait();
   void wait();
 
@@ -61,11 +74,16 @@ class Commands {
   void dispatch(const Kernel& kernel, Grid grid, std::span<const std::byte> arguments,
                 const Work& work);
   void barrier(Last next);
+  void open_buffer();
+  void close_buffer();
+  void submit_buffer(size_t index);
 
   Context& context_;
   Owned<VkCommandPool> pool_;
   Owned<VkFence> fence_;
-  VkCommandBuffer buffer_ = nullptr;
+  std::vector<VkCommandBuffer> buffers_;  // pause i lies between buffers i and i + 1
+  std::vector<HostWork> pauses_;
+  VkCommandBuffer buffer_ = nullptr;  // being recorded
   Last last_ = Last::Unknown;
   bool overlaps_ = false;
 

@@ -28,6 +28,7 @@ struct Scratch {
 
   BufferPlan buffers;
   std::array<int64_t, 3> sizes;
+  ExchangeBytes exchange{};
 
   Scratch(const Program& program, const Limits& limits)
       : buffers(plan_buffers(buffer_lifetimes(program, limits.rows, limits.outputs), 256)),
@@ -42,6 +43,10 @@ struct Scratch {
       if (const auto* attend = std::get_if<Attend>(&op))
         bytes = workspace_bytes(program, *attend, rows, limits.context);
       sizes[kWorkspace] = std::max(sizes[kWorkspace], bytes);
+      if (const auto* handoff = std::get_if<Handoff>(&op)) {
+        const auto [in, out] = exchange_bytes(*handoff, rows);
+        exchange = {std::max(exchange[0], in), std::max(exchange[1], out)};
+      }
     }
   }
 };
@@ -55,14 +60,17 @@ class VulkanExecutor final : public Executor {
         limits_(limits),
         weights_(program),
         cache_(program, limits.kv_type),
+        states_(program),
         sampler_(context, limits, vocabulary_of(program)),
         flights_{Flight{Commands(context), Commands(context)},
                  Flight{Commands(context), Commands(context)}} {
     const Scratch scratch(program, limits);
     scratch_ = Memory(context.device, Where::Device, scratch.sizes, "working memory");
+    exchange_ = Memory(context.device, Where::Host, scratch.exchange, "rows that are handed off");
     for (const int64_t offset : scratch.buffers.offsets)
       buffers_.push_back(scratch_[Scratch::kBuffers] + offset);
     cache_.allocate(context.device, pages);
+    states_.allocate(context.device, limits.state_slots);
     weights_.upload(context, program);
     description_bytes_ = scratch.sizes[Scratch::kDescription];
     for (Flight& flight : flights_) {
@@ -84,19 +92,23 @@ class VulkanExecutor final : public Executor {
     }
     Flight& flight = flights_[submitted_++ % 2];
     flight.step = &step;
-    flight.frame = describe(
-        step, cache_, query_tile_rows(context_.device.abilities(), context_.options.deterministic),
-        {flight.description[0].mapped, static_cast<size_t>(description_bytes_)},
-        scratch_[Scratch::kDescription].address);
+    flight.frame =
+        describe(step, cache_, states_,
+                 query_tile_rows(context_.device.abilities(), context_.options.deterministic),
+                 {flight.description[0].mapped, static_cast<size_t>(description_bytes_)},
+                 scratch_[Scratch::kDescription].address);
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
       std::ranges::copy(std::as_bytes(std::span(step.inputs[i])), flight.inputs[i].mapped);
     }
-    forward_commands(flight).submit();
+    flight.running = &forward_commands(flight);
+    flight.running->submit();
   }
 
   void sample(std::span<const TokenMask> masks) override {
     const int index = (submitted_ - 1) % 2;
     Flight& flight = flights_[index];
+    // Partners are called here, so that they do not hold back the results of the step before.
+    flight.running->resume(*flight.step);
     Commands& commands = flight.sampling;
     commands.begin(profiling_);
     if (program_.logits && flight.frame.picked.count > 0) {
@@ -146,10 +158,11 @@ class VulkanExecutor final : public Executor {
   // What a step has to itself. The device's memory is shared, since steps run one after another.
   struct Flight {
     Commands forward, sampling;
-    // Decode steps, by their rows, longest sequence and size of description.
-    std::map<std::array<int64_t, 3>, Commands> recordings;
+    // Decode steps, by their rows, recurrent sequences, longest sequence and size of description.
+    std::map<std::array<int64_t, 4>, Commands> recordings;
     Memory description, inputs, outputs, logits;
     const Step* step = nullptr;
+    Commands* running = nullptr;  // `forward`, or a recording
     Frame frame;
   };
 
@@ -186,7 +199,8 @@ class VulkanExecutor final : public Executor {
       record_forward(flight, flight.forward);
       return flight.forward;
     }
-    const std::array<int64_t, 3> key = {frame.all.count, frame.longest, frame.bytes};
+    const std::array<int64_t, 4> key = {frame.all.count, frame.first_rows.count, frame.longest,
+                                        frame.bytes};
     if (const auto found = flight.recordings.find(key); found != flight.recordings.end())
       return found->second;
     if (flight.recordings.size() == kMaxRecordings) flight.recordings.clear();
@@ -206,10 +220,12 @@ class VulkanExecutor final : public Executor {
     const Pass pass{program_,
                     weights_,
                     cache_,
+                    states_,
                     context_.device.abilities(),
                     context_.options.deterministic,
                     buffers_,
                     scratch_[Scratch::kWorkspace].address,
+                    exchange_,
                     sampler_.last_sampled(),
                     frame,
                     commands};
@@ -229,8 +245,9 @@ class VulkanExecutor final : public Executor {
   Limits limits_;
   Weights weights_;
   KvCache cache_;
+  StateSlots states_;
   Sampler sampler_;
-  Memory scratch_;
+  Memory scratch_, exchange_;
   std::vector<Place> buffers_;
   int64_t description_bytes_ = 0;
 
@@ -247,7 +264,8 @@ Footprint footprint_of(const Program& program, const Limits& limits) {
   return {.weight_bytes = Weights(program).bytes(),
           .scratch_bytes = Memory::bytes_for(Scratch(program, limits).sizes) +
                            Sampler::device_bytes(limits, vocabulary_of(program)) + kBytesForDriver,
-          .page_bytes = KvCache(program, limits.kv_type).page_bytes()};
+          .page_bytes = KvCache(program, limits.kv_type).page_bytes(),
+          .state_bytes = StateSlots(program).slot_bytes()};
 }
 
 std::unique_ptr<Executor> make_executor(Context& context, const Program& program,

@@ -10,7 +10,7 @@
 namespace lanner::vulkan {
 namespace {
 
-constexpr int kMostRowsAlone = 8;  // of a sequence, if there are tiles
+constexpr int kMostRowsAlone = 8;  // of a sequence
 constexpr int64_t kLeastBytes = 1024;
 
 using LogitBias = std::pair<Token, float>;
@@ -56,12 +56,12 @@ OutputInfo info_of(const StepOutput& output, const RowInfo& row) {
 
 void share_attention(const Step& step, int tile_rows, Writer& writer, Frame& frame) {
   const auto lone = writer.append<uint>(step.tokens.size(), frame.lone.infos);
-  frame.lone_picked.count = frame.picked.count;
-  const auto picked = writer.append<uint>(frame.picked.count, frame.lone_picked.infos);
-  std::iota(picked.begin(), picked.end(), 0);
+  const auto indices =
+      writer.append<uint>(std::max(frame.all.count, frame.picked.count), frame.indices);
+  std::iota(indices.begin(), indices.end(), 0);
   std::vector<std::pair<int, QueryTile>> by_position;
   for (const StepSequence& sequence : step.sequences) {
-    const bool tiled = tile_rows != 0 && sequence.rows > kMostRowsAlone;
+    const bool tiled = sequence.rows > kMostRowsAlone;
     for (int i = 0; i < sequence.rows; i += tiled ? tile_rows : 1) {
       const uint row = sequence.first_row + i, rows = std::min(tile_rows, sequence.rows - i);
       if (tiled) by_position.push_back({sequence.position + i, {row, rows}});
@@ -74,10 +74,23 @@ void share_attention(const Step& step, int tile_rows, Writer& writer, Frame& fra
   for (const auto& [position, tile] : by_position) tiles[frame.tiles.count++] = tile;
 }
 
+void describe_states(const Step& step, const StateSlots& states, Writer& writer, Frame& frame) {
+  const auto rows = writer.append<RecurrentRow>(step.saves.size(), frame.recurrent_rows);
+  const auto first_rows = writer.append<uint>(step.sequences.size(), frame.first_rows.infos);
+  for (const StepSequence& sequence : step.sequences) {
+    const uint first = sequence.first_row, count = sequence.rows;
+    first_rows[frame.first_rows.count++] = first;
+    for (uint row = first; row < first + count; ++row) {
+      rows[row] = {states.slot(sequence.state), states.slot(step.saves[row]), first, count};
+    }
+  }
+}
+
 }  // namespace
 
 int64_t description_capacity(const Limits& limits, size_t groups) {
-  const int64_t for_row = sizeof(RowInfo) + 2 * sizeof(uint) + sizeof(QueryTile);
+  const int64_t for_row =
+      sizeof(RowInfo) + 5 * sizeof(uint) + sizeof(QueryTile) + sizeof(RecurrentRow);
   const int64_t for_output =
       sizeof(RowInfo) + 2 * sizeof(uint) + sizeof(OutputInfo) + kMaxLogitBiases * sizeof(LogitBias);
   const int64_t for_sequence =
@@ -86,8 +99,8 @@ int64_t description_capacity(const Limits& limits, size_t groups) {
 }
 
 // What varies in length between decode steps comes last, and is found through the rest.
-Frame describe(const Step& step, const KvCache& cache, int tile_rows, std::span<std::byte> out,
-               Address target) {
+Frame describe(const Step& step, const KvCache& cache, const StateSlots& states, int tile_rows,
+               std::span<std::byte> out, Address target) {
   Writer writer(out, target);
   Frame frame{.all = {static_cast<uint32_t>(step.tokens.size())},
               .picked = {static_cast<uint32_t>(step.outputs.size())}};
@@ -95,6 +108,7 @@ Frame describe(const Step& step, const KvCache& cache, int tile_rows, std::span<
   const auto picked = writer.append<RowInfo>(frame.picked.count, frame.picked.infos);
   const auto outputs = writer.append<OutputInfo>(frame.picked.count, frame.outputs);
   share_attention(step, tile_rows, writer, frame);
+  if (states.slot_bytes() > 0) describe_states(step, states, writer, frame);
 
   const size_t groups = step.pages.size();
   Address tables = 0;
@@ -107,7 +121,14 @@ Frame describe(const Step& step, const KvCache& cache, int tile_rows, std::span<
     const Address table = tables + sizeof(Address) * groups * sequence.first_page;
     for (int position = sequence.position, row = sequence.first_row; position < end;
          ++position, ++row) {
-      rows[row] = {table, step.tokens[row], position, sequence.slot, row, sequence.position, end};
+      rows[row] = {.pages = table,
+                   .token = step.tokens[row],
+                   .position = position,
+                   .type = step.types.empty() ? 0 : step.types[row],
+                   .slot = sequence.slot,
+                   .row = row,
+                   .sequence_start = sequence.position,
+                   .sequence_end = end};
     }
     frame.mean_keys += (sequence.position + 1 + end) / 2.0 * sequence.rows / frame.all.count;
     frame.longest = std::max(frame.longest, std::bit_ceil<uint32_t>(std::max(end, 256)));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/vulkan/kv_cache.h"
+#include "backends/vulkan/state_slots.h"
 
 namespace lanner::vulkan {
 
@@ -14,8 +15,12 @@ struct RowSet {
 struct Frame {
   RowSet all, picked;
   // Attention takes each of all the rows either alone or in a tile, and each picked row alone.
-  RowSet lone, lone_picked;  // indices
-  RowSet tiles;              // QueryTiles
+  RowSet lone;          // indices
+  RowSet tiles;         // QueryTiles
+  Address indices = 0;  // 0, 1, 2 and so on, to take every row alone
+  // If the program has states: a RecurrentRow for each row, and the index of each sequence's first.
+  Address recurrent_rows = 0;
+  RowSet first_rows;
   Address outputs = 0;
   uint32_t longest = 0;  // a power of two that no sequence's length exceeds
   int64_t bytes = 0;     // of the description, rounded up
@@ -27,8 +32,8 @@ struct Frame {
 
 int64_t description_capacity(const Limits& limits, size_t groups);
 
-// Describes `step` in `out`, which will be copied to `target`. `tile_rows` is 0 for no tiles.
-Frame describe(const Step& step, const KvCache& cache, int tile_rows, std::span<std::byte> out,
-               Address target);
+// Describes `step` in `out`, which will be copied to `target`.
+Frame describe(const Step& step, const KvCache& cache, const StateSlots& states, int tile_rows,
+               std::span<std::byte> out, Address target);
 
 }  // namespace lanner::vulkan

@@ -10,10 +10,12 @@ struct Pass {
   const Program& program;
   const Weights& weights;
   const KvCache& cache;
+  const StateSlots& states;
   const Abilities& abilities;
   bool deterministic;
   std::span<const Place> buffers;
-  Address workspace;  // each op's to use, as far as its workspace_bytes
+  Address workspace;       // each op's to use, as far as its workspace_bytes
+  const Memory& exchange;  // on the host: what partners read, and what they write
   Address last_sampled;
   const Frame& frame;
   Commands& commands;
@@ -35,13 +37,15 @@ inline float epsilon_of(const std::optional<NormSpec>& norm) {
   return norm ? norm->epsilon : kNoNorm;
 }
 
-// The rows in a tile of attention, or 0 if every row goes alone.
+// The rows in a tile of attention.
 int query_tile_rows(const Abilities& abilities, bool deterministic);
 
 // For a step of at most `rows`.
 int64_t workspace_bytes(const Program& program, const Linear& op, int64_t rows);
 int64_t workspace_bytes(const Program& program, const Experts& op, int64_t rows);
 int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context);
+using ExchangeBytes = std::array<int64_t, 2>;  // as Pass::exchange
+ExchangeBytes exchange_bytes(const Handoff& op, int64_t rows);
 
 // An op is recorded only if it has rows.
 void record(const Pass& pass, const Embed& op);
@@ -50,10 +54,15 @@ void record(const Pass& pass, const NormResidual& op);
 void record(const Pass& pass, const Activate& op);
 void record(const Pass& pass, const Combine& op);
 void record(const Pass& pass, const PickRows& op);
+void record(const Pass& pass, const Pool& op);
+void record(const Pass& pass, const Handoff& op);
 
 void record(const Pass& pass, const Linear& op);
 void record(const Pass& pass, const Route& op);
 void record(const Pass& pass, const Experts& op);
+
+void record(const Pass& pass, const CausalConv& op);
+void record(const Pass& pass, const DeltaRule& op);
 
 void record(const Pass& pass, const Rope& op);
 void record(const Pass& pass, const KvWrite& op);

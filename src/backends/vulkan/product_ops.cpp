@@ -189,7 +189,9 @@ void record(const Pass& pass, const Route& op) {
                                         .logits_stride = pass.stride(op.logits),
                                         .experts = static_cast<uint>(op.logits.width),
                                         .count = static_cast<uint>(op.count),
-                                        .renormalize = op.renormalize},
+                                        .renormalize = op.renormalize,
+                                        .first_held = static_cast<uint>(op.first_held),
+                                        .held = op.held != 0 ? op.held : kMaxExperts},
                          {"route"});
 }
 

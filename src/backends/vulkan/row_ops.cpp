@@ -41,10 +41,20 @@ void record_pointwise(const Pass& pass, std::string_view name, Value a, std::opt
 uint shader_kind(Activation::Kind kind) {
   switch (kind) {
     case Activation::Kind::Silu: return kSilu;
+    case Activation::Kind::Sigmoid: return kSigmoid;
     case Activation::Kind::GeluTanh: return kGeluTanh;
     case Activation::Kind::GeluErf: return kGeluErf;
     case Activation::Kind::Softcap: return kSoftcap;
     case Activation::Kind::ClampedSwiglu: return kClampedSwiglu;
+  }
+  __builtin_unreachable();
+}
+
+uint shader_kind(Embed::By by) {
+  switch (by) {
+    case Embed::By::Token: return kByToken;
+    case Embed::By::Position: return kByPosition;
+    case Embed::By::Type: return kByType;
   }
   __builtin_unreachable();
 }
@@ -65,7 +75,7 @@ void record(const Pass& pass, const Embed& op) {
                      .last_sampled = pass.last_sampled,
                      .result = pass.address(op.out),
                      .width = pass.stride(op.out),
-                     .by_position = op.by == Embed::By::Position,
+                     .by = shader_kind(op.by),
                      .scale = op.scale},
       {"embed", pass.bytes(op.out)});
 }
@@ -85,7 +95,8 @@ void record(const Pass& pass, const Activate& op) {
 }
 
 void record(const Pass& pass, const Combine& op) {
-  PointwiseArguments arguments{.scale = op.scale, .activation = {kIdentity}};
+  PointwiseArguments arguments{
+      .one_factor = op.b && op.b->width < op.a.width, .scale = op.scale, .activation = {kIdentity}};
   (op.kind == Combine::Kind::Add ? arguments.addend : arguments.factor) = pass.address(op.b);
   record_pointwise(pass, "combine", op.a, op.b, op.out, arguments);
 }
@@ -93,6 +104,17 @@ void record(const Pass& pass, const Combine& op) {
 void record(const Pass& pass, const PickRows& op) {
   record_pointwise(pass, "pick rows", op.in, std::nullopt, op.out,
                    {.rows = pass.frame.picked.infos, .scale = 1, .activation = {kIdentity}});
+}
+
+void record(const Pass& pass, const Pool& op) {
+  const uint32_t width = op.out.width;
+  pass.commands.dispatch({"pool", kThreads}, {pass.frame.picked.count, ceil_div(width, kThreads)},
+                         PoolArguments{.source = pass.address(op.in),
+                                       .rows = pass.frame.picked.infos,
+                                       .result = pass.address(op.out),
+                                       .source_stride = pass.stride(op.in),
+                                       .width = width},
+                         {"pool", pass.bytes(op.in)});
 }
 
 }  // namespace lanner::vulkan

@@ -14,6 +14,8 @@ vec4 activate(ActivationArguments activation, vec4 x, vec4 up) {
   precise vec4 y = x;
   if (activation.kind == kSilu) {
     y = times_sigmoid(x, x);
+  } else if (activation.kind == kSigmoid) {
+    y = times_sigmoid(vec4(1), x);
   } else if (activation.kind == kGeluTanh) {
     y = times_sigmoid(x, 1.5957691216 * (x + 0.044715 * x * x * x));
   } else if (activation.kind == kGeluErf) {

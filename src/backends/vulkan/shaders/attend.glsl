@@ -1,8 +1,9 @@
-// What the two attention shaders share.
+// What the attention shaders share.
 
 #include "kv.glsl"
 
 layout(push_constant) uniform Arguments { AttendArguments p; };
+POINTER(QueryTiles, QueryTile, 4);
 
 // The score of a hidden key, and where a running maximum starts: far enough above it that a hidden
 // key has no mass even then. Finite, so that their difference is a number.
@@ -23,7 +24,8 @@ Query query_of(uint row) {
 }
 
 // Takes scale * q.k through the softcap, ALiBi and the mask.
-float adjust_score(float score, Query query, uint head, int key) {
+float adjust_score(float scaled, Query query, uint head, int key) {
+  precise float score = scaled;
   if (p.softcap != 0) score = p.softcap * exact_tanh(vec4(score / p.softcap)).x;
   if (p.slopes != 0) score = fma(Floats(p.slopes).at[head], float(key - query.position), score);
   const uint column = key - query.sequence_start;

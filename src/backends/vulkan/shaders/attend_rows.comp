@@ -6,13 +6,16 @@
 // kMerging merges them in the same way.
 //
 // Tiles and splits count from the row's first key, so its bits do not depend on the batch.
+// attend_plain can mirror this order of sums: change both together.
 
 #include "common.glsl"
 #include "attend.glsl"
+#include "softmax.glsl"
 
 layout(constant_id = 6) const uint kHeads = 1;
 layout(constant_id = 7) const uint kSlices = 1;
 layout(constant_id = 8) const bool kMerging = false;
+layout(constant_id = 9) const uint kRunKeys = 1;  // of a slice, between changes of its top
 
 const uint kTileKeys = kThreads / 4, kSliceThreads = kHeads * kValuePieces;
 
@@ -21,27 +24,6 @@ shared float scores[kHeads * kTileKeys];
 shared Address values[kTileKeys];
 shared vec4 slice_sums[2 * kThreads];
 shared vec2 slice_masses[kThreads];
-
-// A weighted sum of values and its mass, both relative to exp(top).
-struct Softmax {
-  Piece sum;
-  float top, mass;
-};
-
-void raise_top(inout Softmax softmax, float top) {
-  top = max(top, softmax.top);
-  const float factor = exp(softmax.top - top);
-  precise const Piece sum = softmax.sum * factor;
-  precise const float mass = softmax.mass * factor;
-  softmax = Softmax(sum, top, mass);
-}
-
-void merge(inout Softmax softmax, Piece sum, vec2 top_and_mass) {
-  raise_top(softmax, top_and_mass.x);
-  const float factor = exp(top_and_mass.x - softmax.top);
-  softmax.sum = add_scaled(softmax.sum, sum, factor);
-  softmax.mass = fma(top_and_mass.y, factor, softmax.mass);
-}
 
 // A split's sum, and then its top and mass.
 Vectors partial_of(uint head, uint split) {
@@ -62,29 +44,30 @@ void score_key(Query query, Address page, uint first_head, int key, bool visible
     }
   }
   UNROLLED for (uint h = 0; h < kHeads; ++h) {
-    sums[h] += subgroupShuffleXor(sums[h], 1);
-    sums[h] += subgroupShuffleXor(sums[h], 2);
+    precise const float pair = sums[h] + subgroupShuffleXor(sums[h], 1);
+    precise const float dot = pair + subgroupShuffleXor(pair, 2);
+    sums[h] = dot;
   }
   for (uint h = THREAD % 4; h < kHeads; h += 4) {
     float sum = sums[0];
     UNROLLED for (uint i = 1; i < kHeads; ++i) sum = i == h ? sums[i] : sum;
     scores[h * kTileKeys + THREAD / 4] =
-        visible ? adjust_score(sum * p.scale, query, first_head + h, key) : kHidden;
+        visible ? score_of(sum, query, first_head + h, key) : kHidden;
   }
 }
 
 void add_values(inout Softmax softmax, uint h, uint piece, uint slice) {
-  float top = kLowestTop;
-  for (uint i = 0; i < kTileKeys / kSlices; ++i) {
-    top = max(top, scores[h * kTileKeys + i * kSlices + slice]);
-  }
-  raise_top(softmax, top);
-  for (uint i = 0; i < kTileKeys / kSlices; ++i) {
-    const uint key = i * kSlices + slice;
-    const Piece value = load_cached(values[key], piece, kValuePieces);
-    const float mass = exp(scores[h * kTileKeys + key] - softmax.top);
-    softmax.sum = add_scaled(softmax.sum, value, mass);
-    softmax.mass += mass;
+  for (uint first = 0; first < kTileKeys / kSlices; first += kRunKeys) {
+    float top = kLowestTop;
+    for (uint i = 0; i < kRunKeys; ++i) {
+      top = max(top, scores[h * kTileKeys + (first + i) * kSlices + slice]);
+    }
+    raise_top(softmax, top);
+    for (uint i = 0; i < kRunKeys; ++i) {
+      const uint key = (first + i) * kSlices + slice;
+      add_value(softmax, load_cached(values[key], piece, kValuePieces),
+                mass_of(scores[h * kTileKeys + key], softmax.top));
+    }
   }
 }
 
@@ -94,14 +77,15 @@ void main() {
   const uint slice = THREAD / kSliceThreads, piece = THREAD % kValuePieces;
   const uint h = THREAD % kSliceThreads / kValuePieces, head = first_head + h;
   const Query query = query_of(row);
-  Softmax softmax = Softmax(kZeros, kLowestTop, 0);
+  Softmax softmax = kNoKeys;
 
   if (kMerging) {
     const uint splits = ceil_div(query.end_key - query.first_key, p.split_keys);
     for (uint s = slice; slice < kSlices && s < splits; s += kSlices) {
       Vectors partial = partial_of(head, s);
-      merge(softmax, Piece(partial.at[2 * piece], partial.at[2 * piece + 1]),
-            partial.at[2 * kValuePieces].xy);
+      const Piece sum = Piece(partial.at[2 * piece], partial.at[2 * piece + 1]);
+      const vec2 top_and_mass = partial.at[2 * kValuePieces].xy;
+      merge(softmax, Softmax(sum, top_and_mass.x, top_and_mass.y));
     }
   } else {
     const Address pages = RowInfos(p.rows).at[row].pages;
@@ -134,11 +118,11 @@ void main() {
   if (slice != 0) return;
   for (uint s = 1; s < kSlices; ++s) {
     const uint other = THREAD + s * kSliceThreads;
-    merge(softmax, Piece(slice_sums[other], slice_sums[kThreads + other]), slice_masses[other]);
+    const Piece sum = Piece(slice_sums[other], slice_sums[kThreads + other]);
+    merge(softmax, Softmax(sum, slice_masses[other].x, slice_masses[other].y));
   }
   if (kMerging || p.splits == 1) {
-    store_piece(result_of(row, head), 8 * piece, kValueSize,
-                softmax.sum * normalizer(head, softmax.top, softmax.mass));
+    store_piece(result_of(row, head), 8 * piece, kValueSize, normalized(softmax, head));
   } else {
     Vectors partial = partial_of(head, split);
     partial.at[2 * piece] = softmax.sum[0];

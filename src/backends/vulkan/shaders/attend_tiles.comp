@@ -17,7 +17,6 @@ layout(constant_id = 9) const bool kAdjusts = false;  // has a softcap, ALiBi or
 #define HEAD gl_WorkGroupID.x
 #define Sums FRAGMENT(float, Accumulator)
 #define EACH_ELEMENT(e) UNROLLED for (int e = 0; e < top.length(); ++e)
-POINTER(QueryTiles, QueryTile, 4);
 
 const float kLog2E = 1.44269504, kSlack = 10;  // 2^kSlack is well within f16
 const uint kFragmentPieces = kFragment / 8, kElements = kFragment * kFragment;

@@ -9,7 +9,9 @@ layout(push_constant) uniform Arguments { EmbedArguments p; };
 void main() {
   const uint row = gl_WorkGroupID.x, chunks = ceil_div(p.width, kChunkColumns);
   RowInfos rows = RowInfos(p.rows);
-  int index = p.by_position != 0 ? rows.at[row].position : rows.at[row].token;
+  int index = rows.at[row].token;
+  if (p.by == kByPosition) index = rows.at[row].position;
+  if (p.by == kByType) index = rows.at[row].type;
   if (index < 0) index = int(Words(p.last_sampled).at[rows.at[row].slot]);
   const WeightRow weights = weight_row(p.table, chunks, index);
   for (uint c = THREAD; c < chunks; c += kThreads) {

@@ -20,7 +20,7 @@ const int kPageTokens = 64;
 
 struct RowInfo {
   Address pages;  // the sequence's table: [page][cache group] of each page's Address
-  int token, position, slot;
+  int token, position, type, slot;
   int row;                           // among all the step's rows
   int sequence_start, sequence_end;  // the positions that its sequence has in this step
 };
@@ -43,16 +43,19 @@ const uint kScaleAndOffset = 4, kTwoScales = 5, kTwoScalesAndOffsets = 6;
 
 // Ops on rows.
 
-const uint kSilu = 0, kGeluTanh = 1, kGeluErf = 2, kSoftcap = 3, kClampedSwiglu = 4, kIdentity = 5;
+const uint kSilu = 0, kGeluTanh = 1, kGeluErf = 2, kSoftcap = 3, kClampedSwiglu = 4;
+const uint kSigmoid = 5, kIdentity = 6;
 
 struct ActivationArguments {
   uint kind;
   float limit, alpha;
 };
 
+const uint kByToken = 0, kByPosition = 1, kByType = 2;
+
 struct EmbedArguments {
   Address table, rows, last_sampled, result;
-  uint width, by_position;
+  uint width, by;
   float scale;
 };
 
@@ -67,8 +70,14 @@ struct NormArguments {
 struct PointwiseArguments {
   Address a, factor, addend, rows, result;
   uint a_stride, b_stride, width;
+  uint one_factor;  // for the whole row
   float scale;
   ActivationArguments activation;
+};
+
+struct PoolArguments {
+  Address source, rows, result;
+  uint source_stride, width;
 };
 
 // Products.
@@ -92,10 +101,12 @@ struct ProductArguments {
 };
 
 const uint kMaxExperts = 2048;
+const uint kAbsentExpert = kMaxExperts;  // one that another rank holds
 
 struct RouteArguments {
   Address logits, expert_scales, routes;
   uint logits_stride, experts, count, renormalize;
+  uint first_held, held;
 };
 
 // A choice is a row's expert of some rank: row * count + rank.
@@ -146,6 +157,27 @@ struct AttendArguments {
   uint split_keys, splits;
   float scale, softcap;
   CacheArguments cache;
+};
+
+// Recurrent layers. `offset` is the bytes from a slot's start to the op's state.
+
+struct RecurrentRow {
+  Address from, save;    // the slot that its sequence goes on from, and its own
+  uint first_row, rows;  // of its sequence
+};
+
+struct ConvArguments {
+  Address source, taps, result, rows;
+  uint source_stride, width, offset;
+};
+
+// The columns of a state that a workgroup takes, and the threads that share each.
+const uint kDeltaColumns = 16, kDeltaSharers = 4;
+
+struct DeltaArguments {
+  Address queries, keys, values, decay, strength, rates, decay_biases, result, rows, first_rows;
+  uint query_stride, key_stride, value_stride, decay_stride, strength_stride;
+  uint key_heads, value_size, offset;
 };
 
 // Sampling.

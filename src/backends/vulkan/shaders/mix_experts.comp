@@ -11,6 +11,7 @@ void main() {
   Floats routes = Floats(row_at(p.routes, row, 2 * p.count));
   Piece sum = kZeros;
   for (uint rank = 0; rank < p.count; ++rank) {
+    if (Words(routes).at[rank] == kAbsentExpert) continue;
     const Address answer = row_at(p.answers, row * p.count + rank, p.width);
     sum = add_scaled(sum, load_piece(answer, first, p.width), routes.at[p.count + rank]);
   }

@@ -99,6 +99,7 @@ void main() {
   uint expert = 0;
   if (p.routing != 0) {
     expert = Words(p.routing).at[first_row + first_row / p.experts_per_row * p.experts_per_row];
+    if (expert == kAbsentExpert) return;
   }
   const uint chunks = chunk_count(), slice = THREAD / p.height;
   const uint own_output = first_output + THREAD % p.height;

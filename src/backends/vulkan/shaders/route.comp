@@ -1,6 +1,6 @@
 #version 460
 // A workgroup routes one row. An expert's rank is the number that beat it, so nothing is sorted.
-// A row of routes is the experts' indices, best first, and then their weights.
+// A row of routes is the experts' indices among those held, best first, and then their weights.
 
 #include "common.glsl"
 #include "reduce.glsl"
@@ -36,7 +36,7 @@ void main() {
   for (uint rank = THREAD; rank < p.count; rank += kThreads) {
     const uint e = chosen[rank];
     const float scale = p.expert_scales != 0 ? Floats(p.expert_scales).at[e] : 1;
-    Words(routes).at[rank] = e;
+    Words(routes).at[rank] = e - p.first_held < p.held ? e - p.first_held : kAbsentExpert;
     Floats(routes).at[p.count + rank] = exp(logits[e] - best) / total * scale;
   }
 }

@@ -16,7 +16,9 @@ void main() {
   ExpertTiles tiles = ExpertTiles(p.tiles);
   for (uint e = THREAD; e < p.experts; e += kThreads) counts[e] = 0;
   barrier();
-  for (uint c = THREAD; c < p.choices; c += kThreads) atomicAdd(counts[expert_of(c)], 1);
+  for (uint c = THREAD; c < p.choices; c += kThreads) {
+    if (expert_of(c) != kAbsentExpert) atomicAdd(counts[expert_of(c)], 1);
+  }
   barrier();
   for (uint e = THREAD; e < p.experts; e += kThreads) {
     uint place = 0, tile = 0;
@@ -34,6 +36,6 @@ void main() {
   }
   barrier();
   for (uint c = THREAD; c < p.choices; c += kThreads) {
-    Words(p.sorted).at[atomicAdd(places[expert_of(c)], 1)] = c;
+    if (expert_of(c) != kAbsentExpert) Words(p.sorted).at[atomicAdd(places[expert_of(c)], 1)] = c;
   }
 }
