@@ -47,6 +47,7 @@ class Shape:
     tied: bool = False
     experts: int = 0
     experts_used: int = 0
+    delta_heads: int = 0  # the value heads of a recurrent layer
 
 
 SHAPES = {
@@ -57,7 +58,16 @@ SHAPES = {
     "gemma-4-e4b": Shape("gemma4", 42, 2560, 10240, 8, 2, 512, 262144, 1e6, tied=True),
     "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 2880, 64, 8, 64, 201088, 1.5e5, False, 32, 4),
     "qwen3-30b-a3b": Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, 151936, 1e6, False, 128, 8),
+    "qwen3.5-0.8b": Shape("qwen35", 24, 1024, 3584, 8, 2, 256, 248320, 1e7, True, delta_heads=16),
+    "qwen3.5-9b": Shape("qwen35", 32, 4096, 12288, 16, 4, 256, 248320, 1e7, delta_heads=32),
+    "qwen3.5-35b-a3b": Shape(
+        "qwen35moe", 40, 2048, 512, 16, 2, 256, 248320, 1e7, False, 256, 8, 32
+    ),
 }
+DELTA_KEY_HEADS = 16
+DELTA_HEAD_DIM = 128
+DELTA_TAPS = 4
+DELTA_PERIOD = 4  # the last of each so many layers attends
 GEMMA_SLIDING_HEAD_DIM = 256
 GEMMA_PER_LAYER_WIDTH = 256
 GEMMA_SHARED_LAYERS = 18
@@ -85,7 +95,7 @@ def matrix_type(mix: str, role: str, layer: int, layers: int) -> str:
         return mix
     eighth = layers // 8
     wide_layer = layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2
-    wide = role == "output" or (wide_layer and role.startswith(("attn_v", "ffn_down")))
+    wide = role == "output" or (wide_layer and role.startswith(("attn_v", "attn_qkv", "ffn_down")))
     return "q6_k" if wide else "q4_k"
 
 
@@ -121,6 +131,45 @@ def gemma_tensors(s: Shape, mix: str) -> Iterator[Tensor]:
             yield Tensor(f"blk.{layer}.{role}.weight", dims, kind)
 
 
+def qwen35_tensors(s: Shape, mix: str) -> Iterator[Tensor]:
+    q, kv, values = s.heads * s.head_dim, s.kv_heads * s.head_dim, s.delta_heads * DELTA_HEAD_DIM
+    channels = 2 * DELTA_KEY_HEADS * DELTA_HEAD_DIM + values
+    recurrent = {
+        "attn_qkv": (s.width, channels),
+        "attn_gate": (s.width, values),
+        "ssm_alpha": (s.width, s.delta_heads),
+        "ssm_beta": (s.width, s.delta_heads),
+        "ssm_conv1d": (DELTA_TAPS, channels),
+        "ssm_norm": (DELTA_HEAD_DIM,),
+        "ssm_out": (values, s.width),
+    }
+    attention = {
+        "attn_q": (s.width, 2 * q),
+        "attn_k": (s.width, kv),
+        "attn_v": (s.width, kv),
+        "attn_q_norm": (s.head_dim,),
+        "attn_k_norm": (s.head_dim,),
+        "attn_output": (q, s.width),
+    }
+    mlp = {"ffn_gate": (s.width, s.ffn), "ffn_up": (s.width, s.ffn), "ffn_down": (s.ffn, s.width)}
+    common: dict[str, tuple[int, ...]] = {
+        "attn_norm": (s.width,),
+        "post_attention_norm": (s.width,),
+    }
+    if s.experts:
+        common |= {"ffn_gate_inp": (s.width, s.experts), "ffn_gate_inp_shexp": (s.width,)}
+        common |= {f"{role}_exps": (*dims, s.experts) for role, dims in mlp.items()}
+    common |= {f"{role}_shexp" if s.experts else role: dims for role, dims in mlp.items()}
+    for layer in range(s.layers):
+        attends = (layer + 1) % DELTA_PERIOD == 0
+        for role, dims in ((attention if attends else recurrent) | common).items():
+            plain = len(dims) == 1 or role in ("ssm_conv1d", "ffn_gate_inp")
+            kind = "f32" if plain else matrix_type(mix, role, layer, s.layers)
+            yield Tensor(f"blk.{layer}.{role}.weight", dims, kind)
+        for name in () if attends else ("ssm_a", "ssm_dt.bias"):
+            yield Tensor(f"blk.{layer}.{name}", (s.delta_heads,), "f32")
+
+
 def tensors(s: Shape, mix: str) -> Iterator[Tensor]:
     q, kv, oss = s.heads * s.head_dim, s.kv_heads * s.head_dim, s.arch == "gpt-oss"
     head_type = matrix_type(mix, "output", 0, s.layers)
@@ -131,6 +180,9 @@ def tensors(s: Shape, mix: str) -> Iterator[Tensor]:
         yield Tensor("output.weight", (s.width, s.vocab), head_type)
     if s.arch == "gemma4":
         yield from gemma_tensors(s, mix)
+        return
+    if s.delta_heads:
+        yield from qwen35_tensors(s, mix)
         return
 
     vectors = {"attn_norm": s.width, "post_attention_norm" if oss else "ffn_norm": s.width}
@@ -247,6 +299,19 @@ def metadata(name: str, s: Shape, mix: str) -> dict[str, object]:
             "final_logit_softcapping": 30.0,
             "embedding_length_per_layer_input": GEMMA_PER_LAYER_WIDTH,
         }
+    if s.delta_heads:
+        keys |= {
+            "full_attention_interval": DELTA_PERIOD,
+            "ssm.conv_kernel": DELTA_TAPS,
+            "ssm.state_size": DELTA_HEAD_DIM,
+            "ssm.group_count": DELTA_KEY_HEADS,
+            "ssm.time_step_rank": s.delta_heads,
+            "ssm.inner_size": s.delta_heads * DELTA_HEAD_DIM,
+            "rope.dimension_count": s.head_dim // 4,
+            "rope.dimension_sections": [11, 11, 10, 0],
+        }
+    if s.arch == "qwen35moe":
+        keys["expert_shared_feed_forward_length"] = s.ffn
     general = {
         "general.architecture": s.arch,
         "general.name": f"synthetic {name}",
@@ -288,6 +353,10 @@ def write(out: BinaryIO, keys: dict[str, object], table: list[Tensor]) -> None:
     for t in table:
         if t.name == "rope_freqs.weight":  # divisors: only a quarter of the pairs turn
             out.write(np.where(np.arange(t.dims[0]) < t.dims[0] // 4, 1, 1e30).astype("<f4").data)
+        elif t.name.endswith("ssm_a"):  # rates of decay
+            out.write(rng.uniform(-1, -0.01, t.dims).astype("<f4").data)
+        elif "conv" in t.name:
+            out.write(rng.normal(0, 0.5, t.dims).astype("<f4").tobytes())
         elif "norm" in t.name or "scale" in t.name:
             out.write(rng.uniform(0.8, 1.2, t.dims).astype("<f4").tobytes())
         else:

@@ -2,11 +2,13 @@
 
 #include <cstring>
 
+#include "base/json.h"
 #include "base/log.h"
 #include "base/sizes.h"
 #include "checkpoint/gguf_config.h"
 #include "checkpoint/gguf_file.h"
 #include "checkpoint/layout.h"
+#include "checkpoint/retrieval_config.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/standard_config.h"
 
@@ -22,6 +24,17 @@ Config folder_config(const ModelFiles& files) {
          entry.path().string());
   }
   fail("{} is missing, so this is not a model's folder", source);
+}
+
+Config with_pooling(const Config& config, const std::optional<RetrievalConfig>& retrieval) {
+  Json keys = config.json();
+  keys["retrieval"] = nullptr;
+  if (retrieval) {
+    keys["retrieval"] = {{"pooling", retrieval->pooling},
+                         {"max_tokens", retrieval->max_tokens},
+                         {"dimensions", retrieval->dimensions}};
+  }
+  return {std::move(keys), config.source()};
 }
 
 bool same_weights(const Weight& a, const Weight& b) {
@@ -56,6 +69,9 @@ Checkpoint open_checkpoint(const ModelFiles& files) {
     stored = files.gguf_file()->tensors();
   }
   Config config = metadata ? gguf_config(*metadata, stored) : folder_config(files);
+  if (const auto retrieval = read_retrieval_config(files); retrieval || config.has("retrieval")) {
+    config = with_pooling(config, retrieval);
+  }
   if (!metadata) stored = read_safetensors(files);
   try {
     stored = metadata ? from_gguf_layout(stored, config)

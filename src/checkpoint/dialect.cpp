@@ -37,6 +37,23 @@ constexpr NamePair kGptOssNames[] = {
     {"blk.#.ffn_gate_inp", "layers.#.mlp.router"},
 };
 
+constexpr NamePair kQwen35Names[] = {
+    {"blk.#.post_attention_norm", "layers.#.post_attention_layernorm"},
+    {"blk.#.attn_qkv", "layers.#.linear_attn.in_proj_qkv"},
+    {"blk.#.attn_gate", "layers.#.linear_attn.in_proj_z"},
+    {"blk.#.ssm_alpha", "layers.#.linear_attn.in_proj_a"},
+    {"blk.#.ssm_beta", "layers.#.linear_attn.in_proj_b"},
+    {"blk.#.ssm_conv1d", "layers.#.linear_attn.conv1d"},
+    {"blk.#.ssm_a", "layers.#.linear_attn.A"},
+    {"blk.#.ssm_dt.bias", "layers.#.linear_attn.dt_bias"},
+    {"blk.#.ssm_norm", "layers.#.linear_attn.norm"},
+    {"blk.#.ssm_out", "layers.#.linear_attn.out_proj"},
+    {"blk.#.ffn_gate_inp_shexp", "layers.#.mlp.shared_expert_gate"},
+    {"blk.#.ffn_gate_shexp", "layers.#.mlp.shared_expert.gate_proj"},
+    {"blk.#.ffn_up_shexp", "layers.#.mlp.shared_expert.up_proj"},
+    {"blk.#.ffn_down_shexp", "layers.#.mlp.shared_expert.down_proj"},
+};
+
 constexpr NamePair kGemmaNames[] = {
     {"blk.#.post_attention_norm", "layers.#.post_attention_layernorm"},
     {"blk.#.ffn_norm", "layers.#.pre_feedforward_layernorm"},
@@ -87,6 +104,35 @@ constexpr NamePair kBloomNames[] = {
     {"blk.#.ffn_down", "h.#.mlp.dense_4h_to_h"},
 };
 
+constexpr NamePair kBertNames[] = {
+    {"token_embd", "embeddings.word_embeddings"},
+    {"position_embd", "embeddings.position_embeddings"},
+    {"token_types", "embeddings.token_type_embeddings"},
+    {"token_embd_norm", "embeddings.LayerNorm"},
+    {"blk.#.attn_q", "layer.#.attention.self.query"},
+    {"blk.#.attn_k", "layer.#.attention.self.key"},
+    {"blk.#.attn_v", "layer.#.attention.self.value"},
+    {"blk.#.attn_output", "layer.#.attention.output.dense"},
+    {"blk.#.attn_output_norm", "layer.#.attention.output.LayerNorm"},
+    {"blk.#.ffn_up", "layer.#.intermediate.dense"},
+    {"blk.#.ffn_down", "layer.#.output.dense"},
+    {"blk.#.layer_output_norm", "layer.#.output.LayerNorm"},
+    {"cls", "classifier.dense"},
+    {"cls.output", "classifier.out_proj"},
+};
+
+// A GGUF calls all of them BERT.
+constexpr FamilyDialect encoder(std::string_view model_type) {
+  return {.model_type = model_type,
+          .gguf_architecture = "bert",
+          .defaults = R"({"max_position_embeddings": 512, "layer_norm_epsilon": 1e-12,
+                          "type_vocab_size": 2, "pad_token_id": 1})",
+          .names = kBertNames,
+          .uses_decoder_names = false,
+          .has_rope = false,
+          .is_encoder = true};
+}
+
 // `sliding_window_pattern` N makes every Nth layer a full one, and the rest slide.
 constexpr FamilyDialect kDialects[] = {
     {.model_type = "llama",
@@ -116,6 +162,29 @@ constexpr FamilyDialect kDialects[] = {
                      "num_experts_per_tok": 8, "moe_intermediate_size": 768,
                      "intermediate_size": 6144, "decoder_sparse_step": 1,
                      "norm_topk_prob": false})"},
+    {.model_type = "qwen3_5",
+     .gguf_architecture = "qwen35",
+     .defaults = R"({"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4,
+                     "vocab_size": 248320, "num_key_value_heads": 4, "head_dim": 256,
+                     "partial_rotary_factor": 0.25, "full_attention_interval": 4,
+                     "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+                     "linear_value_head_dim": 128, "linear_num_key_heads": 16,
+                     "linear_num_value_heads": 32})",
+     .names = kQwen35Names,
+     .gains_lack_one = true,
+     .is_recurrent = true},
+    {.model_type = "qwen3_5_moe",
+     .gguf_architecture = "qwen35moe",
+     .defaults = R"({"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4,
+                     "vocab_size": 248320, "num_key_value_heads": 2, "head_dim": 256,
+                     "partial_rotary_factor": 0.25, "full_attention_interval": 4,
+                     "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+                     "linear_value_head_dim": 128, "linear_num_key_heads": 16,
+                     "linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8,
+                     "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512})",
+     .names = kQwen35Names,
+     .gains_lack_one = true,
+     .is_recurrent = true},
     {.model_type = "gpt2",
      .gguf_architecture = "gpt2",
      .defaults = R"({"max_position_embeddings": 1024, "layer_norm_epsilon": 1e-5,
@@ -167,6 +236,9 @@ constexpr FamilyDialect kDialects[] = {
                      "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": false,
                                          "original_max_position_embeddings": 4096}})",
      .names = kGptOssNames},
+    encoder("bert"),
+    encoder("roberta"),
+    encoder("xlm-roberta"),
 };
 
 using Spelling = std::string_view NamePair::*;
@@ -219,8 +291,8 @@ std::optional<std::string> FamilyDialect::gguf_name(std::string_view standard_na
 }
 
 const FamilyDialect& dialect_of_model_type(std::string_view model_type, std::string_view source) {
-  if (model_type == "gemma3_text" || model_type == "gemma4_text") {
-    model_type = model_type.substr(0, model_type.find('_'));
+  for (const std::string_view multimodal : {"gemma3", "gemma4", "qwen3_5", "qwen3_5_moe"}) {
+    if (model_type == str("{}_text", multimodal)) model_type = multimodal;
   }
   return find_dialect(&FamilyDialect::model_type, model_type, source);
 }

@@ -23,8 +23,10 @@ struct FamilyDialect {
   std::span<const NamePair> names;
   bool uses_decoder_names = true;  // Llama's names, where `names` has none
   bool has_rope = true;
+  bool is_encoder = false;             // each token sees the whole input, so it cannot generate
   bool gguf_interleaves_rope = false;  // rows 2i and 2i + 1 of a Q or K head are a pair
   bool gains_lack_one = false;         // safetensors hold w where the gain is 1 + w
+  bool is_recurrent = false;           // it has "linear_attention" layers
 
   std::optional<std::string> standard_name(std::string_view gguf_name) const;
   std::optional<std::string> gguf_name(std::string_view standard_name) const;

@@ -10,13 +10,15 @@ std::string FileRegion::description() const { return str("{}: tensor {}", file->
 
 void FileRegion::set_shape(std::span<const int64_t> shape) {
   const std::string what = description();
+  // No format takes more than eight bytes a weight, so no size in bytes can overflow later. An
+  // extent of zero counts as one, or it would hide a huge one beside it.
+  int64_t most_bytes = 8;
   rows = cols = 1;
   for (const int64_t extent : shape) {
-    rows = checked_mul(rows, cols, what);
+    most_bytes = checked_mul(most_bytes, extent == 0 ? 1 : extent, what);
+    rows *= cols;
     cols = extent;
   }
-  // No format takes more than eight bytes a weight, so no size in bytes can overflow later.
-  checked_mul(checked_mul(rows, cols, what), 8, what);
 }
 
 Weight FileRegion::as_weight(Format format) const {

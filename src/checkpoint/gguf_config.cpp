@@ -66,8 +66,13 @@ class ConfigReader {
     config_["vocab_size"] = embedding->second.rows;
     config_["tie_word_embeddings"] = !tensors_.contains("output.weight");
     // Two tensors speak for each flag, so that a lost one is an error and not another model.
-    config_["attention_bias"] = has_tensor(0, "attn_q.bias") || has_tensor(0, "attn_output.bias");
+    config_["attention_bias"] = std::ranges::any_of(tensors_, [](const auto& entry) {
+      return entry.first.ends_with(".attn_q.bias") || entry.first.ends_with(".attn_output.bias");
+    });
     config_["mlp_bias"] = has_tensor(0, "ffn_up.bias") || has_tensor(0, "ffn_down.bias");
+    if (const auto types = tensors_.find("token_types.weight"); types != tensors_.end()) {
+      config_["type_vocab_size"] = types->second.rows;
+    }
     if (const auto table = tensors_.find("per_layer_token_embd.weight"); table != tensors_.end()) {
       config_["vocab_size_per_layer_input"] = table->second.rows;
     }
@@ -110,7 +115,8 @@ class ConfigReader {
     if (dialect_.model_type == "gpt_oss") rope["truncate"] = false;
     const auto turned = metadata_.integer(key("rope.dimension_count"));
     const auto head_dim = config_["head_dim"].get<int64_t>();
-    if (turned && *turned != head_dim) rope["partial_rotary_factor"] = 1.0 * *turned / head_dim;
+    if (turned && (*turned != head_dim || dialect_.is_recurrent))
+      rope["partial_rotary_factor"] = 1.0 * *turned / head_dim;
 
     const bool has_local_rope = dialect_.model_type == "gemma3" || dialect_.model_type == "gemma4";
     Json local = has_local_rope ? Json::object() : rope;
@@ -131,11 +137,22 @@ class ConfigReader {
       for (int layer = 0; layer < layers_; ++layer) {
         if (has_tensor(layer, "ffn_up.weight")) config_["mlp_only_layers"].push_back(layer);
       }
+    } else if (dialect_.is_recurrent) {
+      read_qwen3_5();
     } else if (family == "bloom") {
       // BLOOM has no limit of its own, and converters store its width in place of one.
       const int64_t context = config_.value("max_position_embeddings", int64_t{0});
       if (context == hidden_ && context < 2048) config_.erase("max_position_embeddings");
     }
+  }
+
+  // block_count includes the layers that predict further tokens, which lanner does not run.
+  void read_qwen3_5() {
+    config_["linear_value_head_dim"] = required("ssm.inner_size") / required("ssm.time_step_rank");
+    if (metadata_.integer(key("nextn_predict_layers")).value_or(0) == 0) return;
+    const int predictors = required("nextn_predict_layers", layers_ - 1);
+    config_["num_hidden_layers"] = layers_ - predictors;
+    config_["mtp_num_hidden_layers"] = predictors;
   }
 
   // The last layer always has full attention.

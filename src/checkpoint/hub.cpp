@@ -8,6 +8,7 @@
 #include "checkpoint/gguf_config.h"
 #include "checkpoint/gguf_file.h"
 #include "checkpoint/hub/repository.h"
+#include "checkpoint/retrieval_config.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/standard_config.h"
 
@@ -107,6 +108,7 @@ class Gatherer {
     for (const std::string& name : text_files(revision_.files)) obtain(name);
     if (fetch_ == Fetch::TextOnly) obtain("tokenizer.json");
     if (fetch_ == Fetch::Everything) {
+      read_retrieval_config(ModelFiles(folder_));  // to refuse it before the weights
       for (const std::string& name : weight_files()) obtain(name);
     }
     return folder_;

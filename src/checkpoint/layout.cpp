@@ -1,5 +1,8 @@
 #include "checkpoint/layout.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "base/error.h"
 #include "checkpoint/dialect.h"
 #include "quant/views.h"
@@ -113,19 +116,105 @@ void standardize_experts(Tensors& tensors, const Config& config) {
   }
 }
 
+// Columns that are ordered [a, b, inner] become [b, a, inner]. The weight is unquantized.
+Weight swap_input_axes(const Weight& weight, int64_t a, int64_t b, int64_t inner) {
+  if (is_quantized(weight.format) || weight.cols != a * b * inner) {
+    fail("{} has {} inputs, which do not fit the config's heads", weight.name, weight.cols);
+  }
+  Weight swapped = weight;
+  swapped.stored = {};
+  swapped.read = [=](int64_t first, std::span<std::byte> out) {
+    weight.read(first, out);
+    const int64_t run = bytes_for(weight.format, inner);
+    std::vector<std::byte> row(weight.row_bytes());
+    for (; !out.empty(); out = out.subspan(row.size())) {
+      std::ranges::copy(out.first(row.size()), row.begin());
+      for (int64_t at = 0; at < a * b; ++at) {
+        std::copy_n(&row[(at % a * b + at / a) * run], run, &out[at * run]);
+      }
+    }
+  };
+  return swapped;
+}
+
+// Qwen3.5's value heads take GGUF's order, since a quantized out_proj could not be put back.
+void standardize_delta_net(Tensors& tensors, const std::string& prefix, const Config& config) {
+  const int64_t key_heads = config.size("linear_num_key_heads");
+  const int64_t heads = config.size("linear_num_value_heads"), group = heads / key_heads;
+  const int64_t size = config.size("linear_value_head_dim");
+  const int64_t first_value = 2 * key_heads * config.size("linear_key_head_dim");
+  if (heads % key_heads != 0) {
+    fail("linear_num_value_heads is {}, which is no multiple of linear_num_key_heads, {}", heads,
+         key_heads);
+  }
+  if (const auto logs = take(tensors, prefix + "A_log")) {
+    tensors[prefix + "A"] = map_values(*logs, [](float log) { return -std::exp(log); });
+  }
+  if (group == 1) return;
+  const auto change = [&](const char* name, const auto& view) {
+    if (const auto found = tensors.find(prefix + name); found != tensors.end()) {
+      found->second = view(found->second);
+    }
+  };
+  for (const char* name : {"A", "dt_bias", "in_proj_a.weight", "in_proj_b.weight"}) {
+    change(name, [&](const Weight& w) { return swap_output_axes(w, key_heads, group, 1); });
+  }
+  const auto swap_heads = [&](const Weight& w) {
+    return swap_output_axes(w, key_heads, group, size);
+  };
+  change("in_proj_z.weight", swap_heads);
+  for (const char* name : {"in_proj_qkv.weight", "conv1d.weight"}) {
+    change(name, [&](const Weight& w) {
+      return concat_rows(w.name, {slice_rows(w, 0, first_value),
+                                  swap_heads(slice_rows(w, first_value, w.rows - first_value))});
+    });
+  }
+  change("out_proj.weight",
+         [&](const Weight& w) { return swap_input_axes(w, key_heads, group, size); });
+}
+
+// Older files call a norm's weight and bias gamma and beta. BERT's head is RoBERTa's in two places.
+Tensors with_encoder_names(const Tensors& stored) {
+  using Change = std::pair<std::string_view, std::string_view>;
+  std::vector<Change> starts = {{"bert.", ""}, {"roberta.", ""}, {"encoder.", ""}};
+  if (stored.contains("classifier.weight")) {
+    starts.insert(starts.end(),
+                  {{"classifier.", "classifier.out_proj."}, {"pooler.", "classifier."}});
+  }
+  Tensors tensors;
+  for (const auto& [stored_name, weight] : stored) {
+    std::string name = stored_name;
+    for (const auto& [from, to] : starts) {
+      if (name.starts_with(from)) name.replace(0, from.size(), to);
+    }
+    for (const auto& [from, to] : {Change{".gamma", ".weight"}, Change{".beta", ".bias"}}) {
+      if (name.ends_with(from)) name.replace(name.size() - from.size(), from.size(), to);
+    }
+    if (!tensors.emplace(name, weight).second) fail("{} appears twice, under two names", name);
+  }
+  return tensors;
+}
+
 }  // namespace
 
 Tensors from_safetensors_layout(Tensors stored, const Config& config) {
   const FamilyDialect& dialect = dialect_of(config);
+  if (dialect.is_encoder) return with_encoder_names(stored);
   for (auto& [name, weight] : stored) {
     const auto contains = [&](std::string_view part) { return name.find(part) != name.npos; };
-    if (dialect.gains_lack_one && name.ends_with("norm.weight")) {
+    if (dialect.gains_lack_one && name.ends_with("norm.weight") && !contains(".linear_attn.")) {
       weight = map_values(weight, [](float w) { return 1 + w; });
     } else if (dialect.model_type == "gpt2" && contains(".c_") && name.ends_with(".weight")) {
       weight = renamed(transpose(weight), "transposed");
     } else if (dialect.model_type == "bloom" && contains(".query_key_value.")) {
       weight =
           swap_output_axes(weight, config.size("num_attention_heads"), 3, config.size("head_dim"));
+    }
+  }
+  if (dialect.is_recurrent) {
+    std::erase_if(stored, [](const auto& entry) { return entry.first.starts_with("mtp."); });
+    for (int layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
+      standardize_delta_net(stored, str("layers.{}.linear_attn.", layer), config);
     }
   }
   standardize_experts(stored, config);
@@ -136,6 +225,8 @@ Tensors from_gguf_layout(const Tensors& stored, const Config& config) {
   const FamilyDialect& dialect = dialect_of(config);
   Tensors tensors;
   for (const auto& [gguf_name, weight] : stored) {
+    const int past_last = layer_of(gguf_name).value_or(0) - config.size("num_hidden_layers");
+    if (past_last >= 0 && past_last < config.size("mtp_num_hidden_layers", 0)) continue;
     const std::string name = dialect.standard_name(gguf_name).value_or(gguf_name);
     tensors[name] = dialect.gguf_interleaves_rope && is_query_or_key(name)
                         ? swap_output_axes(weight, config.size("head_dim") / 2, 2, 1)

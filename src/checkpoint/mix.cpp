@@ -39,7 +39,8 @@ Format with_small_blocks(Format format) {
 
 bool keeps_full_precision(std::string_view gguf_name, const Weight& weight) {
   return weight.rows == 1 || !gguf_name.ends_with(".weight") ||
-         has_role(gguf_name, ".ffn_gate_inp.") || gguf_name == "position_embd.weight";
+         has_role(gguf_name, ".ffn_gate_inp.") || has_role(gguf_name, ".ssm_conv1d.") ||
+         gguf_name == "position_embd.weight" || gguf_name == "token_types.weight";
 }
 
 Format Mix::format_for(std::string_view gguf_name, const Weight& weight, const Config& config,

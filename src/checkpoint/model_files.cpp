@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/json.h"
+#include "base/large_json.h"
 #include "base/mapped_file.h"
 #include "checkpoint/gguf_file.h"
 
@@ -107,7 +108,8 @@ std::optional<std::string> ModelFiles::read(std::string_view name) const {
 Config ModelFiles::read_json(std::string_view name) const {
   std::string text = read(name).value_or("{}");
   if (name.ends_with("config.json")) text = with_null_for_non_finite(text);
-  return {parse_json(text, name_of(name)), name_of(name)};
+  const auto parse = name == "tokenizer.json" ? parse_large_json : parse_json;
+  return {parse(text, name_of(name)), name_of(name)};
 }
 
 GenerationDefaults ModelFiles::generation_defaults() const {

@@ -29,7 +29,7 @@ struct Recipe {
 std::vector<float> head_emphasis(const Checkpoint& checkpoint, int64_t cols) {
   constexpr float kMostEmphasis = 1e4F;
   const auto norm = checkpoint.tensors().find(
-      *dialect_of(checkpoint.config()).standard_name("output_norm.weight"));
+      dialect_of(checkpoint.config()).standard_name("output_norm.weight").value_or(""));
   if (norm == checkpoint.tensors().end() || norm->second.rows != 1 || norm->second.cols != cols)
     return {};
   std::vector<float> squares = norm->second.floats();

@@ -10,9 +10,6 @@
 namespace lanner {
 namespace {
 
-constexpr const char* kFull = "full_attention";
-constexpr const char* kSliding = "sliding_attention";
-
 constexpr std::pair<const char*, const char*> kAliases[] = {
     {"n_embd", "hidden_size"},
     {"n_embed", "hidden_size"},
@@ -21,6 +18,7 @@ constexpr std::pair<const char*, const char*> kAliases[] = {
     {"n_inner", "intermediate_size"},
     {"n_positions", "max_position_embeddings"},
     {"seq_length", "max_position_embeddings"},
+    {"layer_norm_eps", "layer_norm_epsilon"},
     {"num_local_experts", "num_experts"},
     {"experts_per_token", "num_experts_per_tok"},
     {"top_k_experts", "num_experts_per_tok"},
@@ -55,8 +53,9 @@ Config with_defaults(const Config& written) {
 
   Json config = text.json();
   config["model_type"] = dialect.model_type;
+  if (written.flag("tie_word_embeddings")) config["tie_word_embeddings"] = true;
   if (written.has("tie_word_embeddings")) {
-    fill(config, "tie_word_embeddings", written.flag("tie_word_embeddings"));
+    fill(config, "tie_word_embeddings", false);
   }
   for (const auto& [alias, key] : kAliases) {
     if (text.has(alias)) fill(config, key, text.json().at(alias));
@@ -71,23 +70,28 @@ Config with_defaults(const Config& written) {
 
 std::vector<std::string> layer_types(const Config& config, int layers) {
   std::vector<std::string> types = config.strings("layer_types");
-  if (types.empty()) {
+  const bool is_recurrent = dialect_of(config).is_recurrent;
+  if (types.empty() && is_recurrent) {
+    const int period = config.size("full_attention_interval");
+    for (int layer = 1; layer <= layers; ++layer)
+      types.emplace_back(layer % period ? kLinearLayer : kFullLayer);
+  } else if (types.empty()) {
     const bool slides = config.has("sliding_window") && config.flag("use_sliding_window", true);
     const int period = config.size("sliding_window_pattern", 0);
     // Qwen3-MoE's configs carry max_window_layers, but its model ignores it.
     const int first = config.has("num_experts") ? 0 : config.size("max_window_layers", 0);
     for (int layer = 0; layer < layers; ++layer) {
       const bool full = !slides || layer < first || (period > 0 && (layer + 1) % period == 0);
-      types.emplace_back(full ? kFull : kSliding);
+      types.emplace_back(full ? kFullLayer : kSlidingLayer);
     }
   }
   if (std::ssize(types) != layers) {
     config.reject("layer_types", str("lists {} layers, not {}", types.size(), layers));
   }
   for (const std::string& type : types) {
-    if (type == kSliding) {
+    if (type == kSlidingLayer) {
       config.size("sliding_window");
-    } else if (type != kFull) {
+    } else if (type != kFullLayer && !(type == kLinearLayer && is_recurrent)) {
       config.reject("layer_types", str("has \"{:.100}\", which is not supported", type));
     }
   }
@@ -95,9 +99,9 @@ std::vector<std::string> layer_types(const Config& config, int layers) {
 }
 
 Json rope_of(const Config& config, std::string_view layer_type) {
-  const bool is_local = layer_type == kSliding && config.has("rope_local_base_freq");
+  const bool is_local = layer_type == kSlidingLayer && config.has("rope_local_base_freq");
   const Config parameters = config.section("rope_parameters");
-  const bool is_nested = parameters.has(kFull) || parameters.has(kSliding);
+  const bool is_nested = parameters.has(kFullLayer) || parameters.has(kSlidingLayer);
   Json rope = Json::object();
   if (is_nested) {
     rope = parameters.section(layer_type).json();
@@ -126,7 +130,7 @@ Json rope_of(const Config& config, std::string_view layer_type) {
 // Gemma 4's full-attention layers have heads of their own, given in one of two ways.
 void add_global_heads(const Config& given, Json& config) {
   Json& types = config["layer_types"];
-  types.back() = kFull;
+  types.back() = kFullLayer;
   if (!given.flag("attention_k_eq_v") || !given.has("num_global_key_value_heads")) {
     config["num_global_key_value_heads"] = config["num_key_value_heads"];
   }
@@ -135,7 +139,7 @@ void add_global_heads(const Config& given, Json& config) {
   const Config by_layer = given.section("per_layer_config");
   for (const auto& [key, value] : by_layer.json().items()) {
     const auto layer = static_cast<size_t>(layer_of(str(".{}.", key)).value_or(kMaxLayers));
-    if (layer >= types.size() || types[layer] != kFull) continue;
+    if (layer >= types.size() || types[layer] != kFullLayer) continue;
     const Config own = by_layer.section(key);
     if (own.has("head_dim")) config["global_head_dim"] = own.size("head_dim");
     if (own.has("num_key_value_heads")) {
@@ -173,7 +177,8 @@ Config standard_config(const Config& written) {
   fill(config, "tie_word_embeddings", false);
   config["layer_types"] = layer_types(given, layers);
   if (dialect.has_rope) {
-    Json rope = {{kFull, rope_of(given, kFull)}, {kSliding, rope_of(given, kSliding)}};
+    Json rope = {{kFullLayer, rope_of(given, kFullLayer)},
+                 {kSlidingLayer, rope_of(given, kSlidingLayer)}};
     config["rope_parameters"] = std::move(rope);
     for (const char* old : {"rope_scaling", "rope_theta", "rope_local_base_freq"})
       config.erase(old);

@@ -3,13 +3,35 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "quant/views.h"
 
 namespace lanner::models {
+namespace {
+
+// The first or second half of each head of a gated layer's q_proj.
+Value project_halves(Network& net, Value x, const std::string& module, const Heads& heads,
+                     Bias bias, int half) {
+  const int64_t width = heads.query_width(), size = heads.size;
+  const auto halves = [&](const Weight& both) {
+    return gather_rows(both, width, [=](int64_t row) { return row + (row / size + half) * size; });
+  };
+  Projection own{net.weight(halves(net.checkpoint.matrix(module + ".weight", 2 * width, x.width)))};
+  if (bias == Bias::Yes) {
+    const Weight both =
+        map_values(net.checkpoint.vector(module + ".bias", 2 * width), std::identity{});
+    own.bias = net.weight(reshape(halves(reshape(both, 1)), width));
+  }
+  return net.linear(x, own);
+}
+
+}  // namespace
 
 Value attention(Network& net, Value x, const Layer& layer, const AttentionSpec& spec) {
   const Heads heads = read_heads(net.config);
   const Bias usual = net.bias("attention_bias"), bias = spec.qkv_bias.value_or(usual);
-  Value q = net.project(x, layer / "self_attn.q_proj", heads.query_width(), bias);
+  const std::string q_proj = layer / "self_attn.q_proj";
+  Value q = spec.gated ? project_halves(net, x, q_proj, heads, bias, 0)
+                       : net.project(x, q_proj, heads.query_width(), bias);
   Value k = net.project(x, layer / "self_attn.k_proj", heads.key_width(), bias);
   const Value v = net.project(x, layer / "self_attn.v_proj", heads.key_width(), bias);
   if (spec.head_norms) {
@@ -24,8 +46,12 @@ Value attention(Network& net, Value x, const Layer& layer, const AttentionSpec& 
             .scale = spec.scale.value_or(1 / std::sqrt(static_cast<float>(heads.size))),
             .softcap = spec.softcap};
   if (spec.sinks) op.sinks = net.vector(layer / "self_attn.sinks", heads.queries);
-  return net.project(net.attend(op), layer / "self_attn.o_proj", net.width,
-                     spec.output_bias.value_or(usual));
+  Value y = net.attend(op);
+  if (spec.gated) {
+    y = net.activate(project_halves(net, x, q_proj, heads, bias, 1), {Activation::Kind::Sigmoid},
+                     y);
+  }
+  return net.project(y, layer / "self_attn.o_proj", net.width, spec.output_bias.value_or(usual));
 }
 
 Value attend_packed(Network& net, Value qkv, const Layer& layer, float scale,

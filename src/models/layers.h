@@ -18,6 +18,7 @@ struct AttentionSpec {
   std::optional<float> scale;  // left out, 1 / sqrt(head size)
   float softcap = 0;
   bool sinks = false;
+  bool gated = false;  // each head of q_proj has a second half, whose sigmoid scales the output
 };
 
 // The layer's `self_attn`: grouped heads, rope, and the layer's window.

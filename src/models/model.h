@@ -7,11 +7,24 @@
 
 namespace lanner {
 
+// A model that embeds or reranks has no logits, and one output of picked rows.
+enum class Task : uint8_t { Generate, Embed, Rerank };
+
+inline const char* task_name(Task task) {
+  constexpr const char* kNames[] = {"generate", "embed", "rerank"};
+  return kNames[static_cast<int>(task)];
+}
+
 struct Model {
   Program program;     // not yet fused; its weights keep the checkpoint's files open
   std::string family;  // as a config's model_type spells it
   int context_length;  // the positions that it was made for
   int vocabulary_size;
+  Task task = Task::Generate;
+  bool whole_inputs = false;  // a sequence must run in one step, as an encoder's does
+
+  // Of an embedding, or 1 for a score.
+  int output_width() const { return task == Task::Generate ? 0 : program.outputs[0].value.width; }
 };
 
 // Checks the config and the shape of every weight, and warns of tensors that it leaves unused.

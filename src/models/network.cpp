@@ -79,6 +79,10 @@ Value Network::rotate(Value x, const Layer& layer, int head_size) {
 }
 
 Value Network::logits(Value x) {
+  if (config.has("retrieval")) {
+    checkpoint.ignore("lm_head.");
+    return x;
+  }
   // A stored head wins over the config's word: fine-tuning can leave it unlike the embedding.
   if (config.flag("tie_word_embeddings") && !checkpoint.has("lm_head.weight")) {
     return linear(x, {token_table_.value()});

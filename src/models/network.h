@@ -12,7 +12,7 @@ namespace lanner::models {
 struct Layer {
   int index;
   std::string prefix;  // of its tensors' names
-  std::string type;    // "full_attention" or "sliding_attention"
+  std::string type;    // "full_attention", "sliding_attention" or "linear_attention"
   int window;          // 0 for full attention
   bool is_last = false;
 
@@ -50,7 +50,8 @@ class Network : public Builder {
   Value layer_norm(Value x, const std::string& module);
   // Rope, as the config has it for this type of layer.
   Value rotate(Value x, const Layer& layer, int head_size);
-  // The head, or the table of embed_tokens() if the two are tied.
+  // The head, or the table of embed_tokens() if the two are tied. An embedder has no head, and
+  // keeps `x`.
   Value logits(Value x);
 
  private:

@@ -1,9 +1,16 @@
 import json
 import os
+import resource
+import signal
 import subprocess
 
 import numpy as np
 import pytest
+
+
+def limit_files(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 class Driver:
@@ -36,6 +43,20 @@ class Driver:
         _, log = process.communicate(timeout=120)
         assert process.returncode == 1, log
         return log.splitlines()[-1]
+
+    def overfill(self, *arguments, room, killed):
+        """Runs it where no file may pass `room` bytes. Such a write fails, or else kills it."""
+        done = subprocess.run(
+            [self.path, *map(str, arguments)],
+            env=self.environment,
+            cwd=self.scratch,
+            capture_output=True,
+            text=True,
+            preexec_fn=lambda: limit_files(room),
+            restore_signals=killed,  # Python ignores SIGXFSZ
+        )
+        assert done.returncode == (-signal.SIGXFSZ if killed else 1), done.stderr
+        assert killed or "cannot write" in done.stderr
 
     def load_error(self, model):
         return self.error("dump", model, self.scratch / "floats")

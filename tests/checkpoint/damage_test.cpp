@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/mapped_file.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/file_region.h"
 #include "checkpoint/gguf_file.h"
 #include "checkpoint/quantize.h"
 
@@ -85,6 +86,18 @@ TEST_F(Damage, InGguf) {
   write_quantized_gguf(ModelFiles(folder_), "q8_0", 1, path);
   const int64_t header_bytes = GgufFile(path).header.data_offset;
   damage_everywhere(path, "model.gguf", header_bytes);
+}
+
+TEST_F(Damage, AnExtentOfZeroHidesNoHugeOne) {
+  using Shape = std::vector<int64_t>;
+  FileRegion region{"empty", std::make_shared<MappedFile>(folder_ / "model.safetensors")};
+  for (const Shape& shape :
+       {Shape{0, 1L << 62}, Shape{1L << 62, 0}, Shape{0, 1L << 32, 1L << 32}, Shape{0, -1}}) {
+    EXPECT_THROW(region.set_shape(shape), Error);
+  }
+  region.set_shape(Shape{3, 0, 32});
+  EXPECT_EQ(region.rows, 0);
+  EXPECT_EQ(region.cols, 32);
 }
 
 TEST_F(Damage, AfterOpeningIsAnErrorAndNoSignal) {

@@ -1,6 +1,7 @@
 """Downloads, against a local mock of the hub."""
 
 import hashlib
+import json
 import time
 from pathlib import Path
 
@@ -56,6 +57,19 @@ def test_fetches_only_what_the_model_needs(hub, pull, tmp_path):
     assert len(hub.requests) == 1
 
 
+def test_fetches_an_embedders_settings(hub, pull):
+    modules = [{"type": "Pooling", "path": "1_Pooling"}]
+    settings = {
+        "modules.json": json.dumps(modules).encode(),
+        "1_Pooling/config.json": b'{"pooling_mode": "lasttoken"}',
+        "sentence_bert_config.json": b"{}",
+        "config_sentence_transformers.json": b"{}",
+    }
+    hub.files |= settings
+    snapshot = pull()
+    assert {name: (snapshot / name).read_bytes() for name in settings} == settings
+
+
 def test_huggingface_hub_reads_our_cache(hub, pull, cache):
     snapshot = pull()
     found = huggingface_hub.hf_hub_download(
@@ -109,6 +123,20 @@ def test_resumes_after_being_killed(honours_range, hub, driver, pull, cache):
     hub.honours_range = honours_range
     assert contents(pull()) == hub.files
     assert [request.range for request in hub.downloads()] == [f"bytes={HALF}-"]
+
+
+@pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.parametrize("room", [10, HALF])
+def test_a_full_disk_leaves_no_model_and_the_next_pull_completes(room, killed, hub, driver, pull):
+    driver.overfill("locate", REPOSITORY, room=room, killed=killed)
+    assert "no whole copy" in driver.error("locate", REPOSITORY, HF_HUB_OFFLINE="1")
+    assert contents(pull()) == hub.files
+
+
+def test_pulls_that_start_together_download_once(hub, driver):
+    for process in [driver.start("locate", REPOSITORY) for _ in range(4)]:
+        assert contents(Path(process.communicate()[0])) == hub.files
+    assert len(hub.downloads()) == 1
 
 
 def test_starts_over_if_the_earlier_part_was_damaged(hub, driver, pull, cache):
@@ -188,6 +216,18 @@ def test_a_mistyped_path_asks_no_server(model, hub, driver):
 def test_the_server_cannot_name_a_path(field, hub, driver, tmp_path):
     setattr(hub, field, "../../../../escaped")
     driver.error("locate", REPOSITORY)
+    assert not list(tmp_path.rglob("escaped*"))
+
+
+@pytest.mark.parametrize("folder", ["../../../../..", "a/../../../../../..", "ABSOLUTE"])
+@pytest.mark.parametrize("kind", ["gguf", "safetensors", "indexed.safetensors"])
+def test_a_file_name_cannot_leave_the_cache(folder, kind, hub, driver, tmp_path):
+    name = f"{folder.replace('ABSOLUTE', str(tmp_path))}/escaped.{kind}"
+    hub.files[name] = hub.files.pop(WEIGHTS)
+    if kind.startswith("indexed"):
+        hub.files[f"{WEIGHTS}.index.json"] = json.dumps({"weight_map": {"x": name}}).encode()
+    driver.error("locate", REPOSITORY)
+    assert not any("escaped" in request.name for request in hub.requests)
     assert not list(tmp_path.rglob("escaped*"))
 
 

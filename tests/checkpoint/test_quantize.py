@@ -1,5 +1,6 @@
 """Mixes, at load and as written files."""
 
+import fcntl
 import json
 
 import gguf
@@ -100,6 +101,40 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(driver, tmp_path):
         "quantize", folder, "out.gguf", "q8_0"
     )
     assert [file.read_text() for file in tmp_path.glob("out*")] == ["old"]
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_full_disk_or_a_kill_leaves_nothing_that_loads(killed, driver, tmp_path):
+    folder, out = write_folder(tmp_path / "m", {EMBEDDING: normal(8, 256)}), tmp_path / "out.gguf"
+    driver.run("quantize", folder, out, "q8_0")
+    whole = out.read_bytes()
+    out.write_text("old")
+    for room in (10, len(whole) // 2, len(whole) - 1):
+        driver.overfill("quantize", folder, out, "q8_0", room=room, killed=killed)
+        assert out.read_text() == "old"
+        left = list(tmp_path.glob("out.gguf.*"))
+        assert len(left) == killed
+        assert all("cut short" in driver.load_error(file) for file in left)
+    driver.run("quantize", folder, out, "q8_0")
+    assert [file.read_bytes() for file in tmp_path.glob("out*")] == [whole]
+
+
+def test_a_vocabulary_as_large_as_gemmas(driver, tmp_path):
+    folder = write_folder(tmp_path / "m")
+    vocabulary = {f"t{id}": id for id in range(3, 262_144)} | TOKENIZER["model"]["vocab"]
+    tokenizer = TOKENIZER | {"model": TOKENIZER["model"] | {"vocab": vocabulary}}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    driver.run("quantize", folder, "out.gguf", "q8_0")
+    assert (
+        gguf.GGUFReader(tmp_path / "out.gguf").fields["tokenizer.ggml.tokens"].contents(7) == "t7"
+    )
+
+
+def test_two_programs_do_not_write_one_file(driver, tmp_path):
+    with open(tmp_path / "out.gguf.incomplete", "w") as other:
+        fcntl.flock(other, fcntl.LOCK_EX)
+        error = driver.error("quantize", write_folder(tmp_path / "m"), "out.gguf", "q8_0")
+    assert "another program is writing" in error
 
 
 @pytest.mark.parametrize(

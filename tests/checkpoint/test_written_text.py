@@ -8,7 +8,7 @@ import pytest
 from checkpoint.model_writers import EMBEDDING, normal, write_folder
 from text.tokenizer.tokenizer_styles import awkward_texts, make_styles
 
-BYTE_LEVEL = ["llama-bpe", "qwen2", "gpt-4o", "tekken", "bloom", "gpt-2", "smollm"]
+BYTE_LEVEL = ["llama-bpe", "qwen2", "qwen35", "gpt-4o", "tekken", "bloom", "gpt-2", "smollm"]
 TEXT = "".join(awkward_texts(300, 2))
 PADDING = 3
 

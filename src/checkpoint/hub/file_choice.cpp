@@ -66,11 +66,19 @@ std::vector<std::string> choose_gguf(const FileNames& files, std::string_view ta
 }
 
 std::vector<std::string> text_files(const FileNames& files) {
-  std::vector<std::string> names = {"config.json",           "generation_config.json",
-                                    "tokenizer_config.json", "special_tokens_map.json",
-                                    "chat_template.jinja",   "chat_template.json"};
+  std::vector<std::string> names = {"config.json",
+                                    "generation_config.json",
+                                    "tokenizer_config.json",
+                                    "special_tokens_map.json",
+                                    "chat_template.jinja",
+                                    "chat_template.json",
+                                    "modules.json",
+                                    "sentence_bert_config.json",
+                                    "config_sentence_transformers.json"};
   for (const std::string& name : files) {
-    if (name.starts_with("additional_chat_templates/")) names.push_back(name);
+    if (name.starts_with("additional_chat_templates/") || name.ends_with("Pooling/config.json")) {
+      names.push_back(name);
+    }
   }
   names.emplace_back("tokenizer.json");
   std::erase_if(names, [&](const std::string& name) { return !files.contains(name); });

@@ -8,12 +8,11 @@
 #include "base/log.h"
 #include "checkpoint/gguf_config.h"
 #include "checkpoint/gguf_file.h"
+#include "checkpoint/standard_config.h"
 
 namespace lanner {
 namespace {
 
-constexpr const char* kFull = "full_attention";
-constexpr const char* kSliding = "sliding_attention";
 constexpr float kStopped = 1e30F;  // the divisor of a pair that does not turn
 
 // Settings that change a model's output and that GGUF may lose, with the values that go unsaid.
@@ -68,7 +67,7 @@ class KeyWriter {
   KeyWriter(const Config& config, Tensors& tensors, MetadataWriter& metadata)
       : config_(config), dialect_(dialect_of(config)), tensors_(tensors), metadata_(metadata) {
     for (const std::string& type : config.strings("layer_types"))
-      slides_.push_back(type == kSliding);
+      slides_.push_back(type == kSlidingLayer);
   }
 
   void write() {
@@ -80,6 +79,7 @@ class KeyWriter {
     set_size("attention.value_length", full_head_size());
     if (dialect_.has_rope) write_rope();
     if (is_gemma4()) write_gemma4();
+    if (dialect_.is_recurrent) write_qwen3_5();
     if (dialect_.model_type == "gpt_oss") {
       set_size("expert_feed_forward_length", config_.size("intermediate_size"));
     }
@@ -111,7 +111,7 @@ class KeyWriter {
   }
 
   void write_rope() {
-    const Config full = rope(kFull);
+    const Config full = rope(kFullLayer);
     const std::string type = full.string("rope_type");
     const bool is_scaled = type == "linear" || type == "yarn";
     if (is_scaled) metadata_.set_string(key("rope.scaling.type"), type);
@@ -120,7 +120,8 @@ class KeyWriter {
     }
     const double part = type == "proportional" ? 1 : full.number("partial_rotary_factor", 1);
     set_size("rope.dimension_count", full_head_size() * part);
-    if (any_slides()) copy(rope(kSliding), {"rope.freq_base_swa", "rope_theta", GgufType::F32});
+    if (any_slides())
+      copy(rope(kSlidingLayer), {"rope.freq_base_swa", "rope_theta", GgufType::F32});
     if (is_folded_into_divisors(full)) {
       const std::vector<float> divisors = rope_divisors(full, full_head_size());
       if (divisors.empty()) full.reject("partial_rotary_factor", "leaves nothing to turn");
@@ -149,6 +150,20 @@ class KeyWriter {
     set_size("embedding_length_per_layer_input", config_.size("hidden_size_per_layer_input", 0));
   }
 
+  void write_qwen3_5() {
+    const std::vector<std::string> types = config_.strings("layer_types");
+    set_size("full_attention_interval",
+             static_cast<double>(std::ranges::find(types, kFullLayer) - types.begin() + 1));
+    set_size("ssm.inner_size",
+             1.0 * config_.size("linear_num_value_heads") * config_.size("linear_value_head_dim"));
+    // Other readers want the pairs dealt out among an image's three axes, which text makes equal.
+    const double pairs =
+        std::floor(full_head_size() * rope(kFullLayer).number("partial_rotary_factor", 1) / 2);
+    const double sections[] = {std::floor((pairs + 2) / 3), std::floor((pairs + 1) / 3),
+                               std::floor(pairs / 3), 0};
+    metadata_.set_numbers(key("rope.dimension_sections"), GgufType::I32, sections);
+  }
+
   // Finds what was lost by reading the keys back.
   void write_patch() {
     const std::string header = metadata_.header(0);
@@ -156,9 +171,9 @@ class KeyWriter {
     Json patch = differences(kLosable, config_.json(), got.json());
     if (any_slides() && !gguf_has_window())
       patch["sliding_window"] = config_.size("sliding_window");
-    for (const char* type : {kFull, kSliding}) {
+    for (const char* type : {kFullLayer, kSlidingLayer}) {
       const Config wanted = rope(type);
-      if (type == kFull ? is_folded_into_divisors(wanted) : !any_slides()) continue;
+      if (type == kFullLayer ? is_folded_into_divisors(wanted) : !any_slides()) continue;
       const Config read_back = got.section("rope_parameters").section(type);
       if (differences(kLosableRope, wanted.json(), read_back.json()).empty()) continue;
       patch["rope_parameters"][type] = wanted.json();

@@ -34,10 +34,10 @@ std::string describe_splits(const Config& tokenizer) {
   return lines;
 }
 
-std::string word_pattern(std::string_view digits) {
-  return str(R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{})"
-             R"(| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
-             digits);
+std::string word_pattern(std::string_view digits, std::string_view marks = "") {
+  return str(R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{0}+|\p{{N}}{1})"
+             R"(| ?[^\s\p{{L}}{2}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+             marks.empty() ? R"(\p{L})" : str(R"([\p{{L}}{}])", marks), digits, marks);
 }
 
 std::string cased_word_pattern(std::string_view ending, std::string_view digits) {
@@ -68,6 +68,7 @@ std::string_view pre_tokenizer_name(const Config& tokenizer) {
       {"digits\nwords", "smollm"},
       {word_pattern("{1,3}"), ignores_merges ? "llama-bpe" : "dbrx"},
       {word_pattern(""), composes ? "qwen2" : "stablelm2"},
+      {word_pattern("", R"(\p{M})"), "qwen35"},
       {cased_word_pattern("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "{1,3}"), "gpt-4o"},
       {cased_word_pattern("", ""), "tekken"},
       {R"( ?[^(\s|[.,!?…。，、।۔،])]+)", "bloom"},

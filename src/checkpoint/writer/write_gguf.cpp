@@ -38,8 +38,13 @@ MetadataWriter metadata_for(const ModelFiles& files, const Config& config, Tenso
   MetadataWriter metadata;
   if (const GgufMetadata* source = files.gguf()) {
     for (const auto& [key, value] : source->values()) {
-      if (!key.starts_with("split.") && key != "general.alignment") metadata.set(key, value);
+      if (key.starts_with("split.") || key == "general.alignment") continue;
+      // The layers that predict further tokens are left out.
+      if (key.ends_with(".nextn_predict_layers")) continue;
+      metadata.set(key, value);
     }
+    metadata.set_number(str("{}.block_count", dialect_of(config).gguf_architecture), GgufType::U32,
+                        config.size("num_hidden_layers"));
     return metadata;
   }
   const auto embedding = tensors.find("token_embd.weight");
@@ -103,6 +108,10 @@ void write_quantized_gguf(const ModelFiles& files, std::string_view mix, int thr
   check_destination(files, path);
   const Checkpoint original(files);
   const Config& config = original.config();
+  if (config.has("retrieval") && !files.gguf()) {
+    fail("{} embeds or reranks, and lanner writes only generators; use --quantize when loading it",
+         original.source());
+  }
   // Rows move before they are encoded, so that threads get long runs of them.
   const Checkpoint moved = original.with_tensors(in_gguf_row_order(original.tensors(), config));
   const Checkpoint encoded = quantized(moved, mix, threads);

@@ -40,7 +40,8 @@ Activation gemma_activation(const Config& config) {
 Value gemma_logits(Network& net, Value x) {
   const Value logits = net.logits(net.rms_norm(net.pick_rows(x), "norm"));
   const float cap = positive(net.config, "final_logit_softcapping", 0);
-  return cap == 0 ? logits : net.activate(logits, {Activation::Kind::Softcap, cap});
+  if (cap == 0 || net.config.has("retrieval")) return logits;
+  return net.activate(logits, {Activation::Kind::Softcap, cap});
 }
 
 Value gemma2(Network& net) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "base/json.h"
 #include "base/log.h"
 #include "checkpoint/model_files.h"
 #include "checkpoint/template_sources.h"
@@ -17,7 +18,7 @@ namespace {
 using jinja::Dict;
 using jinja::Text;
 
-constexpr jinja::Limits kProbeLimits{.steps = 1'000'000};
+constexpr jinja::Limits kProbeLimits{.steps = 100'000, .memory_bytes = 16 << 20};
 // Put at the end of a message to find where the template has put that.
 constexpr std::string_view kEndMark = "CONTINUE_FINAL_MESSAGE_TAG";
 
@@ -33,6 +34,22 @@ jinja::Template parse_template(const TemplateSource& source) {
   } catch (const jinja::TemplateError& error) {
     fail("{} is not a valid template: {}", source.name, error.what());
   }
+}
+
+int64_t steps_earned_by(const Json& value) {
+  constexpr int64_t kPerValue = 10'000, kPerByte = 10;  // some templates are quadratic in messages
+  if (value.is_string())
+    return kPerValue + kPerByte * std::ssize(value.get_ref<const std::string&>());
+  int64_t steps = kPerValue;
+  if (!value.is_structured()) return steps;
+  for (const Json& item : value) steps += steps_earned_by(item);
+  return steps;
+}
+
+// Only a long conversation gets all of the limit, so a template that runs away is soon stopped.
+jinja::Limits limits_for(const Json& request) {
+  constexpr int64_t kLeastSteps = 5'000'000;
+  return {.steps = std::min(kLeastSteps + steps_earned_by(request), jinja::Limits().steps)};
 }
 
 void truncate(MarkedText& marked, size_t size) {
@@ -51,6 +68,25 @@ void cut_at_end_mark(MarkedText& marked) {
     end = stripped(std::string_view(marked.text).substr(0, end), jinja::Ends::Right).end;
   }
   truncate(marked, end);
+}
+
+// The start of the first message from the user, which a template may have trimmed.
+std::string first_words(const Conversation& conversation) {
+  constexpr size_t kEnoughBytes = 64;
+  const auto message = std::ranges::find(conversation.messages, "user", &Message::role);
+  if (message == conversation.messages.end() || message->content.empty()) return "";
+  const std::string& text = message->content[0].text;
+  const ByteRange words = stripped(text, jinja::Ends::Both);
+  return text.substr(words.begin, std::min(words.end - words.begin, kEnoughBytes));
+}
+
+size_t find_span_starting(const MarkedText& marked, std::string_view words) {
+  if (words.empty()) return 0;
+  for (const ByteRange& range : marked.from_request) {
+    const auto span = std::string_view(marked.text).substr(range.begin, range.end - range.begin);
+    if (span.substr(stripped(span, jinja::Ends::Left).begin).starts_with(words)) return range.begin;
+  }
+  return 0;
 }
 
 // One template, and what probing has found out about it.
@@ -76,7 +112,7 @@ class Renderer {
 
   const std::string& source() const { return source_.text; }
 
-  ChatPrompt render(Conversation conversation) const {
+  ChatPrompt render(Conversation conversation, const jinja::Limits& limits) const {
     check(conversation);
     const bool continues = conversation.continue_final_message;
     const bool adds_prompt = conversation.add_generation_prompt;
@@ -85,16 +121,18 @@ class Renderer {
       if (content.empty()) content.emplace_back();
       content.back().text.append(kEndMark).append(" ");
     }
+    const std::string words = first_words(conversation);
     Dict variables = variables_for(std::move(conversation));
-    ChatPrompt prompt{run(variables)};
+    ChatPrompt prompt{run(variables, limits)};
     if (continues) cut_at_end_mark(prompt.text);
     const std::string& text = prompt.text.text;
+    prompt.system_end = find_span_starting(prompt.text, words);
     prompt.messages_end = text.size();
     if (!adds_prompt) return prompt;
 
     variables.set("add_generation_prompt", false);
     try {
-      const std::string messages = run(variables).text;
+      const std::string messages = run(variables, limits).text;
       prompt.messages_end = std::ranges::mismatch(text, messages).in1 - text.begin();
     } catch (const InvalidRequest&) {
       // The template insists on a generation prompt, so all of it is as likely to be shared.
@@ -138,9 +176,9 @@ class Renderer {
   }
 
   // The messages go to clients, so they name no file.
-  MarkedText run(const Dict& variables) const {
+  MarkedText run(const Dict& variables, const jinja::Limits& limits) const {
     try {
-      return template_.render(variables);
+      return template_.render(variables, limits);
     } catch (const jinja::Refusal& refusal) {
       fail<InvalidRequest>("the chat template refuses this request: {}", refusal.what());
     } catch (const jinja::TemplateError& error) {
@@ -159,17 +197,20 @@ class Renderer {
 
 struct ChatTemplate::Parts {
   std::optional<Renderer> main, for_tools;
+  std::string broken_source;  // so that the model does not pass for one without a template
   std::string why_none = "this model has no chat template";
 };
 
 ChatTemplate ChatTemplate::load(const ModelFiles& files, const Tokenizer& tokenizer) {
   const auto parts = std::make_shared<Parts>();
+  std::optional<TemplateSource> main;
   try {
-    if (auto source = find_template(files, "default")) parts->main.emplace(*source, tokenizer);
+    if ((main = find_template(files, "default"))) parts->main.emplace(*main, tokenizer);
     if (auto source = find_template(files, "tool_use"))
       parts->for_tools.emplace(*source, tokenizer);
   } catch (const Error& error) {
     parts->main.reset();
+    if (main) parts->broken_source = std::move(main->text);
     parts->why_none = error.what();
   }
   return ChatTemplate(parts);
@@ -183,8 +224,7 @@ ChatTemplate ChatTemplate::from_source(std::string source, std::string name,
 }
 
 const std::string& ChatTemplate::source() const {
-  static const std::string kNone;
-  return parts_->main ? parts_->main->source() : kNone;
+  return parts_->main ? parts_->main->source() : parts_->broken_source;
 }
 
 ChatPrompt ChatTemplate::render(const Json& request) const {
@@ -196,7 +236,7 @@ ChatPrompt ChatTemplate::render(const Json& request) const {
         "{}; give one with --chat-template FILE, or send plain text with --raw or /v1/completions",
         parts_->why_none);
   }
-  return renderer->render(std::move(conversation));
+  return renderer->render(std::move(conversation), limits_for(request));
 }
 
 }  // namespace lanner

@@ -16,6 +16,9 @@ struct ChatPrompt {
   // How many of its bytes come before the generation prompt. The next turn is likely to differ
   // from here on, since templates drop past reasoning.
   size_t messages_end = 0;
+  // How many come before the user's first words, or 0 if those cannot be found. Other chats are
+  // likely to share them: the system prompt and the tools.
+  size_t system_end = 0;
 };
 
 // Turns a conversation into a model's prompt. Copies are cheap, and any thread may use one.

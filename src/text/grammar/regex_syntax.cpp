@@ -13,6 +13,7 @@ using Kind = RegexNode::Kind;
 using namespace std::string_view_literals;
 
 constexpr int kMaxGroupDepth = 100;
+constexpr uint64_t kNodeUnits = 100;  // of the budget
 
 // Dialects disagree on what \d, \w, \s and the dot match. An output should be valid in all of them,
 // so a class is worked out both for ECMAScript and for those that follow Unicode: Python and Rust.
@@ -101,6 +102,7 @@ class Parser {
   RegexNode choice() {
     RegexNode node{Kind::kChoice};
     do {
+      budget_.spend(kNodeUnits);
       RegexNode sequence{Kind::kSequence};
       while (!rest_.empty() && rest_[0] != '|' && rest_[0] != ')') {
         sequence.parts.push_back(repeated(atom()));
@@ -136,6 +138,7 @@ class Parser {
   }
 
   RegexNode atom() {
+    budget_.spend(kNodeUnits);
     if (quantifier()) refuse("a repeat has nothing to repeat");
     if (take(U"^") || take(U"\\A")) return {Kind::kStart};
     if (take(U"$") || take(U"\\Z") || take(U"\\z")) return {Kind::kEnd};
@@ -150,7 +153,7 @@ class Parser {
     } else {
       set = folded(member());
     }
-    budget_.spend(100 + 20 * set.unicode.ranges().size());
+    budget_.spend(20 * set.unicode.ranges().size());
     return {.kind = Kind::kCharacter,
             .characters = mode_.negated ? set.ecma | set.unicode : set.ecma & set.unicode};
   }

@@ -77,6 +77,7 @@ Value multiply(const Value& left, const Value& right) {
   std::vector<Value> product;
   Budget::Lease lease;
   for (int64_t i = 0; i < times && !items.empty(); ++i) {
+    Budget::spend(items.size());
     lease.grow(2 * items.size() * sizeof(Value));
     product.insert(product.end(), items.begin(), items.end());
   }

@@ -10,7 +10,7 @@
 
 namespace lanner {
 
-Bpe::Bpe(BpeSpec spec, std::vector<bool> reserved)
+Bpe::Bpe(VocabularySpec spec, std::vector<bool> reserved)
     : spec_(std::move(spec)),
       reserved_(std::move(reserved)),
       merge_slots_(std::bit_ceil(spec_.merges.size() * 3 / 2 + 1), -1) {
@@ -98,7 +98,7 @@ void Bpe::Encoder::propose(std::string_view word, int32_t left) {
   } else {
     const Token result = bpe_.find(word.substr(first.begin, second.end - first.begin));
     if (result == kNoToken) return;
-    heap_.push_back({-bpe_.spec_.scores[result], left, second.end, result});
+    heap_.push_back({static_cast<float>(-bpe_.spec_.scores[result]), left, second.end, result});
   }
   std::push_heap(heap_.begin(), heap_.end());
 }

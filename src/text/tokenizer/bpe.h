@@ -5,31 +5,15 @@
 #include <string_view>
 #include <vector>
 
-#include "text/tokenizer/piece_table.h"
+#include "text/tokenizer/vocabulary_spec.h"
 
 namespace lanner {
-
-struct Merge {
-  Token left, right, result;
-};
-
-struct BpeSpec {
-  PieceTable pieces;
-  // Either a list of merges, best first, or as SentencePiece has it a score for each piece, any
-  // two neighbours merging that together spell one.
-  std::vector<Merge> merges;
-  std::vector<float> scores;
-  bool ignore_merges = false;  // a word that is a piece is that piece, whatever the merges give
-  bool byte_fallback = false;  // an unknown character becomes the tokens of its bytes
-  Token unknown = kNoToken;    // failing that, this; failing that, it is dropped
-  bool fuse_unknown = false;
-};
 
 // Byte-pair encoding of one word, in time n log n.
 class Bpe {
  public:
   // No word is ever encoded as a `reserved` token, which keeps users' text from spelling one.
-  Bpe(BpeSpec spec, std::vector<bool> reserved);
+  Bpe(VocabularySpec spec, std::vector<bool> reserved);
 
   const PieceTable& pieces() const { return spec_.pieces; }
   // Or kNoToken.
@@ -71,7 +55,7 @@ class Bpe {
   size_t merge_slot(Token left, Token right) const;
   bool has_byte_tokens(std::string_view bytes) const;
 
-  BpeSpec spec_;
+  VocabularySpec spec_;
   std::vector<bool> reserved_;
   std::vector<int32_t> merge_slots_;  // open addressing; an index into the merges, or -1
   std::array<Token, 256> byte_tokens_;

@@ -92,7 +92,7 @@ bool set_up_byte_level(const GgufMetadata& gguf, TokenizerSpec& spec) {
       spec.pre_tokenizer.emplace_back(pre_tokenize::Split{Pattern::regex(pattern)});
     }
     spec.pre_tokenizer.emplace_back(pre_tokenize::Spell{Spelling::kByteLevel});
-    spec.bpe.ignore_merges = known.ignore_merges;
+    spec.vocabulary.ignore_merges = known.ignore_merges;
     return known.add_bos;
   }
   fail("the pre-tokenizer '{}' (tokenizer.ggml.pre) is not supported", name);
@@ -103,7 +103,41 @@ void set_up_sentence_piece(bool leading_space, TokenizerSpec& spec) {
   spec.adds_leading_space = leading_space;
   if (leading_space) spec.normalizer.emplace_back(normalize::Prepend{std::string(kMetaspace)});
   spec.pre_tokenizer.emplace_back(pre_tokenize::Spell{Spelling::kSentencePiece});
-  spec.bpe.byte_fallback = spec.bpe.fuse_unknown = true;
+  spec.vocabulary.byte_fallback = spec.vocabulary.fuse_unknown = true;
+}
+
+void set_up_word_piece(const GgufMetadata& gguf, TokenizerSpec& spec) {
+  const bool lowercase = gguf.boolean("tokenizer.ggml.normalizer.lowercase").value_or(true);
+  add_bert_steps({}, gguf.boolean("tokenizer.ggml.normalizer.strip_accents").value_or(lowercase),
+                 lowercase, spec.normalizer);
+  spec.pre_tokenizer.emplace_back(pre_tokenize::Split{
+      Pattern::regex(kBertWords), pre_tokenize::Delimiter::kRemoved, /*invert=*/true});
+  spec.spelling = Spelling::kWordPiece;
+  spec.adds_leading_space = true;
+  spec.vocabulary.kind = VocabularySpec::Kind::kWordPiece;
+}
+
+void set_up_unigram(const GgufMetadata& gguf, TokenizerSpec& spec) {
+  using namespace pre_tokenize;
+  const auto map = gguf.values().find("tokenizer.ggml.precompiled_charsmap");
+  if (map != gguf.values().end()) spec.normalizer.emplace_back(CharacterMap(map->second.bytes));
+  auto& steps = spec.pre_tokenizer;
+  if (gguf.boolean("tokenizer.ggml.remove_extra_whitespaces").value_or(false)) {
+    steps.emplace_back(Split{Pattern::regex(R"(\s+)"), Delimiter::kRemoved});
+  }
+  steps.emplace_back(Spell{Spelling::kSentencePiece});
+  spec.adds_leading_space = gguf.boolean("tokenizer.ggml.add_space_prefix").value_or(true);
+  if (spec.adds_leading_space) steps.emplace_back(LeadingSpace{kMetaspace});
+  steps.emplace_back(Split{Pattern::literal(kMetaspace), Delimiter::kMergedWithNext});
+  spec.spelling = Spelling::kSentencePiece;
+  spec.vocabulary.kind = VocabularySpec::Kind::kUnigram;
+}
+
+// A GGUF marks the pieces that start a word, where WordPiece marks the others.
+std::string word_piece(std::string_view text) {
+  const bool starts_word = text.starts_with(kMetaspace) && text != kMetaspace;
+  return starts_word ? std::string(text.substr(kMetaspace.size()))
+                     : str("{}{}", kContinuation, text);
 }
 
 void read_tokens(const GgufMetadata& gguf, bool gemma4, TokenizerSpec& spec) {
@@ -115,38 +149,45 @@ void read_tokens(const GgufMetadata& gguf, bool gemma4, TokenizerSpec& spec) {
   TokenStrings pieces;
   for (int64_t i = 0; i < std::ssize(texts); ++i) {
     const Token id = token_id(i);
-    const std::string_view text = texts[id];
+    std::string_view text = texts[id];
     int64_t type = types.empty() ? int64_t{kNormal} : types[id];
     // Gemma 4's markers are special in its tokenizer.json, but converted as ordinary tokens.
     if (gemma4 && type == kUserDefined && (text.starts_with("<|") || text.ends_with("|>"))) {
       type = kControl;
     }
+    if (spec.spelling == Spelling::kWordPiece && type == kNormal) {
+      pieces.set(id, word_piece(text));
+      continue;
+    }
+    if (spec.spelling == Spelling::kWordPiece && type == kUserDefined)
+      text = text.substr(text.starts_with(kMetaspace) ? kMetaspace.size() : 0);
     pieces.set(id, type == kUnused ? "" : text);
-    if (type == kUnknown && spec.spelling == Spelling::kSentencePiece) spec.bpe.unknown = id;
+    if (type == kUnknown && spec.spelling == Spelling::kSentencePiece) spec.vocabulary.unknown = id;
     if (type == kUnknown || type == kControl || type == kUserDefined) {
       spec.added.push_back(
           {.id = id, .content = std::string(text), .special = type != kUserDefined});
     }
   }
-  spec.bpe.pieces = PieceTable(std::move(pieces));
+  spec.vocabulary.pieces = PieceTable(std::move(pieces));
 }
 
-void read_scores(const GgufMetadata& gguf, BpeSpec& bpe) {
+void read_scores(const GgufMetadata& gguf, VocabularySpec& vocabulary) {
   const auto scores = gguf.numbers("tokenizer.ggml.scores");
-  if (std::ssize(scores) != bpe.pieces.size()) {
-    fail("tokenizer.ggml.scores has {} entries for {} tokens", scores.size(), bpe.pieces.size());
+  if (std::ssize(scores) != vocabulary.pieces.size()) {
+    fail("tokenizer.ggml.scores has {} entries for {} tokens", scores.size(),
+         vocabulary.pieces.size());
   }
   if (std::ranges::any_of(scores, [](double score) { return std::isnan(score); })) {
     fail("tokenizer.ggml.scores holds a NaN");
   }
-  bpe.scores.assign(scores.begin(), scores.end());
+  vocabulary.scores = scores;
 }
 
-void read_merges(const GgufMetadata& gguf, BpeSpec& bpe) {
+void read_merges(const GgufMetadata& gguf, VocabularySpec& vocabulary) {
   if (!gguf.has("tokenizer.ggml.merges")) fail("tokenizer.ggml.merges is missing");
   const auto merges = gguf.strings("tokenizer.ggml.merges");
-  bpe.merges.reserve(merges.size());
-  MergeReader reader(bpe);
+  vocabulary.merges.reserve(merges.size());
+  MergeReader reader(vocabulary);
   for (const std::string_view merge : merges) reader.add(merge);
   // Conversion respells some added tokens, whose merges then name nothing and are not needed.
   reader.finish();
@@ -166,7 +207,7 @@ void find_end_tokens(const GgufMetadata& gguf, TokenizerSpec& spec) {
                                                 "<|im_end|>", "<|endoftext|>",   "<end_of_turn>",
                                                 "<eos>",      "<turn|>",         "<|return|>",
                                                 "<|call|>",   "<|tool_response>"};
-  const PieceTable& pieces = spec.bpe.pieces;
+  const PieceTable& pieces = spec.vocabulary.pieces;
   const auto eot = named_token(gguf, "eot", pieces.size());
   const auto eom = named_token(gguf, "eom", pieces.size());
   // In Harmony, <|end|> closes one message of several in a turn.
@@ -181,6 +222,21 @@ void find_end_tokens(const GgufMetadata& gguf, TokenizerSpec& spec) {
   }
 }
 
+// BERT's text starts with [CLS] and ends with [SEP], whatever the file says of BOS and EOS.
+void frame_as_bert(const GgufMetadata& gguf, TokenizerSpec& spec) {
+  const auto find = [&](std::string_view key, std::optional<Token> other, std::string_view piece) {
+    const PieceTable& pieces = spec.vocabulary.pieces;
+    const Token token =
+        named_token(gguf, key, pieces.size()).value_or(other.value_or(pieces.find(piece)));
+    if (token == kNoToken) fail("tokenizer.ggml.{}_token_id is missing", key);
+    return token;
+  };
+  spec.vocabulary.unknown = find("unknown", std::nullopt, "[UNK]");
+  spec.prefix = {find("cls", spec.bos, "[CLS]")};
+  spec.suffix = {find("seperator", spec.eos, "[SEP]")};  // so spelt in the format
+  spec.pair = bert_pair(spec.prefix[0], spec.suffix[0]);
+}
+
 }  // namespace
 
 TokenizerSpec read_gguf_tokenizer(const GgufMetadata& gguf) {
@@ -193,14 +249,19 @@ TokenizerSpec read_gguf_tokenizer(const GgufMetadata& gguf) {
     add_bos = set_up_byte_level(gguf, spec);
   } else if (scored || gemma4) {
     set_up_sentence_piece(gguf.boolean("tokenizer.ggml.add_space_prefix").value_or(scored), spec);
+  } else if (model == "bert") {
+    set_up_word_piece(gguf, spec);
+  } else if (model == "t5") {
+    set_up_unigram(gguf, spec);
   } else {
-    fail("the tokenizer '{}' (tokenizer.ggml.model) is not supported, only gpt2, llama and gemma4",
+    fail("the tokenizer '{}' (tokenizer.ggml.model) is not one of gpt2, llama, gemma4, bert and t5",
          *model);
   }
   read_tokens(gguf, gemma4, spec);
-  scored ? read_scores(gguf, spec.bpe) : read_merges(gguf, spec.bpe);
+  if (scored || model == "t5") read_scores(gguf, spec.vocabulary);
+  if (gemma4 || model == "gpt2") read_merges(gguf, spec.vocabulary);
 
-  const int32_t size = spec.bpe.pieces.size();
+  const int32_t size = spec.vocabulary.pieces.size();
   spec.bos = named_token(gguf, "bos", size);
   spec.eos = named_token(gguf, "eos", size);
   spec.pad = named_token(gguf, "padding", size);
@@ -211,9 +272,11 @@ TokenizerSpec read_gguf_tokenizer(const GgufMetadata& gguf) {
   if (spec.bos && gguf.boolean("tokenizer.ggml.add_bos_token").value_or(add_bos)) {
     spec.prefix = {*spec.bos};
   }
-  if (spec.eos && gguf.boolean("tokenizer.ggml.add_eos_token").value_or(false)) {
+  if (spec.eos && gguf.boolean("tokenizer.ggml.add_eos_token").value_or(model == "t5")) {
     spec.suffix = {*spec.eos};
   }
+  if (spec.bos && spec.eos) spec.pair = roberta_pair(*spec.bos, *spec.eos);
+  if (model == "bert") frame_as_bert(gguf, spec);
   find_end_tokens(gguf, spec);
   return spec;
 }

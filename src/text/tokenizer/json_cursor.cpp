@@ -1,6 +1,7 @@
 #include "text/tokenizer/json_cursor.h"
 
 #include <charconv>
+#include <cmath>
 
 #include "base/error.h"
 #include "text/tokenizer/utf8.h"
@@ -76,6 +77,15 @@ int64_t JsonCursor::integer() {
   int64_t value = 0;
   const auto [end, error] = std::from_chars(text_.data() + at_, text_.data() + text_.size(), value);
   if (error != std::errc()) fail_expecting("an integer");
+  at_ = end - text_.data();
+  return value;
+}
+
+double JsonCursor::number() {
+  peek();
+  double value = 0;
+  const auto [end, error] = std::from_chars(text_.data() + at_, text_.data() + text_.size(), value);
+  if (error != std::errc() || !std::isfinite(value)) fail_expecting("a number");
   at_ = end - text_.data();
   return value;
 }

@@ -19,6 +19,7 @@ class JsonCursor {
   // The result points into the text or, if it has escapes, into `scratch`.
   std::string_view string(std::string& scratch);
   int64_t integer();
+  double number();
   // Passes over a value, checking little, and returns its text.
   std::string_view skip();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/base64.h"
 #include "base/error.h"
 #include "base/json.h"
 #include "text/tokenizer/json_cursor.h"
@@ -14,7 +15,7 @@ namespace {
 
 using pre_tokenize::Delimiter;
 
-constexpr size_t kMaxSteps = 64;
+constexpr size_t kMaxSteps = 64, kMaxSettings = 64;
 
 // Null if absent.
 const Json& field(const Json& object, const char* key) {
@@ -24,6 +25,16 @@ const Json& field(const Json& object, const char* key) {
 
 bool flag(const Json& object, const char* key, bool otherwise) {
   return field(object, key).is_null() ? otherwise : object[key].get<bool>();
+}
+
+// The library would convert any float, which is undefined for a large one.
+int64_t integer(const Json& value) {
+  if (!value.is_number_integer()) fail("{:.40} is not an integer", dump_json(value));
+  return value.get<int64_t>();
+}
+
+int64_t integer(const Json& object, const char* key, int64_t otherwise) {
+  return field(object, key).is_null() ? otherwise : integer(object[key]);
 }
 
 std::string text(const Json& object, const char* key) {
@@ -79,6 +90,16 @@ void read_normalizer(const Json& step, TokenizerSpec& spec) {
   } else if (type == "Strip") {
     steps.emplace_back(
         normalize::Strip{flag(step, "strip_left", true), flag(step, "strip_right", true)});
+  } else if (type == "StripAccents") {
+    steps.emplace_back(normalize::Replace{Pattern::regex(R"(\p{M}+)"), ""});
+  } else if (type == "BertNormalizer") {
+    const bool lowercase = flag(step, "lowercase", true);
+    add_bert_steps({flag(step, "clean_text", true), flag(step, "handle_chinese_chars", true)},
+                   flag(step, "strip_accents", lowercase), lowercase, steps);
+  } else if (type == "Precompiled") {
+    const char* key = "precompiled_charsmap";
+    const std::string bytes = from_base64(text(step, key), key);
+    if (!bytes.empty()) steps.emplace_back(CharacterMap(bytes));
   } else {
     fail("the normalizer '{}' is not supported", type);
   }
@@ -110,26 +131,47 @@ void read_pre_tokenizer(const Json& step, TokenizerSpec& spec) {
     split(R"([\p{P}$+<=>^`|~])", read_delimiter(step));
   } else if (type == "WhitespaceSplit") {
     split(R"(\s+)", Delimiter::kRemoved);
+  } else if (type == "BertPreTokenizer") {
+    split(kBertWords, Delimiter::kRemoved, /*invert=*/true);
   } else {
     fail("the pre-tokenizer '{}' is not supported", type);
   }
+}
+
+std::vector<PairPart> read_template(const Json& step, const char* which) {
+  std::vector<PairPart> parts;
+  for (const Json& item : step.at(which)) {
+    const bool is_text = item.contains("Sequence");
+    const Json& part = item.at(is_text ? "Sequence" : "SpecialToken");
+    const auto add = [&](Token token) {
+      if (parts.size() == kMaxSteps) fail("the {} template has over {} parts", which, kMaxSteps);
+      parts.push_back({token, token_id(integer(part, "type_id", 0))});
+    };
+    if (is_text) {
+      add(text(part, "id") == "B" ? kSecondText : kFirstText);
+      continue;
+    }
+    for (const Json& id : step.at("special_tokens").at(text(part, "id")).at("ids")) {
+      add(token_id(integer(id)));
+    }
+  }
+  return parts;
 }
 
 void read_post_processor(const Json& step, TokenizerSpec& spec) {
   const std::string type = text(step, "type");
   if (type == "TemplateProcessing") {
     std::vector<Token>* side = &spec.prefix;
-    for (const Json& item : step.at("single")) {
-      if (item.contains("Sequence")) {
-        side = &spec.suffix;
-        continue;
-      }
-      const Json& special = step.at("special_tokens").at(text(item.at("SpecialToken"), "id"));
-      for (const Json& id : special.at("ids")) side->push_back(token_id(id.get<int64_t>()));
+    for (const PairPart& part : read_template(step, "single")) {
+      if (part.token < 0) side = &spec.suffix;
+      if (part.token >= 0) side->push_back(part.token);
     }
+    if (!field(step, "pair").empty()) spec.pair = read_template(step, "pair");
   } else if (type == "RobertaProcessing" || type == "BertProcessing") {
-    spec.prefix.push_back(token_id(step.at("cls").at(1).get<int64_t>()));
-    spec.suffix.push_back(token_id(step.at("sep").at(1).get<int64_t>()));
+    spec.prefix.push_back(token_id(integer(step.at("cls").at(1))));
+    spec.suffix.push_back(token_id(integer(step.at("sep").at(1))));
+    const auto pair = type == "BertProcessing" ? bert_pair : roberta_pair;
+    spec.pair = pair(spec.prefix.back(), spec.suffix.back());
   } else if (type != "ByteLevel") {
     fail("the post-processor '{}' is not supported", type);
   }
@@ -141,19 +183,20 @@ void read_decoder(const Json& step, TokenizerSpec& spec) {
   if (type == "Metaspace") {
     spec.adds_leading_space = prepend_scheme(step) != "never";
   } else if (type == "Strip") {
-    spec.adds_leading_space = text(step, "content") == " " && step.at("start").get<int>() > 0;
+    spec.adds_leading_space = text(step, "content") == " " && integer(step.at("start")) > 0;
   } else if (type == "Replace") {
     if (text(step.at("pattern"), "String") != kMetaspace || text(step, "content") != " ") {
       fail("a Replace decoder other than from '{}' to a space is not supported", kMetaspace);
     }
-  } else if (type != "ByteLevel" && type != "ByteFallback" && type != "Fuse") {
+  } else if (type != "ByteLevel" && type != "ByteFallback" && type != "Fuse" &&
+             type != "WordPiece") {
     fail("the decoder '{}' is not supported", type);
   }
 }
 
-void read_merges(JsonCursor& cursor, BpeSpec& bpe) {
+void read_merges(JsonCursor& cursor, VocabularySpec& vocabulary) {
   std::string left_scratch, right_scratch;
-  MergeReader merges(bpe);
+  MergeReader merges(vocabulary);
   cursor.elements([&] {
     if (cursor.peek() == '"') return merges.add(cursor.string(left_scratch));
     cursor.expect('[');
@@ -167,47 +210,75 @@ void read_merges(JsonCursor& cursor, BpeSpec& bpe) {
   }
 }
 
-void check_model_type(const std::string& type) {
-  if (type != "BPE") fail("{} tokenizers are not supported, only BPE", type);
+void read_pieces(JsonCursor& cursor, VocabularySpec& vocabulary) {
+  TokenStrings pieces;
+  std::string scratch;
+  vocabulary.merges.clear();
+  vocabulary.scores.clear();
+  if (cursor.peek() == '[') {
+    cursor.elements([&] {
+      cursor.expect('[');
+      pieces.set(token_id(pieces.size()), cursor.string(scratch));
+      cursor.expect(',');
+      vocabulary.scores.push_back(cursor.number());
+      cursor.expect(']');
+    });
+  } else {
+    cursor.members([&](std::string_view piece) { pieces.set(token_id(cursor.integer()), piece); });
+  }
+  vocabulary.pieces = PieceTable(std::move(pieces));
 }
 
-void read_model(JsonCursor& cursor, BpeSpec& bpe) {
-  std::string unknown;
+// Older files leave the type to be told from the rest.
+VocabularySpec::Kind model_kind(const Json& settings, bool has_merges, bool has_scores) {
+  using enum VocabularySpec::Kind;
+  const std::string told = has_scores ? "Unigram" : has_merges ? "BPE" : "WordPiece";
+  const std::string type = settings.value("type", told);
+  if (type != "BPE" && type != "WordPiece" && type != "Unigram") {
+    fail("{} tokenizers are not supported, only BPE, WordPiece and Unigram", type);
+  }
+  if (type != told) fail("the model's type is {}, but its vocabulary is that of {}", type, told);
+  return has_scores ? kUnigram : has_merges ? kBpe : kWordPiece;
+}
+
+void read_model_settings(const Json& settings, VocabularySpec& vocabulary) {
+  const bool is_word_piece = vocabulary.kind == VocabularySpec::Kind::kWordPiece;
+  if (text(settings, "continuing_subword_prefix") != (is_word_piece ? kContinuation : "")) {
+    fail("continuing_subword_prefix must be '{}' for WordPiece, and else empty", kContinuation);
+  }
+  if (!text(settings, "end_of_word_suffix").empty()) {
+    fail("tokenizers with end_of_word_suffix are not supported");
+  }
+  vocabulary.fuse_unknown = flag(settings, "fuse_unk", false);
+  vocabulary.byte_fallback = flag(settings, "byte_fallback", false);
+  vocabulary.ignore_merges = flag(settings, "ignore_merges", false);
+  vocabulary.max_word_characters =
+      integer(settings, "max_input_chars_per_word", vocabulary.max_word_characters);
+  vocabulary.unknown = vocabulary.pieces.find(text(settings, "unk_token"));
+  if (settings.contains("unk_id")) vocabulary.unknown = token_id(integer(settings["unk_id"]));
+  if (vocabulary.unknown >= vocabulary.pieces.size()) fail("unk_id is outside the vocabulary");
+}
+
+void read_model(JsonCursor& cursor, VocabularySpec& vocabulary) {
+  Json settings = Json::object();
   std::optional<JsonCursor> early_merges;  // met before the vocabulary that they refer to
   bool has_merges = false;
   cursor.members([&](std::string_view key) {
-    if (key == "vocab") {
-      if (cursor.peek() == '[') check_model_type("Unigram");
-      TokenStrings pieces;
-      cursor.members(
-          [&](std::string_view piece) { pieces.set(token_id(cursor.integer()), piece); });
-      bpe.pieces = PieceTable(std::move(pieces));
-      bpe.merges.clear();
-      return;
-    }
+    if (key == "vocab") return read_pieces(cursor, vocabulary);
     if (key == "merges") {
       has_merges = true;
-      if (bpe.pieces.size() > 0) return read_merges(cursor, bpe);
+      if (vocabulary.pieces.size() > 0) return read_merges(cursor, vocabulary);
       early_merges = cursor;
       cursor.skip();
       return;
     }
-    const Json value = parse_json(cursor.skip(), key);
-    if (value.is_null()) return;
-    if (key == "type") check_model_type(value.get<std::string>());
-    if (key == "max_input_chars_per_word") check_model_type("WordPiece");
-    if (key == "unk_token") unknown = value.get<std::string>();
-    if (key == "fuse_unk") bpe.fuse_unknown = value.get<bool>();
-    if (key == "byte_fallback") bpe.byte_fallback = value.get<bool>();
-    if (key == "ignore_merges") bpe.ignore_merges = value.get<bool>();
-    if ((key == "continuing_subword_prefix" || key == "end_of_word_suffix") &&
-        !value.get<std::string>().empty()) {
-      fail("tokenizers with {} (WordPiece, or BPE that marks word ends) are not supported", key);
-    }
+    Json value = parse_json(cursor.skip(), key);
+    if (settings.size() == kMaxSettings) fail("the model has over {} keys", kMaxSettings);
+    if (!value.is_null()) settings[std::string(key)] = std::move(value);
   });
-  if (!has_merges) fail("the model has no merges; only BPE tokenizers are supported");
-  if (early_merges) read_merges(*early_merges, bpe);
-  bpe.unknown = bpe.pieces.find(unknown);
+  vocabulary.kind = model_kind(settings, has_merges, !vocabulary.scores.empty());
+  if (early_merges) read_merges(*early_merges, vocabulary);
+  read_model_settings(settings, vocabulary);
 }
 
 AddedToken read_added_token(const Json& token, int64_t id) {
@@ -221,17 +292,31 @@ AddedToken read_added_token(const Json& token, int64_t id) {
           .strip_right = flag(token, "rstrip", false)};
 }
 
+// Each spelling can double a text, and a file can repeat a key to list steps without end.
+void check_steps(const TokenizerSpec& spec) {
+  const auto spells = [](const PreTokenizerStep& step) {
+    return std::holds_alternative<pre_tokenize::Spell>(step);
+  };
+  if (std::ranges::count_if(spec.pre_tokenizer, spells) > 2) {
+    fail("there are more than 2 ByteLevel or Metaspace pre-tokenizers");
+  }
+  if (spec.normalizer.size() + spec.pre_tokenizer.size() > 2 * kMaxSteps) {
+    fail("there are more than {} steps in all", 2 * kMaxSteps);
+  }
+}
+
 TokenizerSpec read_tokenizer(std::string_view file) {
   TokenizerSpec spec;
   spec.spelling = Spelling::kSentencePiece;
   JsonCursor cursor(file);
   cursor.members([&](std::string_view key) {
-    if (key == "model") return read_model(cursor, spec.bpe);
+    if (key == "model") return read_model(cursor, spec.vocabulary);
     const Json value = parse_json(cursor.skip(), key);
     const auto read_steps = [&](const char* list, void (*read)(const Json&, TokenizerSpec&)) {
       std::vector<const Json*> steps;
       collect_steps(value, list, steps);
       for (const Json* step : steps) read(*step, spec);
+      check_steps(spec);
     };
     if (key == "normalizer") read_steps("normalizers", read_normalizer);
     if (key == "pre_tokenizer") read_steps("pretokenizers", read_pre_tokenizer);
@@ -239,12 +324,16 @@ TokenizerSpec read_tokenizer(std::string_view file) {
     if (key == "decoder") read_steps("decoders", read_decoder);
     if (key == "added_tokens") {
       for (const Json& token : value) {
-        spec.added.push_back(read_added_token(token, token.at("id").get<int64_t>()));
+        spec.added.push_back(read_added_token(token, integer(token.at("id"))));
       }
     }
   });
   cursor.expect_end();
-  if (spec.bpe.pieces.size() == 0) fail("there is no vocabulary");
+  if (spec.vocabulary.pieces.size() == 0) fail("there is no vocabulary");
+  if (spec.vocabulary.kind == VocabularySpec::Kind::kWordPiece) {
+    spec.spelling = Spelling::kWordPiece;
+    spec.adds_leading_space = true;
+  }
   return spec;
 }
 
@@ -284,7 +373,7 @@ class ConfigReader {
   std::optional<Token> special(const Json& name) {
     if (name.is_null()) return std::nullopt;
     const std::string content = name.is_object() ? text(name, "content") : name.get<std::string>();
-    const Token piece = spec_.bpe.pieces.find(content);
+    const Token piece = spec_.vocabulary.pieces.find(content);
     if (piece == kNoToken && !index_of_.contains(content)) return std::nullopt;
     AddedToken& token = add({.id = piece, .content = content});
     token.special = true;

@@ -32,15 +32,15 @@ void MergeReader::look_up() {
     pieces.emplace_back(&text_[middle], end - middle);
     pieces.emplace_back(&text_[begin], end - begin);
   }
-  const std::vector<Token> ids = bpe_.pieces.find_all(pieces);
+  const std::vector<Token> ids = vocabulary_.pieces.find_all(pieces);
   for (size_t i = 0; i < ids.size(); i += 3) {
     if (std::min({ids[i], ids[i + 1], ids[i + 2]}) != kNoToken) {
-      bpe_.merges.push_back({ids[i], ids[i + 1], ids[i + 2]});
+      vocabulary_.merges.push_back({ids[i], ids[i + 1], ids[i + 2]});
     } else if (first_unknown_.empty()) {
       first_unknown_ = str("{} {}", pieces[i], pieces[i + 1]);
     }
   }
-  if (bpe_.merges.size() > kMaxMerges) fail("there are more than {} merges", kMaxMerges);
+  if (vocabulary_.merges.size() > kMaxMerges) fail("there are more than {} merges", kMaxMerges);
   text_.clear();
   pending_.clear();
 }

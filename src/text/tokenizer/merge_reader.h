@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/vocabulary_spec.h"
 
 namespace lanner {
 
@@ -12,7 +12,7 @@ namespace lanner {
 // in batches.
 class MergeReader {
  public:
-  explicit MergeReader(BpeSpec& bpe) : bpe_(bpe) {}
+  explicit MergeReader(VocabularySpec& vocabulary) : vocabulary_(vocabulary) {}
 
   void add(std::string_view left, std::string_view right);
   // The two halves, with a space between them.
@@ -27,7 +27,7 @@ class MergeReader {
   };
   void look_up();
 
-  BpeSpec& bpe_;
+  VocabularySpec& vocabulary_;
   std::string text_, first_unknown_;
   std::vector<Pending> pending_;
 };

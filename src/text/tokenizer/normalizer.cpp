@@ -6,10 +6,19 @@
 #include <array>
 #include <vector>
 
+#include "base/error.h"
 #include "text/tokenizer/utf8.h"
 
 namespace lanner {
 namespace {
+
+// Unicode's own forms make a text at most 11 times as long. A file's steps could double it each.
+void check_growth(size_t before, size_t after) {
+  constexpr size_t kMaxGrowth = 16, kPrefixBytes = 64;
+  if (after <= kMaxGrowth * before + kPrefixBytes) return;
+  fail<InvalidRequest>("the tokenizer's normalizer makes this text over {} times as long",
+                       kMaxGrowth);
+}
 
 bool is_white_space(char32_t code) {
   if ((code >= '\t' && code <= '\r') || code == 0x85) return true;
@@ -86,6 +95,7 @@ std::string run_step(const normalize::Replace& step, std::string_view text) {
   for (Pattern::Matches matches(step.pattern, text); const auto match = matches.next();) {
     out.append(text.substr(done, match->begin - done)).append(step.replacement);
     done = match->end;
+    check_growth(text.size(), out.size());
   }
   return out.append(text.substr(done));
 }
@@ -95,12 +105,89 @@ std::string run_step(const normalize::Strip& step, std::string_view text) {
   return std::string(step.right ? strip_right(text) : text);
 }
 
+bool is_control(char32_t code) {
+  if (code == '\t' || code == '\n' || code == '\r') return false;
+  const auto category = utf8proc_category(static_cast<int32_t>(code));
+  return category == UTF8PROC_CATEGORY_CC || category == UTF8PROC_CATEGORY_CF ||
+         category == UTF8PROC_CATEGORY_CO || code == 0xfffd;
+}
+
+// The blocks of ideographs, as `tokenizers` lists them.
+bool is_chinese(char32_t code) {
+  constexpr std::pair<char32_t, char32_t> kBlocks[] = {
+      {0x3400, 0x4dbf},   {0x4e00, 0x9fff},   {0xf900, 0xfaff},  {0x20000, 0x2a6df},
+      {0x2a700, 0x2b81f}, {0x2b920, 0x2ceaf}, {0x2f800, 0x2fa1f}};
+  return std::ranges::any_of(
+      kBlocks, [&](const auto& block) { return code >= block.first && code <= block.second; });
+}
+
+std::string run_step(normalize::Clean step, std::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    const Utf8Char next = first_char(text);
+    const std::string_view character = text.substr(0, next.bytes);
+    text.remove_prefix(next.bytes);
+    if (step.controls && is_control(next.code)) continue;
+    if (step.chinese && is_chinese(next.code)) {
+      out.append(" ").append(character).append(" ");
+    } else {
+      out += step.controls && is_white_space(next.code) ? " " : character;
+    }
+  }
+  return out;
+}
+
+size_t first_grapheme_bytes(std::string_view text) {
+  Utf8Char last = first_char(text);
+  size_t bytes = last.bytes;
+  for (int32_t state = 0; bytes < text.size(); bytes += last.bytes) {
+    const auto before = static_cast<int32_t>(last.code);
+    last = first_char(text.substr(bytes));
+    if (utf8proc_grapheme_break_stateful(before, static_cast<int32_t>(last.code), &state)) break;
+  }
+  return bytes;
+}
+
+// As `tokenizers` does it, which is not quite SentencePiece's way: a short grapheme is replaced
+// whole if its start is in the map, and any other a character at a time.
+std::string run_step(const CharacterMap& map, std::string_view text) {
+  constexpr size_t kShortBytes = 5;
+  const size_t size = text.size();
+  std::string out;
+  while (!text.empty()) {
+    check_growth(size, out.size());
+    std::string_view grapheme = text.substr(0, first_grapheme_bytes(text));
+    text.remove_prefix(grapheme.size());
+    if (const auto whole = grapheme.size() <= kShortBytes ? map.find(grapheme) : std::nullopt) {
+      out += *whole;
+      continue;
+    }
+    while (!grapheme.empty()) {
+      const std::string_view character = grapheme.substr(0, first_char(grapheme).bytes);
+      out += map.find(character).value_or(character);
+      grapheme.remove_prefix(character.size());
+    }
+  }
+  return out;
+}
+
 }  // namespace
+
+void add_bert_steps(normalize::Clean clean, bool strip_accents, bool lowercase,
+                    std::vector<NormalizerStep>& steps) {
+  steps.emplace_back(clean);
+  if (strip_accents) {
+    steps.emplace_back(normalize::Unicode{.compose = false});
+    steps.emplace_back(normalize::Replace{Pattern::regex(R"(\p{Mn}+)"), ""});
+  }
+  if (lowercase) steps.emplace_back(normalize::Lowercase{});
+}
 
 std::string normalized(std::span<const NormalizerStep> steps, std::string_view text) {
   std::string out(text);
   for (const NormalizerStep& step : steps) {
     out = std::visit([&](const auto& kind) { return run_step(kind, std::string_view(out)); }, step);
+    check_growth(text.size(), out.size());
   }
   return out;
 }

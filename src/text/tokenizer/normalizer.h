@@ -4,7 +4,9 @@
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
 
+#include "text/tokenizer/character_map.h"
 #include "text/tokenizer/pattern.h"
 
 namespace lanner {
@@ -25,10 +27,19 @@ struct Replace {
 struct Strip {
   bool left = true, right = true;
 };
+// BERT's: drops control characters and makes all white space plain; spaces out Chinese characters.
+struct Clean {
+  bool controls = true, chinese = true;
+};
 }  // namespace normalize
 
-using NormalizerStep = std::variant<normalize::Unicode, normalize::Lowercase, normalize::Prepend,
-                                    normalize::Replace, normalize::Strip>;
+using NormalizerStep =
+    std::variant<normalize::Unicode, normalize::Lowercase, normalize::Prepend, normalize::Replace,
+                 normalize::Strip, normalize::Clean, CharacterMap>;
+
+// Appends the steps that make up a BertNormalizer.
+void add_bert_steps(normalize::Clean clean, bool strip_accents, bool lowercase,
+                    std::vector<NormalizerStep>& steps);
 
 std::string normalized(std::span<const NormalizerStep> steps, std::string_view text);
 

@@ -41,7 +41,10 @@ using PreTokenizerStep =
 inline constexpr std::string_view kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-// Cuts a text into the words that merges stay within. `starts_text` is false after an added token.
+// All but white space.
+inline constexpr std::string_view kBertWords = R"([\p{P}$+<=>^`|~]|[^\s\p{P}$+<=>^`|~]+)";
+
+// Cuts a text into the words that pieces stay within. `starts_text` is false after an added token.
 void for_each_word(std::span<const PreTokenizerStep> steps, std::string_view text, bool starts_text,
                    const std::function<void(std::string_view)>& take);
 

@@ -5,21 +5,37 @@
 #include <vector>
 
 #include "text/tokenizer/added_tokens.h"
-#include "text/tokenizer/bpe.h"
 #include "text/tokenizer/normalizer.h"
 #include "text/tokenizer/pre_tokenizer.h"
+#include "text/tokenizer/vocabulary_spec.h"
 
 namespace lanner {
 
 class GgufMetadata;
+
+// A special token around a pair of texts, or the place of one of the two.
+struct PairPart {
+  Token token;
+  int32_t type = 0;
+};
+inline constexpr Token kFirstText = -1, kSecondText = -2;
+
+inline std::vector<PairPart> bert_pair(Token start, Token separator) {
+  return {{start}, {kFirstText}, {separator}, {kSecondText, 1}, {separator, 1}};
+}
+
+inline std::vector<PairPart> roberta_pair(Token start, Token separator) {
+  return {{start}, {kFirstText}, {separator}, {separator}, {kSecondText}, {separator}};
+}
 
 // A tokenizer as its file describes it, in the order in which the parts act on a text.
 struct TokenizerSpec {
   std::vector<AddedToken> added;
   std::vector<NormalizerStep> normalizer;
   std::vector<PreTokenizerStep> pre_tokenizer;
-  BpeSpec bpe;
+  VocabularySpec vocabulary;
   std::vector<Token> prefix, suffix;  // what add_special puts around a text
+  std::vector<PairPart> pair = {{kFirstText, 0}, {kSecondText, 1}};
 
   Spelling spelling = Spelling::kByteLevel;
   bool adds_leading_space = false;

@@ -54,12 +54,21 @@ void append_sentence_piece(std::string_view piece, std::string& out) {
 
 void append_spelled(Spelling spelling, std::string_view bytes, std::string& out) {
   if (spelling == Spelling::kSentencePiece) return append_replaced(bytes, " ", kMetaspace, out);
+  if (spelling == Spelling::kWordPiece) {
+    bytes.starts_with(' ') ? out.append(bytes.substr(1)) : out.append(kContinuation).append(bytes);
+    return;
+  }
   for (const char byte : bytes) append_utf8(kAlphabet.code_of[static_cast<uint8_t>(byte)], out);
 }
 
 void append_unspelled(Spelling spelling, std::string_view piece, std::string& out) {
   if (spelling == Spelling::kSentencePiece) return append_sentence_piece(piece, out);
-  append_byte_level(piece, out);
+  if (spelling == Spelling::kByteLevel) return append_byte_level(piece, out);
+  if (piece.starts_with(kContinuation)) {
+    out += piece.substr(kContinuation.size());
+  } else if (!piece.empty()) {
+    out.append(" ").append(piece);
+  }
 }
 
 std::string byte_piece(uint8_t byte) { return str("<0x{:02X}>", byte); }

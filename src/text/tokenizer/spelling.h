@@ -10,9 +10,11 @@ namespace lanner {
 enum class Spelling : uint8_t {
   kByteLevel,      // each byte is one printable character: a space is "Ġ"
   kSentencePiece,  // plain text, but a space is "▁" and a lone byte is "<0x0A>"
+  kWordPiece,      // plain text that follows a space, unless it starts with "##"
 };
 
 inline constexpr std::string_view kMetaspace = "\u2581";
+inline constexpr std::string_view kContinuation = "##";
 
 void append_spelled(Spelling spelling, std::string_view bytes, std::string& out);
 void append_unspelled(Spelling spelling, std::string_view piece, std::string& out);

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <variant>
 
 #include "base/error.h"
 #include "checkpoint/model_files.h"
+#include "text/tokenizer/bpe.h"
 #include "text/tokenizer/detokenizer.h"
+#include "text/tokenizer/piece_matcher.h"
 #include "text/tokenizer/spec.h"
 
 namespace lanner {
@@ -19,9 +22,9 @@ struct AddedTokenPasses {
 TokenStrings token_bytes(const TokenizerSpec& spec) {
   TokenStrings all;
   std::string bytes;
-  for (Token token = 0; token < spec.bpe.pieces.size(); ++token) {
+  for (Token token = 0; token < spec.vocabulary.pieces.size(); ++token) {
     bytes.clear();
-    append_unspelled(spec.spelling, spec.bpe.pieces[token], bytes);
+    append_unspelled(spec.spelling, spec.vocabulary.pieces[token], bytes);
     all.set(token, bytes);
   }
   for (const AddedToken& token : spec.added) {
@@ -45,8 +48,20 @@ TokenizerSpec read_spec(const ModelFiles& files) {
   if (!tokenizer) {
     fail("tokenizer.json is missing; Transformers' save_pretrained writes one from older files");
   }
-  return read_json_tokenizer({*tokenizer, files.read("tokenizer_config.json").value_or(""),
-                              files.read("special_tokens_map.json").value_or("")});
+  TokenizerSpec spec =
+      read_json_tokenizer({*tokenizer, files.read("tokenizer_config.json").value_or(""),
+                           files.read("special_tokens_map.json").value_or("")});
+  if (files.read_json("sentence_bert_config.json").flag("do_lower_case")) {
+    spec.normalizer.emplace(spec.normalizer.begin(), normalize::Lowercase{});
+  }
+  return spec;
+}
+
+using WordCutter = std::variant<Bpe, PieceMatcher>;
+
+WordCutter make_cutter(VocabularySpec spec, const std::vector<bool>& reserved) {
+  if (spec.kind == VocabularySpec::Kind::kBpe) return Bpe(std::move(spec), reserved);
+  return PieceMatcher(std::move(spec), reserved);
 }
 
 // Calls `plain` with the text around the added tokens, and whether it begins the whole.
@@ -68,8 +83,8 @@ void split_added(const AddedTokenFinder& finder, std::string_view text,
 struct Tokenizer::Parts {
   TokenStrings bytes;
   std::vector<bool> special;
-  Bpe bpe;
-  TokenizerSpec spec;  // less what `bpe` took
+  WordCutter cutter;
+  TokenizerSpec spec;  // less what `cutter` took
   std::unordered_map<std::string_view, Token> added_by_bytes;
   AddedTokenPasses passes;
   // Normalization loses the ranges of a marked text, so there all special tokens are found before
@@ -79,7 +94,7 @@ struct Tokenizer::Parts {
   explicit Parts(TokenizerSpec from)
       : bytes(token_bytes(from)),
         special(special_flags(from, bytes.size())),
-        bpe(std::move(from.bpe), special),
+        cutter(make_cutter(std::move(from.vocabulary), special)),
         spec(std::move(from)),
         passes(make_passes(false)) {
     if (bytes.size() == 0) fail("the tokenizer has no tokens");
@@ -90,7 +105,11 @@ struct Tokenizer::Parts {
     if (spec.eos && std::ranges::count(spec.end_tokens, *spec.eos) == 0) {
       spec.end_tokens.insert(spec.end_tokens.begin(), *spec.eos);
     }
-    for (const auto* list : {&spec.prefix, &spec.suffix, &spec.end_tokens}) {
+    std::vector<Token> around_pairs;
+    for (const PairPart& part : spec.pair) {
+      if (part.token >= 0) around_pairs.push_back(part.token);
+    }
+    for (const auto* list : {&spec.prefix, &spec.suffix, &spec.end_tokens, &around_pairs}) {
       for (const Token token : *list) {
         if (!bytes.contains(token)) fail("special token {} is not in the vocabulary", token);
       }
@@ -129,16 +148,38 @@ std::vector<Token> Tokenizer::encode(std::string_view text, const EncodeOptions&
   const AddedTokenPasses& passes = marked ? *parts_->marked_passes : parts_->passes;
 
   std::vector<Token> out;
-  Bpe::Encoder encoder(parts_->bpe);
-  const std::function encode_word = [&](std::string_view word) { encoder.encode(word, out); };
-  if (options.add_special) out = spec.prefix;
+  const auto encode_word = std::visit(
+      [&]<class Cutter>(const Cutter& cutter) -> std::function<void(std::string_view)> {
+        return [&out, encoder = typename Cutter::Encoder(cutter)](std::string_view word) mutable {
+          encoder.encode(word, out);
+        };
+      },
+      parts_->cutter);
   split_added(passes.raw, text, options.from_request, out, [&](std::string_view raw, bool first) {
     split_added(passes.normalized, normalized(spec.normalizer, raw), {}, out,
                 [&](std::string_view plain, bool first_within) {
                   for_each_word(spec.pre_tokenizer, plain, first && first_within, encode_word);
                 });
   });
-  if (options.add_special) out.insert(out.end(), spec.suffix.begin(), spec.suffix.end());
+  if (options.add_special) return frame(out);
+  return out;
+}
+
+std::vector<Token> Tokenizer::frame(std::span<const Token> text) const {
+  std::vector<Token> out = parts_->spec.prefix;
+  out.insert(out.end(), text.begin(), text.end());
+  out.insert(out.end(), parts_->spec.suffix.begin(), parts_->spec.suffix.end());
+  return out;
+}
+
+TypedTokens Tokenizer::frame(std::span<const Token> first, std::span<const Token> second) const {
+  TypedTokens out;
+  for (const PairPart& part : parts_->spec.pair) {
+    std::span tokens(&part.token, 1);
+    if (part.token < 0) tokens = part.token == kFirstText ? first : second;
+    out.tokens.insert(out.tokens.end(), tokens.begin(), tokens.end());
+    out.types.resize(out.tokens.size(), part.type);
+  }
   return out;
 }
 
@@ -160,8 +201,12 @@ std::optional<Token> Tokenizer::find(std::string_view bytes) const {
   if (added != parts_->added_by_bytes.end()) return added->second;
   std::string piece;
   append_spelled(parts_->spec.spelling, bytes, piece);
-  Token token = parts_->bpe.pieces().find(piece);
-  if (token == kNoToken && bytes.size() == 1) token = parts_->bpe.byte_token(bytes[0]);
+  const Token token = std::visit(
+      [&](const auto& cutter) {
+        const Token whole = cutter.pieces().find(piece);
+        return whole == kNoToken && bytes.size() == 1 ? cutter.byte_token(bytes[0]) : whole;
+      },
+      parts_->cutter);
   if (token == kNoToken || parts_->bytes[token] != bytes) return std::nullopt;
   return token;
 }

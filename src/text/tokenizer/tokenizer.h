@@ -27,8 +27,12 @@ struct DecodeOptions {
   bool starts_text = false;
 };
 
-// Text to token ids and back, for byte-level and SentencePiece-style BPE. Any number of threads
-// may share one.
+struct TypedTokens {
+  std::vector<Token> tokens;
+  std::vector<int32_t> types;  // which text of a pair each belongs to, as the model numbers them
+};
+
+// Text to token ids and back. Any number of threads may share one.
 class Tokenizer {
  public:
   // From tokenizer.json and its config files, or from GGUF metadata. Reads no weights.
@@ -44,6 +48,9 @@ class Tokenizer {
   std::vector<Token> encode(const MarkedText& marked) const {
     return encode(marked.text, {.from_request = marked.from_request});
   }
+  // Puts the model's special tokens around an encoded text, as add_special does, or a pair of them.
+  std::vector<Token> frame(std::span<const Token> text) const;
+  TypedTokens frame(std::span<const Token> first, std::span<const Token> second) const;
   // Always valid UTF-8: what is not becomes U+FFFD.
   std::string decode(std::span<const Token> tokens, const DecodeOptions& options = {}) const;
 

@@ -25,7 +25,7 @@ inline Tokenizer byte_tokenizer(const std::vector<std::string>& words,
   for (Token id = pieces.size(); const std::string& name : specials) {
     spec.added.push_back({.id = id++, .content = name, .special = true});
   }
-  spec.bpe.pieces = PieceTable(std::move(pieces));
+  spec.vocabulary.pieces = PieceTable(std::move(pieces));
   spec.pre_tokenizer.emplace_back(pre_tokenize::Spell{Spelling::kByteLevel});
   return Tokenizer(std::move(spec));
 }

@@ -9,9 +9,11 @@ import gguf
 import pytest
 import sentencepiece
 from huggingface_hub import hf_hub_download
+from retrieval.encoder_gguf import encoder_vocabulary_keys
 from text.tokenizer.tokenizer_styles import awkward_texts, make_styles
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
+ARRAY = gguf.GGUFValueType.ARRAY
 GGUF_STYLES = "llama-bpe qwen2 qwen35 gpt-4o tekken bloom deepseek-v3 gpt-2 smollm gemma4".split()
 STYLES = [*GGUF_STYLES, "llama2", "mistral", "unknowns", "nfkc", "behaviors", "flags"]
 TEXTS = [*awkward_texts(2000, 1), "WE'LL pay 12345٣ 元", " Việt", "e\u0301", "½（"]
@@ -65,7 +67,7 @@ def save(tokenizer, folder):
 def write_gguf(path, **keys):
     writer = gguf.GGUFWriter(path, "llama")
     for name, value in keys.items():
-        kind = gguf.GGUFValueType.get_type(value)
+        kind = gguf.GGUFValueType.get_type(value) if not isinstance(value, bytes) else ARRAY
         writer.add_key_value(f"tokenizer.ggml.{name}", value, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -97,6 +99,38 @@ def test_real_tokenizers(driver, repo, tmp_path):
     oracle = Tokenizer.from_file(shutil.copy(hf_hub_download(repo, "tokenizer.json"), tmp_path))
     texts = [*TEXTS, "a<|endoftext|> b<|im_start|>user\n", "a  <mask> b"]
     driver.compare(tmp_path, oracle, texts, add_special=True)
+
+
+@pytest.mark.parametrize(
+    "repo",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "google-bert/bert-base-cased",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    ],
+)
+@pytest.mark.parametrize("file", ["json", pytest.param("gguf", marks=pytest.mark.long)])
+def test_word_piece_and_unigram(driver, repo, file, tmp_path):
+    oracle = Tokenizer.from_file(shutil.copy(hf_hub_download(repo, "tokenizer.json"), tmp_path))
+    oracle.no_padding()
+    oracle.no_truncation()
+    texts = [*TEXTS, "a [SEP]b ##ing [MASK]", "a" * 100, "a" * 101, "é" * 100, "元" * 50_000]
+    path = tmp_path
+    if file == "gguf":
+        path = write_gguf(tmp_path / "vocabulary.gguf", **encoder_vocabulary_keys(oracle))
+        # A GGUF does not say that <mask> takes the space before it.
+        texts = [text for text in texts if "<mask>" not in text]
+    driver.compare(path, oracle, texts, add_special=True, decode=False)
+    (_, words), (broken, _) = driver.answers(path, ["unaffable words", b"\xff a \xe6\xad"])
+    assert words == "unaffable words" and broken.count(oracle.encode("a").ids[1]) == 1
+
+
+def test_unigram_with_bytes_for_what_it_lacks(driver, tmp_path):
+    pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(0xF0)), *"▁abehort", "th", "he", "▁t"]
+    oracle = Tokenizer(models.Unigram([(piece, -1) for piece in pieces], 0, byte_fallback=True))
+    oracle.normalizer = normalizers.Sequence([normalizers.NFKD(), normalizers.StripAccents()])
+    oracle.pre_tokenizer = pre_tokenizers.Metaspace()
+    driver.compare(save(oracle, tmp_path), oracle, TEXTS, decode=False)
 
 
 @pytest.mark.parametrize("name", STYLES)
@@ -216,16 +250,22 @@ BPE = {"type": "BPE", "vocab": {"a": 0}, "merges": []}
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model": {"type": "Unigram", "vocab": []}}, "Unigram"),
-        ({"model": {"max_input_chars_per_word": 100, "vocab": {}}}, "WordPiece"),
+        ({"model": {"type": "WordLevel", "vocab": {"a": 0}}}, "WordLevel"),
+        ({"model": {"type": "Unigram", "vocab": {"a": 0}}}, "Unigram"),
+        ({"model": {"vocab": [["a", 0]], "unk_id": 1}}, "unk_id"),
+        ({"model": {"vocab": [["a", "0"]], "unk_id": 0}}, "expected a number"),
+        ({"model": {"vocab": {"a": 0}, "continuing_subword_prefix": "@@"}}, "subword_prefix"),
         ({"model": BPE | {"merges": ["a b"]}}, "merge 'a b'"),
         ({"model": BPE | {"vocab": {"a": 2**40}}}, str(2**40)),
         ({"model": BPE | {"end_of_word_suffix": "</w>"}}, "end_of_word_suffix"),
-        ({"normalizer": {"type": "Precompiled"}}, "Precompiled"),
+        ({"normalizer": {"type": "Nmt"}}, "Nmt"),
+        ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "?"}}, "not base64"),
+        ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "CAAAAAAA"}}, "cut short"),
         ({"pre_tokenizer": {"type": "UnicodeScripts"}}, "UnicodeScripts"),
         ({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": "("}}}, "pattern ("),
         ({"decoder": {"type": "CTC"}}, "CTC"),
         ({"added_tokens": [{"id": -1, "content": "x"}]}, "-1"),
+        ({"added_tokens": [{"id": 1e300, "content": "x"}]}, "1e+300 is not an integer"),
         ({"added_tokens": [{"id": 1}]}, "content"),
     ],
 )
@@ -247,7 +287,7 @@ def test_a_cut_file_is_refused(driver, tmp_path):
     ("change", "cause"),
     [
         ({"pre": "newfangled"}, "newfangled"),
-        ({"model": "t5"}, "t5"),
+        ({"model": "rwkv"}, "rwkv"),
         ({"model": "llama"}, "scores"),
         ({"token_type": [1]}, "token_type"),
         ({"eos_token_id": 999_999}, "eos_token_id"),
