@@ -50,11 +50,16 @@ void PagePool::release(PageId page, Worth worth) {
   }
 }
 
-void PagePool::supersede(PageId page, PageId heir) {
-  assert(!is_held(page) && is_held(heir));
-  pages_[heir].kept |= pages_[page].kept;
+void PagePool::discard(PageId page) {
+  assert(!is_held(page));
   dequeue(page);
   free_.push_back(page);
+}
+
+void PagePool::supersede(PageId page, PageId heir) {
+  assert(is_held(heir));
+  pages_[heir].kept |= pages_[page].kept;
+  discard(page);
 }
 
 void PagePool::enqueue(PageId page) {

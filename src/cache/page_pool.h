@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -8,8 +9,8 @@ namespace lanner {
 using PageId = int32_t;
 inline constexpr PageId kAbsentPage = -1;
 
-// The pages of one cache group. A page is held by sequences, or cached (unheld, but with contents
-// worth finding again), or free.
+// The pages of one cache group, or the state slots. A page is held by sequences, or cached (unheld,
+// but with contents worth finding again), or free.
 class PagePool {
  public:
   enum class Worth : uint8_t {
@@ -23,6 +24,8 @@ class PagePool {
 
   int size() const { return static_cast<int>(pages_.size()); }
   int available() const { return size() - held_; }
+  // The same, less the kept pages, as long as those are at most half of the pool.
+  int spare() const { return available() - std::min(kept_.size, size() / 2); }
   // Pages from this one on have never been handed out, so the host has committed no memory to them.
   int touched() const { return touched_; }
   bool is_held(PageId page) const { return pages_[page].holders > 0; }
@@ -33,7 +36,9 @@ class PagePool {
   void hold(PageId page);
   // The last holder decides whether the page is cached; it is kept if any holder said so.
   void release(PageId page, Worth worth);
-  // Frees a cached page, whose contents `heir` has too.
+  // Frees a cached page.
+  void discard(PageId page);
+  // The same, for one whose contents `heir` has too.
   void supersede(PageId page, PageId heir);
 
  private:

@@ -21,7 +21,11 @@ int window_pages(int window, int rows, int page_tokens) {
 }
 
 PagedCache::PagedCache(const CacheShape& shape)
-    : page_tokens_(shape.page_tokens), index_(shape.page_tokens, most_pages(shape)) {
+    : page_tokens_(shape.page_tokens),
+      states_{.window = 0,
+              .pool = PagePool(shape.state_slots, shape.frugal),
+              .prefix_of_page = std::vector(shape.state_slots, kNoPrefix)},
+      index_(shape.page_tokens, most_pages(shape)) {
   for (const CacheShape::Group& group : shape.groups) {
     groups_.push_back({.window = group.window,
                        .pool = PagePool(group.pages, shape.frugal),
@@ -50,7 +54,7 @@ std::vector<PrefixId> PagedCache::match(uint64_t scope, std::span<const Token> t
     if (prefix == kNoPrefix) break;
     const int index = static_cast<int>(prefixes.size());
     prefixes.push_back(prefix);
-    bool whole = true;
+    bool whole = !is_recurrent() || states_.page_of_prefix[prefix] != kAbsentPage;
     for (size_t g = 0; g < groups_.size(); ++g) {
       if (groups_[g].page_of_prefix[prefix] == kAbsentPage) last_gap[g] = index;
       whole &= last_gap[g] < first_visible(g, (index + 1) * page_tokens_);
@@ -59,6 +63,16 @@ std::vector<PrefixId> PagedCache::match(uint64_t scope, std::span<const Token> t
   }
   prefixes.resize(usable);
   return prefixes;
+}
+
+int PagedCache::shared_tokens(uint64_t scope, std::span<const Token> tokens) const {
+  int shared = 0;
+  for (PrefixId prefix = kNoPrefix; shared + page_tokens_ <= std::ssize(tokens);
+       shared += page_tokens_) {
+    prefix = index_.find({scope, prefix, tokens.subspan(shared, page_tokens_)});
+    if (prefix == kNoPrefix) break;
+  }
+  return shared;
 }
 
 bool PagedCache::has_room(std::span<const PrefixId> match, int tokens, int rows,
@@ -73,7 +87,10 @@ bool PagedCache::has_room(std::span<const PrefixId> match, int tokens, int rows,
     }
     if (needed + spare_pages > group.pool.available()) return false;
   }
-  return true;
+  if (!is_recurrent()) return true;
+  const bool takes_snapshot =
+      !match.empty() && !states_.pool.is_held(states_.page_of_prefix[match.back()]);
+  return 1 + takes_snapshot <= states_.pool.available();
 }
 
 int PagedCache::open(PageTable& table, std::vector<PrefixId> match) {
@@ -89,6 +106,7 @@ int PagedCache::open(PageTable& table, std::vector<PrefixId> match) {
   }
   if (!match.empty()) index_.hold(match.back());
   table.prefixes = std::move(match);
+  if (is_recurrent()) open_states(table);
   return pages * page_tokens_;
 }
 
@@ -118,6 +136,7 @@ void PagedCache::publish(PageTable& table, std::span<const Token> tokens) {
     }
     table.prefixes.push_back(prefix);
   }
+  if (is_recurrent()) publish_states(table);
 }
 
 // Two sequences may compute the same page. The index takes whichever copy is still in use.
@@ -163,6 +182,7 @@ void PagedCache::slide(PageTable& table, int tokens) {
 }
 
 void PagedCache::close(PageTable& table) {
+  if (is_recurrent()) close_states(table);
   // Last page first: a prefix is worth more than its continuation, so it should be reused later.
   for (size_t g = 0; g < table.groups.size(); ++g) {
     const PageTable::Group& held = table.groups[g];
@@ -176,10 +196,11 @@ void PagedCache::close(PageTable& table) {
 }
 
 double PagedCache::usage() const {
-  double most = 0;
-  for (const Group& group : groups_) {
-    most = std::max(most, 1 - static_cast<double>(group.pool.available()) / group.pool.size());
-  }
+  const auto held = [](const PagePool& pool) {
+    return 1 - static_cast<double>(pool.available()) / pool.size();
+  };
+  double most = is_recurrent() ? held(states_.pool) : 0;
+  for (const Group& group : groups_) most = std::max(most, held(group.pool));
   return most;
 }
 

@@ -25,10 +25,10 @@ inline float fake_score(uint64_t state, Token token) { return next_state(state, 
 // its result is asked for, and checks the executor's contract.
 class FakeExecutor {
  public:
-  FakeExecutor(const SchedulerOptions& options, const PagedCache& cache)
-      : options_(options), cache_(cache), slots_(options.limits.sequences) {
+  explicit FakeExecutor(const SchedulerOptions& options)
+      : options_(options), slots_(options.limits.sequences), states_(options.cache.state_slots) {
     for (const auto& group : options.cache.groups) {
-      cells_.emplace_back(group.pages * cache.page_tokens());
+      cells_.emplace_back(group.pages * options.cache.page_tokens);
     }
   }
 
@@ -41,13 +41,13 @@ class FakeExecutor {
   }
 
   // No step in flight may have changed, or name a page that is released.
-  void check_in_flight() const {
+  void check_in_flight(const PagedCache& cache) const {
     for (const Submitted& submitted : steps_) {
       ASSERT_TRUE(submitted.step->tokens == submitted.tokens);
       ASSERT_TRUE(submitted.step->pages == submitted.pages);
       for (size_t g = 0; g < cells_.size(); ++g) {
         for (const PageId page : submitted.pages[g]) {
-          ASSERT_TRUE(page == kNoPage || cache_.pool(g).is_held(page));
+          ASSERT_TRUE(page == kNoPage || cache.pool(g).is_held(page));
         }
       }
     }
@@ -57,6 +57,7 @@ class FakeExecutor {
     const Step& step = *steps_.front().step;
     steps_.pop_front();
     check_sharing(step);
+    if (!states_.empty()) check_states(step);
     std::vector<uint64_t> states;
     for (const StepSequence& sequence : step.sequences) {
       EXPECT_EQ(sequence.first_row, std::ssize(states));
@@ -93,7 +94,7 @@ class FakeExecutor {
   };
 
   Cell& cell(const Step& step, const StepSequence& sequence, size_t g, int position) {
-    const int size = cache_.page_tokens();
+    const int size = options_.cache.page_tokens;
     const PageId page = step.pages[g].at(sequence.first_page + position / size);
     return cells_[g].at(page * size + position % size);
   }
@@ -102,6 +103,10 @@ class FakeExecutor {
   void forward(const Step& step, const StepSequence& sequence, std::vector<uint64_t>& states) {
     const int first = sequence.position;
     uint64_t state = first == 0 ? 0 : cell(step, sequence, 0, first - 1).state;
+    if (!states_.empty()) {
+      ASSERT_EQ(first == 0, sequence.state == kNoState);
+      ASSERT_TRUE(first == 0 || states_.at(sequence.state) == state) << "position " << first;
+    }
     for (size_t g = 0; g < cells_.size(); ++g) {
       const int window = options_.cache.groups[g].window;
       uint64_t expected = state;
@@ -117,6 +122,8 @@ class FakeExecutor {
           state, next_state(state, given == kLastSampled ? slots_[sequence.slot].last : given)};
       for (size_t g = 0; g < cells_.size(); ++g) cell(step, sequence, g, first + row) = written;
       states.push_back(state = written.state);
+      const int32_t save = states_.empty() ? kNoState : step.saves.at(sequence.first_row + row);
+      if (save != kNoState) states_.at(save) = state;
     }
   }
 
@@ -125,7 +132,7 @@ class FakeExecutor {
     std::set<int> slots;
     for (const StepSequence& sequence : step.sequences) {
       ASSERT_TRUE(slots.insert(sequence.slot).second);
-      const int size = cache_.page_tokens(), last = sequence.position + sequence.rows - 1;
+      const int size = options_.cache.page_tokens, last = sequence.position + sequence.rows - 1;
       for (const std::vector<int32_t>& pages : step.pages) {
         for (int index = sequence.position / size; index <= last / size; ++index) {
           ASSERT_EQ(std::ranges::count(pages, pages[sequence.first_page + index]), 1);
@@ -134,10 +141,23 @@ class FakeExecutor {
     }
   }
 
+  static void check_states(const Step& step) {
+    ASSERT_EQ(step.saves.size(), step.tokens.size());
+    for (const StepSequence& sequence : step.sequences) {
+      for (int row = 0; row < sequence.rows; ++row) {
+        const int32_t save = step.saves[sequence.first_row + row];
+        if (save == kNoState) continue;
+        ASSERT_EQ(std::ranges::count(step.saves, save), 1);
+        const bool in_place = save == sequence.state && row == sequence.rows - 1;
+        ASSERT_EQ(std::ranges::count(step.sequences, save, &StepSequence::state), in_place);
+      }
+    }
+  }
+
   SchedulerOptions options_;
-  const PagedCache& cache_;
   std::vector<std::vector<Cell>> cells_;
   std::vector<Slot> slots_;
+  std::vector<uint64_t> states_;  // if the model is recurrent too
   std::deque<Submitted> steps_;
 };
 

@@ -2,187 +2,54 @@
 
 #include <gtest/gtest.h>
 
-#include <list>
-#include <random>
-
-#include "base/sizes.h"
-#include "scheduler/fake_executor.h"
+#include "scheduler/harness.h"
 
 namespace lanner {
 namespace {
 
-struct Client {
-  SequenceSpec spec;
-  int stop_after;  // tokens, as if it had met a stop string
-  Sequence* sequence = nullptr;
-  std::vector<Token> output;
-  std::vector<float> scores;
-  int cached_tokens = 0;
-  bool cancelled = false;
-};
-
-// What a client would get if it ran alone, with no cache.
-void expect_right_answer(const Client& client) {
-  const SequenceSpec& spec = client.spec;
-  uint64_t state = 0;
-  std::vector<float> scores;
-  for (size_t i = 0; i < spec.prompt.size(); ++i) {
-    if (i > 0 && spec.prompt_top_logprobs >= 0) scores.push_back(fake_score(state, spec.prompt[i]));
-    state = next_state(state, spec.prompt[i]);
+TEST(Scheduler, RunsAnEncodersInputsWhole) {
+  Scheduler scheduler({.limits = {.rows = 20, .sequences = 4, .outputs = 4, .context = 20},
+                       .cache = {.page_tokens = 4, .groups = {{0, 20}}},
+                       .chunk_rows = 8,
+                       .prefix_cache = false,
+                       .whole_prompts = true});
+  for (const int length : {3, 4, 2, 20, 8, 1}) {
+    scheduler.add({.prompt = std::vector<Token>(length, 7),
+                   .pooled_row = length == 4 ? 0 : length - 1,
+                   .types = std::vector<int32_t>(length == 4 ? 4 : 0, 1)},
+                  nullptr);
   }
-  std::vector<Token> output;
-  for (int i = 0; i < std::min(spec.max_tokens, client.stop_after); ++i) {
-    const size_t counted = spec.sampling.has_penalties() ? spec.prompt.size() + i : 0;
-    output.push_back(fake_sample(state, spec.sampling.seed, i < spec.min_tokens, counted));
-    state = next_state(state, output.back());
+  std::vector<std::vector<int>> picked, types;
+  while (const Step* step = scheduler.plan()) {
+    types.push_back(step->types);
+    picked.emplace_back();
+    for (const Outcome& outcome : scheduler.complete({})) {
+      EXPECT_EQ(outcome.kind, Outcome::Kind::Pooled);
+      picked.back().push_back(step->outputs[outcome.output].row);
+      scheduler.remove(*outcome.sequence);
+    }
   }
-  if (client.cancelled) {
-    scores.resize(client.scores.size());
-    output.resize(client.output.size());
-  }
-  EXPECT_EQ(client.scores, scores);
-  EXPECT_EQ(client.output, output);
+  EXPECT_EQ(picked, (std::vector<std::vector<int>>{{2, 3}, {1}, {19}, {7}, {0}}));
+  EXPECT_EQ(types, (std::vector<std::vector<int>>{{0, 0, 0, 1, 1, 1, 1}, {}, {}, {}, {}}));
+  EXPECT_EQ(scheduler.cache().usage(), 0);
 }
-
-// Drives a scheduler as the engine does, with two steps in flight.
-class Harness {
- public:
-  explicit Harness(const SchedulerOptions& options)
-      : scheduler(options), executor_(options, scheduler.cache()) {}
-
-  Client& add(SequenceSpec spec, int stop_after = kNoHorizon) {
-    Client& client = clients.emplace_back(spec, stop_after);
-    client.sequence = &scheduler.add(std::move(spec), &client);
-    return client;
-  }
-
-  void remove(Client& client) {
-    client.cached_tokens = client.sequence->cached_tokens;
-    scheduler.remove(*std::exchange(client.sequence, nullptr));
-    executor_.check_in_flight();
-  }
-
-  // False if there was nothing to do.
-  bool advance(bool overlap = true) {
-    const bool had_step = executor_.in_flight() > 0;
-    const Step* step = scheduler.plan();
-    if (step) {
-      executor_.submit(*step);
-      step_rows.push_back(static_cast<int>(step->tokens.size()));
-    }
-    executor_.check_in_flight();
-    if (had_step) complete();
-    if (step && !overlap) complete();
-    return step || had_step;
-  }
-
-  void finish() {
-    while (advance() && !testing::Test::HasFailure()) {
-    }
-    EXPECT_EQ(scheduler.running() + scheduler.waiting(), 0);
-    EXPECT_EQ(scheduler.cache().usage(), 0);
-    for (const Client& client : clients) expect_right_answer(client);
-  }
-
-  Scheduler scheduler;
-  std::list<Client> clients;
-  std::vector<int> step_rows;
-
- private:
-  void complete() {
-    const StepResult result = executor_.wait();
-    for (const Outcome& outcome : scheduler.complete(result)) {
-      Client& client = *static_cast<Client*>(outcome.sequence->owner);
-      if (outcome.kind == Outcome::Kind::Scored) {
-        client.scores.push_back(result.outputs[outcome.output].logprob);
-        continue;
-      }
-      if (outcome.kind == Outcome::Kind::Sampled) {
-        client.output.push_back(outcome.sequence->tokens.back());
-      }
-      if (std::ssize(client.output) == std::min(client.spec.max_tokens, client.stop_after)) {
-        remove(client);
-      }
-    }
-    executor_.check_in_flight();
-  }
-
-  FakeExecutor executor_;
-};
-
-class RandomLoad {
- public:
-  explicit RandomLoad(int seed) : random_(seed) {}
-
-  int between(int low, int high) { return low + static_cast<int>(random_() % (high - low + 1)); }
-  bool one_in(int times) { return between(1, times) == 1; }
-
-  // Often with only just the pages that one sequence needs.
-  SchedulerOptions options() {
-    const int sequences = between(1, 6), chunk = between(1, 24), page = 1 << between(0, 3);
-    SchedulerOptions options{.limits = {.rows = std::max(chunk, sequences),
-                                        .sequences = sequences,
-                                        .outputs = sequences + between(0, 5),
-                                        .context = kContext},
-                             .cache = {.page_tokens = page},
-                             .chunk_rows = chunk,
-                             .prefix_cache = !one_in(4)};
-    for (int groups = between(1, 3); groups > 0; --groups) {
-      const int window = one_in(2) ? 0 : between(2, 20);
-      int pages = ceil_div(kContext, page);
-      if (window > 0) pages = std::min(pages, window_pages(window, chunk, page));
-      options.cache.groups.push_back({window, pages + (one_in(2) ? 0 : between(0, 2 * pages))});
-    }
-    return options;
-  }
-
-  // Prompts start as earlier sequences did, to make for shared pages.
-  void add_request(Harness& harness) {
-    SequenceSpec spec;
-    if (!harness.clients.empty() && !one_in(4)) {
-      const Client& earlier = *std::next(harness.clients.begin(),
-                                         between(0, static_cast<int>(harness.clients.size()) - 1));
-      spec.prompt = earlier.spec.prompt;
-      spec.prompt.insert(spec.prompt.end(), earlier.output.begin(), earlier.output.end());
-      if (one_in(2)) spec.prompt.resize(between(0, static_cast<int>(spec.prompt.size())));
-    }
-    const int length = between(1, kContext);
-    while (std::ssize(spec.prompt) < length) spec.prompt.push_back(between(0, 2));
-    spec.prompt.resize(length);
-    spec.max_tokens = between(0, kContext - length);
-    spec.resume_from = between(0, length);
-    spec.min_tokens = between(0, 3);
-    spec.early_logit_bias = {{0, -1.F}};
-    if (one_in(3)) spec.sampling.presence_penalty = 1;
-    if (one_in(5)) spec.prompt_top_logprobs = 0;
-    const int choices = one_in(4) ? 3 : 1;
-    if (choices > 1) spec.family = harness.clients.size() + 1;
-    for (int choice = 0; choice < choices; ++choice) {
-      spec.leads_family = choice == 0;
-      spec.sampling.seed = between(0, 2);
-      harness.add(spec, between(1, kContext));
-    }
-  }
-
- private:
-  static constexpr int kContext = 48;
-  std::mt19937 random_;
-};
 
 TEST(Scheduler, AnyLoadGivesEachSequenceItsOwnAnswer) {
   int64_t preemptions = 0, cached_tokens = 0;
-  for (int seed = 0; seed < 500 && !HasFailure(); ++seed) {
+  for (int seed = 0; seed < 600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     RandomLoad load(seed);
     Harness harness(load.options());
+    const bool drafts = load.one_in(2);
     for (int turn = 0; turn < 100 && !HasFailure(); ++turn) {
       if (load.one_in(8)) load.add_request(harness);
       for (Client& client : harness.clients) {
+        if (client.sequence && drafts && load.one_in(2)) load.add_draft(client);
         if (!client.sequence || !load.one_in(150)) continue;
         client.cancelled = true;
         harness.remove(client);
       }
-      harness.advance(!load.one_in(10));
+      harness.advance(!load.one_in(drafts ? 2 : 10));
     }
     harness.finish();
     preemptions += harness.scheduler.preemptions();
@@ -190,12 +57,6 @@ TEST(Scheduler, AnyLoadGivesEachSequenceItsOwnAnswer) {
   }
   EXPECT_GT(preemptions, 100);
   EXPECT_GT(cached_tokens, 1000);
-}
-
-SchedulerOptions roomy(int pages = 256) {
-  return {.limits = {.rows = 512, .sequences = 8, .outputs = 8, .context = 2048},
-          .cache = {.page_tokens = 16, .groups = {{0, pages}}},
-          .chunk_rows = 512};
 }
 
 SequenceSpec request(int prompt_tokens, int max_tokens, Token token = 1) {
@@ -265,6 +126,94 @@ TEST(Scheduler, TheNewestIsPreempted) {
   EXPECT_LT(newer.sequence->slot, 0);
   harness.finish();
   EXPECT_EQ(harness.scheduler.preemptions(), 1);
+}
+
+TEST(Scheduler, ADraftGivesOneTokenMoreThanItGotRight) {
+  Harness harness(roomy());
+  const Client& client = harness.add(request(4, 8));
+  harness.advance(false);
+  const std::vector<Token> answer = right_answer(client).second;
+  client.sequence->draft = {answer[1], answer[2], answer[3] + 1, answer[4]};
+  harness.advance(false);
+  EXPECT_EQ(client.output.size(), 4);
+  harness.finish();
+  EXPECT_EQ(harness.step_rows, (std::vector{4, 5, 1, 1, 1, 1}));
+}
+
+SchedulerOptions recurrent(int state_slots) {
+  SchedulerOptions options = roomy(1024);
+  options.limits.context = 8192;
+  options.cache.state_slots = state_slots;
+  return options;
+}
+
+// Runs a request whose prompt is `start` and then `more` of `token`.
+Client run_after(Harness& harness, std::vector<Token> start, int more, Token token,
+                 SequenceSpec spec = {.max_tokens = 1}) {
+  spec.prompt = std::move(start);
+  spec.prompt.insert(spec.prompt.end(), more, token);
+  const Client& client = harness.add(spec);
+  harness.finish();
+  return client;
+}
+
+TEST(Scheduler, ARecurrentChatResumesAfterItsMessagesOrAfterItsReply) {
+  Harness harness(recurrent(4));
+  const Client first = run_after(harness, {}, 105, 1, {.max_tokens = 500, .resume_from = 100});
+  std::vector<Token> whole = first.spec.prompt;
+  whole.insert(whole.end(), first.output.begin(), first.output.end());
+  EXPECT_EQ(run_after(harness, whole, 3, 2).cached_tokens, 592);
+  EXPECT_EQ(run_after(harness, std::vector(100, 1), 30, 2).cached_tokens, 96);
+}
+
+// One step, in which the client drafts all that it may, and rightly.
+void draft_and_advance(Harness& harness, const Client& client) {
+  const std::vector<Token> answer = right_answer(client).second;
+  const auto next = answer.begin() + std::ssize(client.output);
+  client.sequence->draft.assign(next, next + client.sequence->draft_room());
+  harness.advance(false);
+}
+
+TEST(Scheduler, DraftsLeaveAChatItsSnapshot) {
+  Harness harness(recurrent(5));
+  const Client& client =
+      harness.add({.prompt = std::vector(105, 1), .max_tokens = 40, .resume_from = 100});
+  while (client.sequence) draft_and_advance(harness, client);
+  EXPECT_LT(harness.step_rows.size(), 20);
+  EXPECT_EQ(run_after(harness, std::vector(100, 1), 30, 2).cached_tokens, 96);
+}
+
+TEST(Scheduler, DraftsLeaveAWaitingPromptItsStates) {
+  Harness harness(recurrent(4));
+  const Client& drafting = harness.add(request(5, 100));
+  draft_and_advance(harness, drafting);
+  const Client& later = harness.add(request(7, 2));
+  draft_and_advance(harness, drafting);
+  EXPECT_EQ(later.output.size(), 1);
+  harness.finish();
+}
+
+TEST(Scheduler, ALongReplyLeavesOneSnapshot) {
+  Harness harness(recurrent(100));
+  run_after(harness, {}, 20, 1, {.max_tokens = 500});
+  EXPECT_EQ(harness.scheduler.cache().state_pool().touched(), 3);
+}
+
+TEST(Scheduler, ASystemPromptIsFoundAtOnceIfMarkedAndElseAtItsThirdUse) {
+  for (const int system_end : {0, 200}) {
+    Harness harness(recurrent(8));
+    const std::vector<Token> system(200, 1);
+    run_after(harness, system, 90, 0, {.max_tokens = 1, .system_end = system_end});
+    EXPECT_EQ(run_after(harness, system, 90, 2).cached_tokens, system_end / 16 * 16);
+    EXPECT_EQ(run_after(harness, system, 90, 3).cached_tokens, 192);
+  }
+}
+
+TEST(Scheduler, ALongPromptHasSnapshotsWhereChunksEnd) {
+  Harness harness(recurrent(8));
+  run_after(harness, {}, 4090, 1);
+  EXPECT_EQ(harness.saves, harness.step_rows.size());
+  EXPECT_EQ(run_after(harness, std::vector(2500, 1), 9, 2).cached_tokens, 2048);
 }
 
 TEST(Scheduler, RowsWaitAtTheHorizon) {

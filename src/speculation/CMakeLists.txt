@@ -1,0 +1,1 @@
+lanner_library(speculation lanner_scheduler)

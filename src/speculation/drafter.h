@@ -1,0 +1,48 @@
+#pragma once
+
+#include <span>
+
+#include "scheduler/sequence.h"
+
+namespace lanner {
+
+struct DraftOrder {
+  Sequence* sequence;
+  int tokens;
+};
+
+// A source of guesses at what sequences will sample. A wrong guess costs time, and nothing else.
+class Drafter {
+ public:
+  virtual ~Drafter() = default;
+
+  // The chance that each of its next guesses is right, if those before it are.
+  virtual void forecast(const Sequence& sequence, std::span<float> chances) = 0;
+  // Sets each sequence's draft, which may be shorter than ordered. They have just been forecast.
+  virtual void draft(std::span<const DraftOrder> orders) = 0;
+  // Before a sequence is removed.
+  virtual void forget(const Sequence& sequence) = 0;
+};
+
+// How often recent guesses were right.
+class HitRate {
+ public:
+  void add(bool hit) {
+    fade(kMemory);
+    hits_ += hit ? 1 : 0;
+    guesses_ += 1;
+  }
+  void fade(float share) {
+    hits_ *= share;
+    guesses_ *= share;
+  }
+  float chance(float prior) const {
+    return (hits_ + kPriorGuesses * prior) / (guesses_ + kPriorGuesses);
+  }
+
+ private:
+  static constexpr float kMemory = 0.98F, kPriorGuesses = 4;
+  float hits_ = 0, guesses_ = 0;
+};
+
+}  // namespace lanner

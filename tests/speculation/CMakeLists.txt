@@ -1,0 +1,1 @@
+lanner_test(speculation lanner_speculation)
