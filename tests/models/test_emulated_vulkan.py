@@ -12,6 +12,7 @@ ONE_OF_EACH_FAMILY = [
     "qwen2_yarn",
     "qwen3",
     "qwen3_moe",
+    "qwen3_5_moe",
     "gpt2",
     "bloom",
     "gpt_oss_mxfp4",
@@ -31,3 +32,14 @@ def test_a_real_model_answers(command):
     model, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
     options = ["--device", "vulkan", "--temperature", 0, "--max-tokens", 8, "--context", 256]
     assert "Paris" in command.json("run", model, question, *options)["text"]
+
+
+@pytest.mark.parametrize("name, draft", [("qwen3_5", "llama"), ("mistral_window", "ngram")])
+def test_drafts_change_no_bit(name, draft, tiny, command):
+    line = ["run", tiny(name).saved, random_text(50), "--raw", "--device", "vulkan", "--json"]
+    line += ["--deterministic", "--seed", 1, "--temperature", 2, "--top-p", 1, "--logprobs"]
+    line += ["--max-tokens", 30, "--logit-bias", "70=100", "--logit-bias", "71=97"]
+    plain = command.run(*line)
+    drafted = command.run(*line, "--draft", draft if draft == "ngram" else tiny(draft).saved)
+    assert drafted.returncode == 0 and drafted.stdout == plain.stdout
+    assert "accepted" in drafted.stderr

@@ -15,6 +15,7 @@ FILES = [(name, "saved") for name in VARIANTS] + [
 DIVERSE = [
     "llama",
     "qwen3_moe",
+    "qwen3_5_moe",
     "gpt2",
     "bloom",
     "gpt_oss_mxfp4",
@@ -39,7 +40,7 @@ def test_one_token_at_a_time(name, device, tiny, evaluate, oracle):
     oracle(name, result["tokens"]).check(result["logprobs"], device)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_oss_mxfp4", "gemma4_donors"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gpt_oss_mxfp4", "gemma4_donors", "qwen3_5"])
 def test_greedy_tokens_are_transformers_best(name, device, tiny, command, oracle):
     """Unlike eval, this wants the logits of one row of the prompt, so some chunks have none."""
     options = ["--raw", "--temperature", 0, "--max-tokens", 40, "--prefill-chunk", 50]
@@ -53,7 +54,7 @@ def test_greedy_tokens_are_transformers_best(name, device, tiny, command, oracle
 
 @tuned
 @pytest.mark.parametrize(
-    "name", ["qwen3", "gpt2", "gpt_oss_mxfp4", "gemma4_donors", "gemma4_experts"]
+    "name", ["qwen3", "qwen3_5_moe", "gpt2", "gpt_oss_mxfp4", "gemma4_donors", "gemma4_experts"]
 )
 @pytest.mark.parametrize("matrix_type", ["Q8_0", "Q4_0"])
 def test_quantized_file_matches_reference(
@@ -96,6 +97,11 @@ def remove_alibi(model):
         )
 
 
+def remove_shared_expert_gate(model):
+    for layer in model.model.layers:
+        layer.mlp.shared_expert_gate.weight.data.zero_()
+
+
 def use_an_earlier_donor(model):
     sliding = [layer.self_attn for layer in model.model.layers if layer.self_attn.is_sliding]
     assert model.config.layer_types[0] == SLIDING and sliding[1].store_full_length_kv
@@ -108,6 +114,9 @@ REMOVALS = {
     "score_softcap": ("gemma2", set_everywhere("attn_logit_softcapping", None)),
     "logit_softcap": ("gemma2", lambda m: setattr(m.config, "final_logit_softcapping", None)),
     "window": ("mistral_window", lambda m: setattr(m.config, "sliding_window", WINDOW + 1)),
+    "decay": ("qwen3_5", set_everywhere("A_log", -30)),
+    "decay_bias": ("qwen3_5", set_everywhere("dt_bias", 0)),
+    "shared_expert_gate": ("qwen3_5_moe", remove_shared_expert_gate),
     "alibi": ("bloom", remove_alibi),
     "donor_link": ("gemma4_donors", use_an_earlier_donor),
     "layer_scale": ("gemma4_donors", set_everywhere("layer_scalar", 1)),

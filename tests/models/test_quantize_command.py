@@ -27,7 +27,16 @@ def test_the_file_runs_as_quantizing_at_load_does(name, tiny, command, evaluate,
 
 @pytest.mark.parametrize(
     "name",
-    ["llama3_tied", "qwen3_moe", "gpt2", "bloom", "gemma3", "gemma4_donors", "gpt_oss_mxfp4"],
+    [
+        "llama3_tied",
+        "qwen3_moe",
+        "qwen3_5_moe",
+        "gpt2",
+        "bloom",
+        "gemma3",
+        "gemma4_donors",
+        "gpt_oss_mxfp4",
+    ],
 )
 def test_tensors_have_ggufs_names_and_layout(name, tiny, command, tmp_path):
     command.json("quantize", tiny(name).saved, tmp_path / "m.gguf", "--to", "q8_0")
@@ -36,6 +45,14 @@ def test_tensors_have_ggufs_names_and_layout(name, tiny, command, tmp_path):
     for key, values in wanted.items():
         step = np.abs(values).max() / 127
         np.testing.assert_allclose(got[key], values, atol=step, rtol=0, err_msg=key, strict=True)
+
+
+def test_a_gguf_loses_its_prediction_layer(tiny, command, evaluate, tmp_path):
+    command.json("quantize", tiny("qwen3_5_multimodal").gguf, tmp_path / "m.gguf", "--to", "q8_0")
+    fields = gguf.GGUFReader(tmp_path / "m.gguf").fields
+    assert fields["qwen35.block_count"].contents() == 4
+    assert "qwen35.nextn_predict_layers" not in fields
+    assert len(evaluate(tmp_path / "m.gguf", TEXT, "reference")["tokens"]) == len(TEXT)
 
 
 def test_a_setting_that_other_programs_will_miss_is_announced(tiny, command, tmp_path):

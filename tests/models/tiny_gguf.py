@@ -10,6 +10,8 @@ Type = gguf.GGMLQuantizationType
 ARCHITECTURES = {
     "mistral": "llama",
     "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
     "gpt_oss": "gpt-oss",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
@@ -35,7 +37,7 @@ def shape_keys(arch, config):
     return {
         "context_length": config["max_position_embeddings"],
         "embedding_length": width,
-        "feed_forward_length": config["intermediate_size"],
+        "feed_forward_length": config.get("intermediate_size"),
         "block_count": config["num_hidden_layers"],
         "attention.head_count": config["num_attention_heads"],
         "attention.head_count_kv": config["num_key_value_heads"],
@@ -72,6 +74,24 @@ def gemma4_keys(config):
     return keys
 
 
+def qwen35_keys(config):
+    rope, predictors = config["rope_parameters"], config.get("mtp_num_hidden_layers")
+    return {
+        "block_count": config["num_hidden_layers"] + (predictors or 0),
+        "nextn_predict_layers": predictors,
+        "full_attention_interval": config.get("full_attention_interval", 4),
+        "expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size"),
+        "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+        "ssm.state_size": config["linear_key_head_dim"],
+        "ssm.group_count": config["linear_num_key_heads"],
+        "ssm.time_step_rank": config["linear_num_value_heads"],
+        "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        "rope.freq_base": rope["rope_theta"],
+        "rope.dimension_count": int(config["head_dim"] * rope["partial_rotary_factor"]),
+        "rope.dimension_sections": [*rope["mrope_section"], 0],
+    }
+
+
 def model_keys(arch, config):
     keys = shape_keys(arch, config)
     scaling = config.get("rope_scaling", {})
@@ -88,6 +108,8 @@ def model_keys(arch, config):
         keys["expert_feed_forward_length"] = config["intermediate_size"]
     if arch == "gemma4":
         keys |= gemma4_keys(config)
+    if arch.startswith("qwen35"):
+        keys |= qwen35_keys(config)
     return {key: value for key, value in keys.items() if value is not None}
 
 
@@ -108,8 +130,29 @@ def mxfp4_blocks(blocks, scales):
     return torch.cat([scales[..., None], codes[..., :16] | codes[..., 16:] << 4], -1).flatten(-2)
 
 
+def delta_net_laid_out(config, name, weight):
+    """Value heads go from [key head, member] to [member, key head]."""
+    key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+
+    def tiled(values):
+        return (
+            values.unflatten(0, (key_heads, heads // key_heads, -1)).transpose(0, 1).flatten(0, 2)
+        )
+
+    if "in_proj_qkv" in name or "conv1d" in name:
+        first = 2 * key_heads * config["linear_key_head_dim"]
+        weight = torch.cat([weight[:first], tiled(weight[first:])]).squeeze()
+    elif "out_proj" in name:
+        weight = tiled(weight.T).T
+    elif not name.endswith("norm.weight"):
+        weight = tiled(weight)
+    return name.replace("dt_bias", "dt_proj.bias"), -weight.exp() if "A_log" in name else weight
+
+
 def laid_out(arch, config, name, weight):
     """The (name, tensor) pairs that one of Transformers' tensors becomes."""
+    if ".linear_attn." in name:
+        return [delta_net_laid_out(config, name, weight)]
     if arch == "llama" and (".q_proj" in name or ".k_proj" in name):
         heads = config["num_attention_heads" if ".q_proj" in name else "num_key_value_heads"]
         weight = weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
@@ -117,7 +160,9 @@ def laid_out(arch, config, name, weight):
         weight = weight.unflatten(0, (config["n_head"], 3, -1)).transpose(0, 1).flatten(0, 2)
     elif arch == "gpt2" and ".c_" in name and weight.dim() == 2:
         weight = weight.T
-    elif arch in ("gemma2", "gemma3") and name.endswith("norm.weight"):
+    elif "shared_expert_gate" in name:
+        weight = weight.squeeze()
+    elif arch in ("gemma2", "gemma3", "qwen35", "qwen35moe") and name.endswith("norm.weight"):
         weight = weight + 1
     elif arch == "gpt-oss" and weight.is_floating_point() and weight.dim() == 3:
         weight = weight.transpose(1, 2)
@@ -136,7 +181,7 @@ def named_tensors(arch, tiny, redundant_head):
     names = gguf.get_tensor_name_map({v: k for k, v in gguf.MODEL_ARCH_NAMES.items()}[arch], 16)
     for key, weight in model.state_dict().items():
         tied = key == "lm_head.weight" and model.config.tie_word_embeddings
-        if "vision" in key or (tied and not redundant_head):
+        if "vision" in key or "visual" in key or (tied and not redundant_head):
             continue
         if key in tiny.packed:
             weight = mxfp4_blocks(*tiny.packed[key])
@@ -149,6 +194,9 @@ def named_tensors(arch, tiny, redundant_head):
                 yield f"blk.{parts[2]}.{GEMMA4_SCALES[parts[-1]]}", tensor
             else:
                 yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor
+    if "mtp_num_hidden_layers" in config:
+        for role in ("attn_norm", "nextn.enorm"):
+            yield f"blk.{config['num_hidden_layers']}.{role}.weight", torch.ones(64)
     if (divisors := rope_divisors(arch, config, model)) is not None:
         yield "rope_freqs.weight", divisors
 
@@ -166,12 +214,14 @@ def add_tokenizer(writer, tokenizer):
     writer.add_add_bos_token(False)
 
 
-def write_gguf(path, tiny, tokenizer, matrix_type=Type.F16, redundant_head=False, without=None):
+def write_gguf(
+    path, tiny, tokenizer, matrix_type=Type.F16, redundant_head=False, without=None, keys=None
+):
     config = tiny.variant.text_config
     arch = ARCHITECTURES.get(config["model_type"], config["model_type"])
     writer = gguf.GGUFWriter(path, arch)
     adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
-    for key, value in model_keys(arch, config).items():
+    for key, value in (model_keys(arch, config) | (keys or {})).items():
         adders.get(type(value), writer.add_array)(f"{arch}.{key}", value)
     add_tokenizer(writer, tokenizer)
 
@@ -181,7 +231,9 @@ def write_gguf(path, tiny, tokenizer, matrix_type=Type.F16, redundant_head=False
         data = np.ascontiguousarray(tensor.numpy())
         if data.dtype == np.uint8:
             writer.add_tensor(name, data, raw_dtype=Type.MXFP4)
-        elif data.ndim == 1 or any(part in name for part in ("bias", "gate_inp", "position")):
+        elif data.ndim == 1 or any(
+            part in name for part in ("bias", "gate_inp", "position", "conv")
+        ):
             writer.add_tensor(name, data)
         else:
             writer.add_tensor(name, gguf.quantize(data, matrix_type), raw_dtype=matrix_type)

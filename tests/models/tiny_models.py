@@ -51,6 +51,8 @@ def instantiate(config, dtype, attention="eager"):
     """Eager by default, since the other kinds of attention can drop a softcap."""
     config = transformers.AutoConfig.for_model(**copy.deepcopy(config))
     make = transformers.AutoModelForCausalLM.from_config
+    if config.model_type == "qwen3_5":  # which would otherwise be only its text model
+        make = transformers.AutoModelForImageTextToText.from_config
     return make(config, dtype=dtype, attn_implementation=attention).eval()
 
 
@@ -62,6 +64,8 @@ def random_weight(name, shape, variant):
         return 0.5 + torch.rand(shape)
     if name.endswith("sinks"):
         return 2 + noise
+    if name.endswith("A_log"):  # heads that remember from a token to a hundred
+        return torch.linspace(-4.5, 1, shape[0])[torch.randperm(shape[0])]
     if name.endswith("bias"):
         return 0.3 * noise
     if len(shape) == 1:
@@ -70,7 +74,8 @@ def random_weight(name, shape, variant):
             gain *= variant.post_norm_gain
         if family == "gemma4_text" and "q_norm" in name:  # stands for the usual scale of scores
             gain *= 1.5 * shape[0] ** -0.5
-        return gain - 1 if family in ("gemma2", "gemma3_text") else gain
+        lacks_one = family.startswith(("gemma2", "gemma3", "qwen3_5")) and "linear_" not in name
+        return gain - 1 if lacks_one else gain
     if any(table in name for table in ("embed", "wte", "wpe", "lm_head")):
         return 0.25 * noise
     inputs = shape[-2] if family == "gpt2" else shape[-1]
@@ -127,6 +132,8 @@ class TinyModel:
         folder = self.folder / "saved"
         self.model(torch.bfloat16).save_pretrained(folder)
         save_tokenizer(folder)
+        if "mtp_num_hidden_layers" in self.variant.text_config:  # published, but not modelled
+            edit_tensors(folder, lambda saved: saved.update({"mtp.fc.weight": torch.ones(4, 8)}))
         if self.packed:
             edit_tensors(folder, self._swap_in_packed)
             edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})

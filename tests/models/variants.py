@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 VOCABULARY = 301
 WINDOW = 24
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,32 @@ QWEN3_MOE = QWEN3 | {
     "num_experts": 7,
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 96,
+}
+QWEN3_5 = DECODER | {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "head_dim": 64,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 300.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [3, 3, 2],
+    },
+}
+QWEN3_5_MOE = {key: value for key, value in QWEN3_5.items() if key != "intermediate_size"} | {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 96,
+    "shared_expert_intermediate_size": 128,
 }
 GPT2 = COMMON | {
     "model_type": "gpt2",
@@ -153,6 +179,26 @@ VARIANTS = {
         QWEN3_MOE | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
         gguf=False,
     ),
+    "qwen3_5": Variant(QWEN3_5),
+    "qwen3_5_moe": Variant(QWEN3_5_MOE),
+    "qwen3_5_odd_sizes": Variant(
+        QWEN3_5
+        | {"layer_types": [FULL, LINEAR, LINEAR, FULL], "attention_bias": True}
+        | {"linear_key_head_dim": 20, "linear_value_head_dim": 12, "linear_conv_kernel_dim": 3},
+        gguf=False,
+    ),
+    "qwen3_5_multimodal": Variant(
+        {
+            "model_type": "qwen3_5",
+            "tie_word_embeddings": True,
+            "text_config": QWEN3_5
+            | {"tie_word_embeddings": True, "linear_num_value_heads": 2}
+            | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+            | {"mtp_num_hidden_layers": 1},
+            "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16}
+            | {"num_heads": 1, "patch_size": 2, "out_hidden_size": 64},
+        }
+    ),
     "gpt2": Variant(GPT2),
     "gpt2_layer_scaled": Variant(
         GPT2 | {"n_inner": 128, "scale_attn_by_inverse_layer_idx": True}, gguf=False
@@ -192,8 +238,9 @@ VARIANTS = {
     ),
 }
 
-# Each is for one test, which needs more positions than the others run.
+# Each is for one test, which needs more positions than the others run, or an odd shape.
 LONG_VARIANTS = {
+    "qwen3_5_narrow_expert": Variant(QWEN3_5_MOE | {"shared_expert_intermediate_size": 2}),
     "llama3_long": Variant(
         LLAMA
         | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -1,0 +1,1 @@
+lanner_library(offload lanner_program)
