@@ -75,6 +75,9 @@ void print_speed(const Usage& usage) {
   if (decode_seconds > 0) {
     line += str(", {:.1f} tokens/s", (usage.output_tokens - 1) / decode_seconds);
   }
+  if (usage.drafted_tokens > 0) {
+    line += str(" | draft: {} of {} tokens accepted", usage.accepted_tokens, usage.drafted_tokens);
+  }
   print_note(line);
 }
 

@@ -4,8 +4,11 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "checkpoint/hub.h"
 #include "cli/options.h"
 #include "cli/output.h"
+#include "engine/task_check.h"
+#include "engine/tensor_parallel.h"
 
 namespace lanner {
 namespace {
@@ -50,9 +53,10 @@ void print_profile(const BenchCase& bench, const BenchResult& result, const Ceil
 }
 
 // Columns have fixed widths, so that each row can appear as soon as it is measured.
-std::string table_line(const TableRow& cells) {
-  return str("{:>6} {:>9} {:>7} {:>6} {:>14} {:>11} {:>13} {:>13}\n", cells[0], cells[1], cells[2],
-             cells[3], cells[4], cells[5], cells[6], cells[7]);
+std::string table_line(const TableRow& cells, bool drafts) {
+  return str("{:>6} {:>9} {:>7} {:>6} {:>14} {:>11} {:>13} {:>13}{}\n", cells[0], cells[1],
+             cells[2], cells[3], cells[4], cells[5], cells[6], cells[7],
+             drafts ? str(" {:>6} {:>9}", cells[8], cells[9]) : "");
 }
 
 TableRow table_row(const BenchCase& bench, const BenchResult& result) {
@@ -63,7 +67,9 @@ TableRow table_row(const BenchCase& bench, const BenchResult& result) {
           str("{:.1f}", result.prefill_tokens_per_s),
           percent(result.compute_share),
           bench.generate > 0 ? str("{:.1f}", result.decode_tokens_per_s) : "-",
-          bench.generate > 0 ? percent(result.bandwidth_share) : "-"};
+          bench.generate > 0 ? percent(result.bandwidth_share) : "-",
+          bench.check ? std::to_string(*bench.check) : "-",
+          percent(result.acceptance)};
 }
 
 Json describe(const BenchCase& bench, const BenchResult& result) {
@@ -71,6 +77,8 @@ Json describe(const BenchCase& bench, const BenchResult& result) {
           {"generate", bench.generate},
           {"depth", bench.depth},
           {"batch", bench.batch},
+          {"check", bench.check ? Json(*bench.check) : Json()},
+          {"acceptance", result.acceptance},
           {"prefill_tokens_per_s", result.prefill_tokens_per_s},
           {"decode_tokens_per_s", result.decode_tokens_per_s},
           {"bandwidth_share", result.bandwidth_share},
@@ -94,6 +102,8 @@ class Bench final : public Command {
          integers(depths_, 0, kMaxBenchTokens)},
         {"--batch", "N,...", "Sequences at once (1)", integers(batches_, 1, kMaxBatch)},
         {"--repeat", "N,...", "Runs to take the median of (3)", integers(repeats_, 1, kMaxRepeats)},
+        {"--check", "N,...", "Time decode steps that each check N draft tokens; 0 for plain ones",
+         integers(checks_, 0, kMaxDraftTokens)},
         {"--profile", "", "Also time each kernel, on standard error", flag(shared_.profile)},
         json_flag(json_),
     });
@@ -102,21 +112,27 @@ class Bench final : public Command {
   }
 
   void run() override {
+    if (follow_rank_0(engine_options_)) return;
     const std::vector<BenchCase> cases = combinations();
-    Engine engine(options_for_bench(engine_options_, cases));
+    const EngineOptions options = options_for_bench(engine_options_, cases);
+    // Before an encoder is refused for its short context.
+    require_task(build_model(Checkpoint(ModelFiles(locate_model(options.model)))), Task::Generate);
+    Engine engine(options);
     const Ceilings ceilings = measure_ceilings(engine);
     log_info(str("ceilings of {}: {:.1f} GB/s, {:.0f} Gop/s", engine.device().description,
                  ceilings.bytes_per_second / 1e9, ceilings.operations_per_second / 1e9));
 
+    const bool drafts = engine.memory().draft_tokens > 0;
     if (!json_) {
       print(table_line({"prompt", "generate", "depth", "batch", "prefill tok/s", "of compute",
-                        "decode tok/s", "of bandwidth"}));
+                        "decode tok/s", "of bandwidth", "check", "accepted"},
+                       drafts));
     }
     Json results = Json::array();
     for (const BenchCase& bench : cases) {
       const BenchResult result = run_bench(engine, bench, ceilings);
       results.push_back(describe(bench, result));
-      if (!json_) print(table_line(table_row(bench, result)));
+      if (!json_) print(table_line(table_row(bench, result), drafts));
       if (bench.profile) print_profile(bench, result, ceilings);
     }
     if (json_) print_json(results);
@@ -125,7 +141,7 @@ class Bench final : public Command {
  private:
   std::vector<BenchCase> combinations() const {
     std::vector<BenchCase> cases = {shared_};
-    const auto vary = [&](int BenchCase::* field, const std::vector<int>& values) {
+    const auto vary = [&](auto BenchCase::* field, const std::vector<int>& values) {
       for (BenchCase bench : std::exchange(cases, {})) {
         for (const int value : values) {
           bench.*field = value;
@@ -138,13 +154,14 @@ class Bench final : public Command {
     vary(&BenchCase::depth, depths_);
     vary(&BenchCase::batch, batches_);
     vary(&BenchCase::repeat, repeats_);
+    if (!checks_.empty()) vary(&BenchCase::check, checks_);
     return cases;
   }
 
   EngineOptions engine_options_;
   BenchCase shared_;
   std::vector<int> prompts_{shared_.prompt}, generates_{shared_.generate}, depths_{shared_.depth},
-      batches_{shared_.batch}, repeats_{shared_.repeat};
+      batches_{shared_.batch}, repeats_{shared_.repeat}, checks_;
   bool json_ = false;
 };
 

@@ -55,6 +55,7 @@ using Commands = std::vector<std::unique_ptr<Command>>;
 // Each is defined in the file of its name.
 std::unique_ptr<Command> run_command();
 std::unique_ptr<Command> serve_command();
+std::unique_ptr<Command> embed_command();
 std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> eval_command();
 std::unique_ptr<Command> tokenize_command();

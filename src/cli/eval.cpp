@@ -3,6 +3,7 @@
 #include "cli/options.h"
 #include "cli/output.h"
 #include "engine/evaluate.h"
+#include "engine/tensor_parallel.h"
 
 namespace lanner {
 namespace {
@@ -41,8 +42,8 @@ class Eval final : public Command {
         model_argument(engine_options_.model),
         {"FILE", "", "The text, or - for piped input", text(file_)},
         {"--against", "MODEL2",
-         "Add KL divergence and top-1 agreement with this model, which --quantize and --kv-type "
-         "leave alone",
+         "Add KL divergence and top-1 agreement with this model, which --quantize, --kv-type "
+         "and --tensor-parallel leave alone",
          text(other_model_)},
         {"--against-device", "NAME", "Where MODEL2 runs, if not on --device", text(other_device_)},
         json_flag(json_),
@@ -51,6 +52,7 @@ class Eval final : public Command {
   }
 
   void run() override {
+    if (follow_rank_0(engine_options_)) return;
     const std::string text = read_text(file_);
     if (text.empty()) fail("{} is empty, so there is nothing to score", file_);
     Engine engine(engine_options_);
@@ -66,7 +68,10 @@ class Eval final : public Command {
     if (!other_model_.empty()) other.model = other_model_;
     if (!other_device_.empty()) other.device = other_device_;
     other.quantize.clear();
+    other.draft.clear();
+    other.draft_tokens = 0;
     other.kv_type.reset();
+    other.tensor_parallel = 0;
     return other;
   }
 

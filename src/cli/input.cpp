@@ -24,10 +24,10 @@ std::string read_all(std::FILE* file, const std::string& name) {
   std::string bytes;
   char block[1 << 16];
   while (const size_t count = std::fread(block, 1, sizeof block, file)) {
-    bytes.append(block, count);
-    if (std::ssize(bytes) > kMaxInputBytes) {
+    if (bytes.size() + count > kMaxInputBytes) {
       fail("{} is larger than the limit of {}", name, format_bytes(kMaxInputBytes));
     }
+    bytes.append(block, count);
   }
   if (std::ferror(file)) fail("cannot read {}: {}", name, std::strerror(errno));
   return bytes;
@@ -56,6 +56,15 @@ std::string from_utf16(std::string bytes, const std::string& name) {
   return text;
 }
 
+std::string with_unix_line_ends(std::string text) {
+  size_t kept = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (text[at] != '\r' || text[at + 1] != '\n') text[kept++] = text[at];
+  }
+  text.resize(kept);
+  return text;
+}
+
 }  // namespace
 
 bool input_is_terminal() { return isatty(STDIN_FILENO); }
@@ -72,10 +81,10 @@ std::string read_piped_bytes() {
 std::string read_text(const std::string& path) {
   std::string bytes = read_bytes(path);
   if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-    return from_utf16(std::move(bytes), path);
+    bytes = from_utf16(std::move(bytes), path);
   }
   if (bytes.starts_with("\xEF\xBB\xBF")) bytes.erase(0, 3);
-  return bytes;
+  return with_unix_line_ends(std::move(bytes));
 }
 
 Json read_json(const std::string& path) { return parse_json(read_text(path), path); }

@@ -5,6 +5,8 @@
 #include "cli/options.h"
 #include "cli/output.h"
 #include "engine/engine.h"
+#include "engine/tensor_parallel.h"
+#include "offload/split_backend.h"
 #include "program/printer.h"
 
 namespace lanner {
@@ -30,6 +32,40 @@ WeightSummary summarize(const Program& program) {
   return summary;
 }
 
+const SplitBackend* split_of(const ModelPlan& plan) {
+  return dynamic_cast<const SplitBackend*>(plan.backend.get());
+}
+
+Json describe_split(const ModelPlan& plan) {
+  if (!split_of(plan)) return nullptr;
+  const Placement& placement = split_of(plan)->placement;
+  const HostShare& host = *plan.memory.host;
+  return {{"expert_layers", placement.expert_layers},
+          {"trailing_layers", placement.trailing_layers.value_or(0)},
+          {"head", placement.trailing_layers.has_value()},
+          {"weight_bytes", host.footprint.weight_bytes},
+          {"scratch_bytes", host.footprint.scratch_bytes},
+          {"kv_bytes", host.kv_bytes},
+          {"free_bytes", host.free_bytes}};
+}
+
+std::string tabulate_split(const ModelPlan& plan) {
+  if (!split_of(plan)) return "";
+  const HostShare& host = *plan.memory.host;
+  return '\n' +
+         format_table({{"on the CPU", describe(plan.model.program, split_of(plan)->placement)},
+                       {"free memory", format_bytes(host.free_bytes)},
+                       {"weights", format_bytes(host.footprint.weight_bytes)},
+                       {"scratch", format_bytes(host.footprint.scratch_bytes)},
+                       {"KV cache", format_bytes(host.kv_bytes)}},
+                      2);
+}
+
+std::string print_programs(const ModelPlan& plan, std::span<const RankShare> shares) {
+  const Program& program = shares.empty() ? plan.model.program : shares[0].program;
+  return split_of(plan) ? split_of(plan)->print(program) : print_program(program);
+}
+
 Json describe(const ModelPlan& plan, const WeightSummary& weights) {
   Json formats = Json::object();
   for (const auto& [name, totals] : weights.by_format) {
@@ -37,11 +73,13 @@ Json describe(const ModelPlan& plan, const WeightSummary& weights) {
   }
   const MemoryPlan& memory = plan.memory;
   return {{"family", plan.model.family},
+          {"task", task_name(plan.model.task)},
           {"parameters", weights.all.parameters},
           {"vocabulary_size", plan.model.vocabulary_size},
           {"context_length", plan.model.context_length},
           {"formats", formats},
           {"device", plan.backend->info().name},
+          {"on_cpu", describe_split(plan)},
           {"memory",
            {{"weight_bytes", memory.footprint.weight_bytes},
             {"scratch_bytes", memory.footprint.scratch_bytes},
@@ -50,6 +88,8 @@ Json describe(const ModelPlan& plan, const WeightSummary& weights) {
             {"kv_type", kv_type_name(memory.limits.kv_type)},
             {"page_tokens", memory.page_tokens},
             {"pages", memory.pages},
+            {"state_slots", memory.limits.state_slots},
+            {"state_bytes", memory.footprint.state_bytes},
             {"context", memory.limits.context},
             {"max_batch", memory.limits.sequences},
             {"prefill_chunk", memory.limits.rows}}}};
@@ -68,7 +108,13 @@ std::string tabulate(const ModelPlan& plan, const WeightSummary& weights) {
   for (const auto& [name, totals] : weights.by_format) {
     formats += str("{}{} {}", formats.empty() ? "" : ", ", name, format_bytes(totals.bytes));
   }
+  const std::string states =
+      memory.limits.state_slots == 0
+          ? ""
+          : str("; with {} recurrent states of {}", memory.limits.state_slots,
+                format_bytes(memory.footprint.state_bytes));
   return format_table({{"family", plan.model.family},
+                       {"task", task_name(plan.model.task)},
                        {"parameters", count_of(weights.all.parameters)},
                        {"vocabulary", str("{} tokens", plan.model.vocabulary_size)},
                        {"made for", str("{} tokens of context", plan.model.context_length)},
@@ -78,14 +124,33 @@ std::string tabulate(const ModelPlan& plan, const WeightSummary& weights) {
                        {"free memory", format_bytes(memory.free_bytes)},
                        {"weights", format_bytes(memory.footprint.weight_bytes)},
                        {"scratch", format_bytes(memory.footprint.scratch_bytes)},
-                       {"KV cache", str("{} of {} when serving{}", format_bytes(memory.kv_bytes),
+                       {"KV cache", str("{} of {} when serving{}{}", format_bytes(memory.kv_bytes),
                                         kv_type_name(memory.limits.kv_type),
-                                        device.host_memory ? ", taken as it is used" : "")},
+                                        device.host_memory ? ", taken as it is used" : "", states)},
                        {"context", str("{} tokens{}", memory.limits.context,
                                        memory.context_was_cut ? ", cut to what fits" : "")},
                        {"batch", str("{} sequences, {} tokens a step", memory.limits.sequences,
                                      memory.limits.rows)}},
                       2);
+}
+
+Json describe(const RankShare& share) {
+  return {{"layer_weight_bytes", share.layer_weight_bytes},
+          {"other_weight_bytes", share.other_weight_bytes},
+          {"kv_values_per_token", share.kv_values},
+          {"sums_per_step", share.sums},
+          {"summed_bytes_per_token", share.summed_bytes}};
+}
+
+std::string tabulate(const std::vector<RankShare>& shares) {
+  if (shares.empty()) return "";
+  std::vector<TableRow> rows = {{"rank", "layers", "embeddings and head", "KV values a token"}};
+  for (const RankShare& share : shares) {
+    rows.push_back({std::to_string(rows.size() - 1), format_bytes(share.layer_weight_bytes),
+                    format_bytes(share.other_weight_bytes), std::to_string(share.kv_values)});
+  }
+  return str("\n{}\nThe memory above is one rank's. A step has {} sums, of {} a token in all.\n",
+             format_table(rows, 1), shares[0].sums, format_bytes(shares[0].summed_bytes));
 }
 
 class Inspect final : public Command {
@@ -106,13 +171,16 @@ class Inspect final : public Command {
   void run() override {
     const ModelPlan plan = plan_model(engine_options_);
     const WeightSummary weights = summarize(plan.model.program);
-    const std::string program = with_program_ ? print_program(plan.model.program) : "";
+    const std::vector<RankShare> shares = rank_shares(*plan.backend, plan.model.program);
+    const std::string program = with_program_ ? print_programs(plan, shares) : "";
     if (json_) {
       Json result = describe(plan, weights);
+      for (const RankShare& share : shares) result["ranks"].push_back(describe(share));
       if (with_program_) result["program"] = program;
       print_json(result);
     } else {
-      print(tabulate(plan, weights) + (with_program_ ? '\n' + printable(program) : ""));
+      print(tabulate(plan, weights) + tabulate(shares) + tabulate_split(plan) +
+            (with_program_ ? '\n' + printable(program) : ""));
     }
   }
 

@@ -6,6 +6,7 @@
 
 #include "base/ascii.h"
 #include "checkpoint/quantize.h"
+#include "engine/tensor_parallel.h"
 
 namespace lanner {
 namespace {
@@ -151,6 +152,10 @@ std::vector<Option> loading_options(EngineOptions& options) {
                         [&](const std::string& name) { options.kv_type = parse_kv_type(name); }),
           {"--kv-memory", "SIZE", "Memory for the KV cache, such as 512M or 4G",
            [&](const std::string& size) { options.kv_memory_bytes = parse_size(size); }},
+          {"--gpu-memory", "SIZE", "The most to take of the GPU, or auto; the CPU keeps the rest",
+           [&](const std::string& size) {
+             options.gpu_memory_bytes = lower_case(size) == "auto" ? 0 : parse_size(size);
+           }},
           {"--max-batch", "N", "Sequences that run at once",
            integer(options.max_batch, 1, kMaxBatch)},
           {"--prefill-chunk", "N", "Tokens in one step",
@@ -160,6 +165,14 @@ std::vector<Option> loading_options(EngineOptions& options) {
           chat_template_option(options.chat_template_file),
           {"--deterministic", "", "On a GPU, the same bits however a request is batched",
            flag(options.deterministic)},
+          {"--draft", "MODEL",
+           "Speculate: ngram copies from the text so far, or name a small model",
+           text(options.draft)},
+          {"--draft-tokens", "N", "The most tokens in a draft (15 with ngram, 7 with a model)",
+           integer(options.draft_tokens, 1, kMaxDraftTokens)},
+          {"--tensor-parallel", "N",
+           "Split the model among N processes, each with a GPU or some cores",
+           integer(options.tensor_parallel, 1, kMaxRanks)},
       });
 }
 

@@ -5,6 +5,8 @@
 #include "cli/options.h"
 #include "cli/output.h"
 #include "cli/terminal_chat.h"
+#include "engine/task_check.h"
+#include "engine/tensor_parallel.h"
 
 namespace lanner {
 namespace {
@@ -65,6 +67,7 @@ class Run final : public Command {
   }
 
   void run() override {
+    if (follow_rank_0(engine_options_)) return;
     if (raw_ && system_) fail<UsageError>("--raw has no system message; leave out one of the two");
     if (!schema_file_.empty() && !regex_.empty()) {
       fail<UsageError>("give --json-schema or --regex, not both");
@@ -85,11 +88,13 @@ class Run final : public Command {
     if (json_) fail<UsageError>("--json needs a PROMPT or piped input");
     LineEditor editor;
     Engine engine(engine_options_);
+    require_task(engine.model(), Task::Generate);
     chat_on_terminal(engine, editor, opening_request(engine));
   }
 
   void answer(const std::string& prompt) {
     Engine engine(engine_options_);
+    require_task(engine.model(), Task::Generate);
     Stream stream = engine.submit(with_message(engine, opening_request(engine), prompt));
     if (json_) {
       print_json(describe_answer(stream, logprobs_));

@@ -1,6 +1,7 @@
 #include <cstdlib>
 
 #include "cli/options.h"
+#include "engine/tensor_parallel.h"
 #include "server/server.h"
 
 namespace lanner {
@@ -21,6 +22,8 @@ class Serve final : public Command {
          integer(server_options_.port, 0, 65535)},
         {"--api-key", "KEY", "Require this key; LANNER_API_KEY also sets it",
          text(server_options_.access.api_key)},
+        {"--public-metrics", "", "Serve /metrics without the key, as routers need",
+         flag(server_options_.access.public_metrics)},
         {"--name", "NAME", "The model's name in replies; by default, MODEL",
          text(server_options_.model_name)},
         {"--allow-host", "NAME", "Also answer to this Host header; may be repeated",
@@ -36,6 +39,7 @@ class Serve final : public Command {
   }
 
   void run() override {
+    if (follow_rank_0(engine_options_)) return;
     std::string& key = server_options_.access.api_key;
     if (const char* inherited = std::getenv("LANNER_API_KEY"); inherited && key.empty()) {
       key = inherited;

@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "cli/answer.h"
 #include "cli/output.h"
+#include "engine/prompt_length.h"
 
 namespace lanner {
 namespace {
@@ -71,7 +72,8 @@ Request with_message(const Engine& engine, Request request, const std::string& m
     chat["messages"].push_back({{"role", "user"}, {"content", message}});
     request.chat = std::make_shared<const Json>(std::move(chat));
   } else {
-    request.prompt = engine.text().tokenizer.encode(message, {.add_special = true});
+    request.prompt =
+        encode_prompt(engine.text().tokenizer, message, engine.context(), {.add_special = true});
   }
   return request;
 }

@@ -5,6 +5,7 @@
 
 #include "base/progress.h"
 #include "engine/engine_parts.h"
+#include "engine/task_check.h"
 #include "engine/work.h"
 
 namespace lanner {
@@ -30,6 +31,7 @@ double median(std::vector<double> values) {
 
 struct Phase {
   double seconds = 0;
+  int64_t steps = 0;
   std::vector<KernelProfile> profile;
 };
 
@@ -80,6 +82,7 @@ class Trial {
     }
     const auto& job = jobs_.emplace_back(parts_.job_maker->make(std::move(request)));
     job->horizon = job->generations[0].spec.resume_from = bench_.depth;
+    job->generations[0].spec.fixed_draft = bench_.check;
     loop_.submit(job);
   }
 
@@ -92,10 +95,12 @@ class Trial {
         job->horizon = horizon;
         loop_.revisit(job);
       }
+      phase.steps = -loop_.statistics().steps;
       began = Clock::now();
     });
     loop_.when_idle([&](Executor& executor, Clock::time_point ended) {
       phase.seconds = seconds_between(began, ended);
+      phase.steps += loop_.statistics().steps;
       if (profile_) phase.profile = executor.finish_profile();
     });
     return phase;
@@ -122,12 +127,15 @@ double share(double rate, double ceiling) { return ceiling > 0 ? rate / ceiling 
 }  // namespace
 
 EngineOptions options_for_bench(EngineOptions options, std::span<const BenchCase> cases) {
-  int context = 0, batch = 0;
+  int context = 0, batch = 0, check = 0;
   for (const BenchCase& bench : cases) {
     check_case(bench);
     context = std::max(context, static_cast<int>(context_of(bench)));
     batch = std::max(batch, bench.batch);
+    check = std::max(check, bench.check.value_or(0));
   }
+  if (check > 0 && options.draft.empty()) options.draft = kNgramDraft;
+  if (check > 0) options.draft_tokens = std::max(options.draft_tokens, check);
   if (options.context == 0) options.context = context;
   if (options.max_batch == 0) options.max_batch = batch;
   options.workload = Workload::Single;
@@ -139,6 +147,7 @@ Ceilings measure_ceilings(Engine& engine) {
 }
 
 BenchResult run_bench(Engine& engine, const BenchCase& bench, const Ceilings& ceilings) {
+  require_task(engine.model(), Task::Generate);
   check_case(bench);
   const Limits& limits = engine.memory().limits;
   if (context_of(bench) > limits.context) {
@@ -149,6 +158,18 @@ BenchResult run_bench(Engine& engine, const BenchCase& bench, const Ceilings& ce
     fail("--batch {} is more than --max-batch {}", bench.batch, limits.sequences);
   }
 
+  const int rows = bench.batch * (1 + bench.check.value_or(0));
+  if (rows > limits.outputs) {
+    fail("--batch {} with --check {} needs {} rows of logits, and a step has {}; raise --max-batch",
+         bench.batch, bench.check.value_or(0), rows, limits.outputs);
+  }
+  if (limits.state_slots > 0 && rows > limits.state_slots) {
+    fail(
+        "--batch {} with --check {} needs {} recurrent states, and there are {}; raise --max-batch",
+        bench.batch, bench.check.value_or(0), rows, limits.state_slots);
+  }
+
+  const Statistics before = engine.statistics();
   std::mt19937 fresh(bench.batch);  // a seed that no sequence's depth has
   Trial(engine, warm_up_for(bench, engine.device()), false).run(fresh);
   std::vector<double> prefill_seconds, decode_seconds;
@@ -156,10 +177,15 @@ BenchResult run_bench(Engine& engine, const BenchCase& bench, const Ceilings& ce
     Trial trial(engine, bench, false);
     trial.run(fresh);
     prefill_seconds.push_back(trial.prefill.seconds);
-    decode_seconds.push_back(trial.decode.seconds);
+    const double scale =
+        bench.check && bench.generate > 0 ? 1.0 * bench.generate / trial.decode.steps : 1;
+    decode_seconds.push_back(trial.decode.seconds * scale);
   }
 
   BenchResult result;
+  const Statistics after = engine.statistics();
+  result.acceptance = share(after.accepted_tokens - before.accepted_tokens,
+                            after.drafted_tokens - before.drafted_tokens);
   const Program& program = engine.model().program;
   const double prompts_per_s = bench.batch / median(prefill_seconds);
   result.prefill_tokens_per_s = prompts_per_s * bench.prompt;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -13,6 +14,8 @@ struct BenchCase {
   int depth = 0;       // tokens that each sequence has cached before its prompt; not timed
   int batch = 1;
   int repeat = 3;
+  // Each decode step checks this many draft tokens, and counts as one token whatever it accepts.
+  std::optional<int> check;
   SamplingOptions sampling;  // greedy unless it has a temperature; the model's defaults are unused
   bool profile = false;      // one more run, which times each kernel
 };
@@ -20,6 +23,7 @@ struct BenchCase {
 // Medians over the repeats, summed over the batch.
 struct BenchResult {
   double prefill_tokens_per_s = 0, decode_tokens_per_s = 0;
+  double acceptance = 0;       // the share of draft tokens that were right
   double bandwidth_share = 0;  // the bytes that decoding must read, over the device's ceiling
   double compute_share = 0;    // the operations that prefill must do, over the device's ceiling
   std::vector<KernelProfile> prefill_profile, decode_profile;

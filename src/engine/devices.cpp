@@ -43,11 +43,13 @@ struct GpuKind {
   std::string_view name;
   std::unique_ptr<Backend> (*make)(const BackendOptions&);
   int (*count)();
+  int64_t driver_bytes;
   bool (*has_driver)() = [] { return false; };  // then, with no card, `make` says why
 };
 
-constexpr GpuKind kGpuKinds[] = {{"cuda", make_cuda_backend, count_cuda_devices, has_nvidia_driver},
-                                 {"vulkan", make_vulkan_backend, count_vulkan_gpus}};
+constexpr GpuKind kGpuKinds[] = {
+    {"cuda", make_cuda_backend, count_cuda_devices, 576 << 20, has_nvidia_driver},
+    {"vulkan", make_vulkan_backend, count_vulkan_gpus, 0}};
 
 // The N of KIND:N, or 0 for KIND alone.
 std::optional<int> index_of(std::string_view device, std::string_view kind) {
@@ -58,6 +60,13 @@ std::optional<int> index_of(std::string_view device, std::string_view kind) {
   const auto [end, error] = std::from_chars(device.data() + kind.size() + 1, last, index);
   if (error != std::errc() || end != last || index < 0) return std::nullopt;
   return index;
+}
+
+const GpuKind* kind_of(const DeviceInfo& device) {
+  for (const GpuKind& kind : kGpuKinds) {
+    if (index_of(device.name, kind.name)) return &kind;
+  }
+  return nullptr;
 }
 
 std::unique_ptr<Backend> open_best(const BackendOptions& options) {
@@ -94,6 +103,12 @@ std::unique_ptr<Backend> open_device(std::string_view device, BackendOptions opt
     }
   }
   fail("there is no device \"{}\": use auto, cpu, cuda[:N], vulkan[:N] or reference", device);
+}
+
+bool is_gpu(const DeviceInfo& device) { return kind_of(device) != nullptr; }
+
+int64_t driver_bytes(const DeviceInfo& device) {
+  return is_gpu(device) ? kind_of(device)->driver_bytes : 0;
 }
 
 std::vector<std::string> list_devices() {

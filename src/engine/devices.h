@@ -14,6 +14,10 @@ namespace lanner {
 // Error.
 std::unique_ptr<Backend> open_device(std::string_view device, BackendOptions options);
 
+bool is_gpu(const DeviceInfo& device);
+// What opening a GPU takes of its memory, which no footprint counts.
+int64_t driver_bytes(const DeviceInfo& device);
+
 // The names of the devices that are present, best first, for open_device.
 std::vector<std::string> list_devices();
 

@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <future>
+#include <limits>
 
 #include "base/log.h"
 #include "base/machine.h"
@@ -9,29 +10,43 @@
 #include "checkpoint/quantize.h"
 #include "engine/devices.h"
 #include "engine/engine_parts.h"
+#include "engine/offload.h"
+#include "engine/speculation.h"
 #include "engine/stream_reader.h"
+#include "engine/task_check.h"
+#include "engine/tensor_parallel.h"
+#include "offload/split_backend.h"
 
 namespace lanner {
 namespace {
 
 // Before any download, so that a mistake in the options is reported at once.
-std::unique_ptr<Backend> open_backend(const EngineOptions& options) {
+std::unique_ptr<Backend> open_backend(const EngineOptions& options,
+                                      decltype(open_team) make_team = open_team) {
   check_options(options);
+  if (uses_ranks(options)) return make_team(options);
   return open_device(options.device,
                      {.threads = options.threads, .deterministic = options.deterministic});
 }
 
 ModelPlan plan_files(const ModelFiles& files, std::unique_ptr<Backend> backend,
                      const EngineOptions& options) {
-  Checkpoint checkpoint(files);
-  if (!options.quantize.empty()) {
-    const int threads = options.threads > 0 ? options.threads : usable_cores();
-    checkpoint = quantized(checkpoint, options.quantize, threads);
+  Model model = read_model(files, options);
+  if (model.task != Task::Generate && (!options.draft.empty() || options.gpu_memory_bytes > 0)) {
+    fail("--draft and --gpu-memory are only for models that generate text");
   }
-  Model model = build_model(checkpoint);
+  std::optional<Model> draft = plan_draft_model(files, *backend, options);
+  backend = split_to_fit(std::move(backend), model, options, draft ? &*draft : nullptr);
   model.program = fuse(std::move(model.program), backend->info().fusions);
-  MemoryPlan memory = plan_memory(model, *backend, options);
-  return {std::move(backend), std::move(model), std::move(memory)};
+  MemoryPlan memory = plan_memory(model, *backend, options, draft ? &*draft : nullptr);
+  return {std::move(backend), std::move(model), std::move(memory), std::move(draft)};
+}
+
+void report_split(const ModelPlan& plan) {
+  const auto* split = dynamic_cast<const SplitBackend*>(plan.backend.get());
+  if (!split) return;
+  log_info(str("the model does not fit on {}, so the CPU keeps {}", split->info().name,
+               describe(plan.model.program, split->placement)));
 }
 
 void report_context(const ModelPlan& plan) {
@@ -44,8 +59,16 @@ void report_context(const ModelPlan& plan) {
   }
 }
 
+// Where each token sees those after it, no two inputs have a prefix in common.
+bool reuses_prefixes(const ModelPlan& plan, const EngineOptions& options) {
+  return options.prefix_cache && !plan.model.whole_inputs;
+}
+
 CacheShape cache_shape(const ModelPlan& plan, const EngineOptions& options) {
-  CacheShape shape{.page_tokens = plan.memory.page_tokens, .frugal = !options.prefix_cache};
+  CacheShape shape{
+      .page_tokens = plan.memory.page_tokens,
+      .frugal = !reuses_prefixes(plan, options),
+      .state_slots = plan.model.program.states.empty() ? 0 : plan.memory.limits.state_slots};
   for (size_t g = 0; g < plan.memory.pages.size(); ++g) {
     shape.groups.push_back({plan.model.program.groups[g].window, plan.memory.pages[g]});
   }
@@ -54,8 +77,17 @@ CacheShape cache_shape(const ModelPlan& plan, const EngineOptions& options) {
 
 }  // namespace
 
+Model read_model(const ModelFiles& files, const EngineOptions& options) {
+  Checkpoint checkpoint(files);
+  if (!options.quantize.empty()) {
+    const int threads = options.threads > 0 ? options.threads : usable_cores();
+    checkpoint = quantized(checkpoint, options.quantize, threads);
+  }
+  return build_model(checkpoint);
+}
+
 ModelPlan plan_model(const EngineOptions& options) {
-  std::unique_ptr<Backend> backend = open_backend(options);
+  std::unique_ptr<Backend> backend = open_backend(options, imagine_team);
   return plan_files(ModelFiles(locate_model(options.model)), std::move(backend), options);
 }
 
@@ -70,30 +102,53 @@ Engine::Engine(const EngineOptions& options, std::unique_ptr<Backend> backend)
   });
   const ModelPlan& plan = parts_->plan = plan_files(files, std::move(backend), options);
   const MemoryPlan& memory = plan.memory;
+  report_split(plan);
   report_context(plan);
   parts_->device = plan.backend->info();
   auto executor = plan.backend->compile(plan.model.program, memory.limits, memory.pages);
 
   parts_->text = text.get();
-  parts_->job_maker =
-      std::make_unique<JobMaker>(*parts_->text, plan.model.vocabulary_size, memory.limits);
+  const bool generates = plan.model.task == Task::Generate;
+  // A Retriever limits its requests, each of which has many sequences.
+  const int max_waiting = generates ? options.max_waiting : std::numeric_limits<int>::max();
   const SchedulerOptions scheduler{.limits = memory.limits,
                                    .cache = cache_shape(plan, options),
                                    .chunk_rows = memory.chunk_rows,
-                                   .prefix_cache = options.prefix_cache};
-  parts_->loop = std::make_unique<Loop>(std::move(executor),
-                                        LoopOptions{.scheduler = scheduler,
-                                                    .max_waiting = options.max_waiting,
-                                                    .overlap = !parts_->device.host_memory});
+                                   .prefix_cache = reuses_prefixes(plan, options),
+                                   .whole_prompts = plan.model.whole_inputs};
+  parts_->loop =
+      std::make_unique<Loop>(std::move(executor), make_speculator(plan, *parts_->text, scheduler),
+                             LoopOptions{.scheduler = scheduler,
+                                         .max_waiting = max_waiting,
+                                         .overlap = !parts_->device.host_memory && !memory.host});
+  if (generates) {
+    parts_->job_maker =
+        std::make_unique<JobMaker>(*parts_->text, plan.model.vocabulary_size, memory.limits);
+  } else {
+    parts_->retriever =
+        std::make_unique<Retriever>(read_retrieval_config(files).value(), plan, *parts_->text,
+                                    *parts_->loop, options.max_waiting);
+  }
 }
 
 Engine::~Engine() = default;
 
 Stream Engine::submit(Request request) {
+  require_task(model(), Task::Generate);
   std::shared_ptr<Job> job = parts_->job_maker->make(std::move(request));
   auto reader = std::make_unique<Stream::Reader>(*parts_->loop, job);
   parts_->loop->submit(std::move(job));
   return Stream(std::move(reader));
+}
+
+Embeddings Engine::embed(const EmbedRequest& request, const KeepWaiting& keep_waiting) {
+  require_task(model(), Task::Embed);
+  return parts_->retriever->embed(request, keep_waiting);
+}
+
+Relevance Engine::rerank(const RerankRequest& request, const KeepWaiting& keep_waiting) {
+  require_task(model(), Task::Rerank);
+  return parts_->retriever->rerank(request, keep_waiting);
 }
 
 bool Engine::drain(std::chrono::milliseconds timeout) { return parts_->loop->drain(timeout); }

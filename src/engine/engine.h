@@ -2,12 +2,14 @@
 
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/memory_plan.h"
 #include "engine/model_text.h"
 #include "engine/options.h"
 #include "engine/request.h"
+#include "engine/retrieval.h"
 #include "engine/statistics.h"
 #include "engine/stream.h"
 
@@ -18,6 +20,7 @@ struct ModelPlan {
   std::unique_ptr<Backend> backend;
   Model model;  // its program is fused for that backend
   MemoryPlan memory;
+  std::optional<Model> draft;
 };
 
 // Downloads the model if need be.
@@ -38,6 +41,11 @@ class Engine {
   // Renders, tokenizes and checks the request on the caller's thread, and queues it. Throws
   // InvalidRequest (PromptTooLong is one), Overloaded, or Error if the device has failed.
   Stream submit(Request request);
+
+  // For a model with that task. Each takes any number of inputs and waits for all their results.
+  // They throw as submit does, or Cancelled.
+  Embeddings embed(const EmbedRequest& request, const KeepWaiting& keep_waiting = {});
+  Relevance rerank(const RerankRequest& request, const KeepWaiting& keep_waiting = {});
 
   // Refuses new requests from now on, and waits for the others. False if `timeout` passes first.
   bool drain(std::chrono::milliseconds timeout);

@@ -16,26 +16,56 @@ Generation::Generation(Job& owner, int choice, SequenceSpec wanted, Detokenizer 
   if (owner.grammar) matcher_.emplace(*owner.grammar);
 }
 
-TokenMask Generation::mask() {
-  if (!matcher_) return {};
-  mask_.resize(job->mask_words);
-  matcher_->fill_mask(mask_);
-  return mask_;
+bool Generation::is_end(Token token) const {
+  return std::ranges::find(job->end_tokens, token) != job->end_tokens.end();
+}
+
+void Generation::fill_masks(std::span<TokenMask> masks) {
+  if (!matcher_) return;
+  mask_words_.resize(masks.size() * job->mask_words);
+  GrammarMatcher ahead = *matcher_;
+  for (size_t row = 0; row < masks.size(); ++row) {
+    const auto words = std::span(mask_words_).subspan(row * job->mask_words, job->mask_words);
+    try {
+      if (row > 0) ahead.advance(sequence->draft[row - 1]);
+      ahead.fill_mask(words);
+    } catch (const InvalidRequest&) {
+      if (row == 0) throw;
+      // The output may never come this way. No sample is this token, so the draft ends here.
+      sequence->draft[row - 1] = kNoToken;
+      return;
+    }
+    masks[row] = words;
+  }
+}
+
+void Generation::trim_draft() {
+  std::optional<GrammarMatcher> ahead = matcher_;
+  const auto ends_draft = [&](Token token) {
+    try {
+      return is_end(token) || (ahead && !ahead->advance(token));
+    } catch (const InvalidRequest&) {
+      return true;
+    }
+  };
+  std::vector<Token>& draft = sequence->draft;
+  draft.erase(std::ranges::find_if(draft, ends_draft), draft.end());
 }
 
 bool Generation::add_token(const OutputResult& output) {
   const Token token = output.token;
-  const bool is_end = std::ranges::find(job->end_tokens, token) != job->end_tokens.end();
-  if (matcher_ && !is_end && !matcher_->advance(token)) {
+  const bool ends = is_end(token);
+  ++generated_;
+  if (matcher_ && !ends && !matcher_->advance(token)) {
     fail<InvalidRequest>("no token can continue the output as the request's format demands");
   }
   job->mailbox.post({.kind = Event::Kind::OutputToken,
                      .choice = choice_,
-                     .text = is_end ? std::string() : until_stop(text_of(token)),
+                     .text = ends ? std::string() : until_stop(text_of(token)),
                      .token = {.token = token, .logprob = output.logprob, .top = output.top}});
-  if (is_end || stop_strings_.stopped()) {
+  if (ends || stop_strings_.stopped()) {
     finish(FinishReason::Stop);
-  } else if (sequence->generated() == sequence->spec.max_tokens) {
+  } else if (generated_ == sequence->spec.max_tokens) {
     finish(FinishReason::Length);
   } else {
     return false;
@@ -50,7 +80,7 @@ std::string Generation::text_of(Token token) {
 }
 
 std::string Generation::until_stop(std::string text) {
-  if (sequence->generated() < sequence->spec.min_tokens) return text;
+  if (generated_ < sequence->spec.min_tokens) return text;
   return stop_strings_.push(text);
 }
 
@@ -65,6 +95,12 @@ void Generation::finish(FinishReason reason) {
                      .choice = choice_,
                      .text = stop_strings_.matched().value_or(""),
                      .reason = stop_strings_.stopped() ? FinishReason::Stop : reason});
+}
+
+void Generation::finish_pooled(std::span<const float> values, int output) {
+  const size_t width = job->pooled.size() / job->choices;
+  std::ranges::copy(values.subspan(output * width, width), job->pooled.data() + choice_ * width);
+  if (job->unfinished == 1) job->mailbox.post({.kind = Event::Kind::Finish});
 }
 
 }  // namespace lanner

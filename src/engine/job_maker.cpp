@@ -6,6 +6,7 @@
 #include <map>
 #include <random>
 
+#include "engine/prompt_length.h"
 #include "program/noise.h"
 #include "text/chat/request_field.h"
 
@@ -50,12 +51,6 @@ std::vector<Token> within_vocabulary(std::vector<Token> tokens, int vocabulary_s
 
 }  // namespace
 
-PromptTooLong::PromptTooLong(size_t tokens, int most, int context)
-    : InvalidRequest(str("the prompt has {} tokens, and the maximum context length is {} tokens{}",
-                         tokens, context, most < context ? ", the answer included" : "")),
-      prompt_tokens(tokens),
-      max_prompt_tokens(most) {}
-
 JobMaker::JobMaker(const ModelText& text, int vocabulary_size, const Limits& limits)
     : text_(text),
       vocabulary_size_(vocabulary_size),
@@ -69,9 +64,9 @@ std::shared_ptr<Job> JobMaker::make(Request request) {
   job->submitted = Clock::now();
   job->text = &text_;
   job->choices = request.choices;
-  const int resume_from = set_prompt(*job, request);
+  const PromptMarks marks = set_prompt(*job, request);
   if (request.constraint) {
-    job->grammar.emplace(*request.constraint, grammar_vocabulary_);
+    set_grammar(job, *request.constraint);
     job->mask_words = grammar_vocabulary_.mask_words();
     // A grammar decides for itself when the output may end, and then it must.
     request.ignore_eos = false;
@@ -84,7 +79,8 @@ std::shared_ptr<Job> JobMaker::make(Request request) {
   if (request.prompt_logits) job->horizon = job->rows_ahead = 2 * limits_.outputs;
 
   SequenceSpec first = make_spec(*job, request);
-  first.resume_from = resume_from;
+  first.resume_from = marks.resume_from;
+  first.system_end = marks.system_end;
   if (request.choices > 1) first.family = ++families_;
   const bool starts_text =
       request.chat && !RequestField(*request.chat)["continue_final_message"].flag(false);
@@ -133,15 +129,20 @@ void JobMaker::check_tokens(std::span<const Token> tokens, std::string_view fiel
   }
 }
 
-// Returns where the next prompt is likely to part from this one. A chat's reply and constraint
+// Returns where later prompts are likely to part from this one. A chat's reply and constraint
 // follow from its prompt, so those are set too.
-int JobMaker::set_prompt(Job& job, Request& request) const {
-  size_t uncertain_tokens = 1;
+JobMaker::PromptMarks JobMaker::set_prompt(Job& job, Request& request) const {
+  size_t uncertain_tokens = 1, system_tokens = 0;
   if (request.chat) {
     const ChatPrompt rendered = text_.chat_template.render(*request.chat);
     const std::string_view text = rendered.text.text;
-    job.prompt = text_.tokenizer.encode(rendered.text);
+    job.prompt = encode_prompt(text_.tokenizer, text, limits_.context,
+                               {.from_request = rendered.text.from_request});
     uncertain_tokens = text_.tokenizer.encode(text.substr(rendered.messages_end)).size();
+    if (limits_.state_slots > 0) {
+      const auto system = text_.tokenizer.encode(text.substr(0, rendered.system_end));
+      system_tokens = std::ranges::mismatch(system, job.prompt).in1 - system.begin();
+    }
     job.reply = text_.reply_format.plan(*request.chat, text, request.constraint);
     request.constraint = job.reply->constraint();
   } else {
@@ -151,7 +152,24 @@ int JobMaker::set_prompt(Job& job, Request& request) const {
   const int most = request.max_tokens == 0 ? limits_.context : limits_.context - 1;
   if (std::ssize(job.prompt) > most) throw PromptTooLong(job.prompt.size(), most, limits_.context);
   check_tokens(job.prompt, "the prompt");
-  return static_cast<int>(job.prompt.size() - std::min(uncertain_tokens, job.prompt.size()));
+  return {static_cast<int>(job.prompt.size() - std::min(uncertain_tokens, job.prompt.size())),
+          static_cast<int>(system_tokens)};
+}
+
+// The prompts of a batch come one by one with the same rule, which is compiled only for the first.
+void JobMaker::set_grammar(const std::shared_ptr<Job>& job, const Rule& rule) {
+  {
+    const std::scoped_lock lock(compiled_mutex_);
+    std::erase_if(compiled_, [](const Compiled& entry) { return entry.job.expired(); });
+    for (const Compiled& entry : compiled_) {
+      const auto earlier = &entry.rule.node() == &rule.node() ? entry.job.lock() : nullptr;
+      if (earlier) job->grammar = earlier->grammar;
+    }
+  }
+  if (job->grammar) return;
+  job->grammar.emplace(rule, grammar_vocabulary_);
+  const std::scoped_lock lock(compiled_mutex_);
+  compiled_.push_back({rule, job});
 }
 
 Sampling JobMaker::resolve(const SamplingOptions& options) const {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 
 #include "engine/job.h"
 #include "engine/request.h"
@@ -20,10 +21,19 @@ class JobMaker {
   std::shared_ptr<Job> make(Request request);
 
  private:
+  struct Compiled {
+    Rule rule;
+    std::weak_ptr<const Job> job;  // which holds its grammar
+  };
+
   void check(const Request& request) const;
   void check_tokens(std::span<const Token> tokens, std::string_view field) const;
   Sampling resolve(const SamplingOptions& options) const;
-  int set_prompt(Job& job, Request& request) const;
+  struct PromptMarks {
+    int resume_from, system_end;  // as in SequenceSpec
+  };
+  PromptMarks set_prompt(Job& job, Request& request) const;
+  void set_grammar(const std::shared_ptr<Job>& job, const Rule& rule);
   SequenceSpec make_spec(const Job& job, const Request& request) const;
 
   const ModelText& text_;
@@ -31,6 +41,8 @@ class JobMaker {
   Limits limits_;
   std::vector<Token> eos_tokens_;
   GrammarVocabulary grammar_vocabulary_;
+  std::mutex compiled_mutex_;
+  std::vector<Compiled> compiled_;
   std::atomic<uint64_t> families_ = 0;
 };
 

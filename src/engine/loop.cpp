@@ -26,10 +26,12 @@ void LatencyHistogram::add(double seconds) {
   sum_seconds += seconds;
 }
 
-Loop::Loop(std::unique_ptr<Executor> executor, const LoopOptions& options)
+Loop::Loop(std::unique_ptr<Executor> executor, std::unique_ptr<Speculator> speculator,
+           const LoopOptions& options)
     : options_(options),
       scheduler_(options.scheduler),
       executor_(std::move(executor)),
+      speculator_(std::move(speculator)),
       thread_([this] { run(); }) {}
 
 Loop::~Loop() {
@@ -45,13 +47,13 @@ void Loop::submit(std::shared_ptr<Job> job) {
   {
     const std::lock_guard lock(mutex_);
     if (failure_) std::rethrow_exception(failure_);
-    if (draining_) fail<Overloaded>("the engine is shutting down");
+    if (draining_ && !job->continues) fail<Overloaded>("the engine is shutting down");
     const int waiting = statistics_.waiting + unseen_sequences_;
     if (waiting >= options_.max_waiting) {
       fail<Overloaded>("the queue is full, with {} requests waiting; try again later", waiting);
     }
     unseen_sequences_ += job->choices;
-    ++statistics_.requests;
+    statistics_.requests += !job->continues;
     jobs_.emplace(job.get(), job);
     inbox_.push_back(std::move(job));
     has_mail_ = true;
@@ -160,6 +162,7 @@ void Loop::update(const std::shared_ptr<Job>& job) {
 // the host. False if there was nothing to do.
 bool Loop::advance() {
   ended_.clear();
+  if (speculator_) speculate();
   const Step* step = scheduler_.plan();
   if (!step && !step_in_flight_) return false;
   const bool masked = step && count_masks(*step) > 0;
@@ -172,8 +175,20 @@ bool Loop::advance() {
   if (step_in_flight_) complete_step();
   if (masked) sample_with_masks(*step);
   step_in_flight_ = step != nullptr;
-  if (step_in_flight_ && !options_.overlap) complete_step();
+  if (step_in_flight_ && (!options_.overlap || scheduler_.checks_drafts())) complete_step();
   return true;
+}
+
+// A draft follows the newest token, so the step in flight must end first. That is worth it only if
+// the tokens before it already promise a draft.
+void Loop::speculate() {
+  if (step_in_flight_) {
+    if (speculator_->choose(scheduler_).empty()) return;
+    complete_step();
+  }
+  for (const DraftOrder& order : speculator_->draft(scheduler_)) {
+    generation_of(*order.sequence)->trim_draft();
+  }
 }
 
 // Null unless the output is to be sampled under a grammar.
@@ -192,8 +207,17 @@ void Loop::sample_with_masks(const Step& step) {
   masks_.assign(outputs, {});
   mask_failures_.assign(outputs, nullptr);
   const auto make_mask = [&](int i, int /*thread*/) {
+    Generation* generation = constrained(step.outputs[i]);
+    if (!generation) return;
+    // The rows of a draft follow one from another, so the first takes them all.
+    const auto is_own = [&](int j) {
+      return j >= 0 && j < outputs && constrained(step.outputs[j]) == generation;
+    };
+    if (is_own(i - 1)) return;
+    int rows = 1;
+    while (is_own(i + rows)) ++rows;
     try {
-      if (Generation* generation = constrained(step.outputs[i])) masks_[i] = generation->mask();
+      generation->fill_masks(std::span(masks_).subspan(i, rows));
     } catch (const InvalidRequest&) {
       mask_failures_[i] = std::current_exception();
     }
@@ -250,13 +274,18 @@ void Loop::deliver(Generation& generation, const Outcome& outcome, const StepRes
       return;
     }
     case Outcome::Kind::Sampled:
-      if (outcome.sequence->generated() == 1) count_prompt(generation);
-      count_token(generation);
+      if (generation.generated() == 0) count_prompt(generation);
+      count_token(generation, outcome);
       if (generation.add_token(result.outputs[outcome.output])) end(generation);
       return;
     case Outcome::Kind::Prefilled:
       count_prompt(generation);
       generation.finish(FinishReason::Length);
+      end(generation);
+      return;
+    case Outcome::Kind::Pooled:
+      count_prompt(generation);
+      generation.finish_pooled(result.values[0], outcome.output);
       end(generation);
       return;
   }
@@ -273,18 +302,24 @@ void Loop::count_prompt(Generation& generation) {
   statistics_.first_token.add(job.seconds_to_first_token);
 }
 
-void Loop::count_token(Generation& generation) {
+void Loop::count_token(Generation& generation, const Outcome& outcome) {
   ++statistics_.output_tokens;
-  if (generation.sequence->generated() > 1) {
+  statistics_.drafts += outcome.drafted > 0;
+  statistics_.drafted_tokens += outcome.drafted;
+  statistics_.accepted_tokens += outcome.accepted;
+  if (generation.generated() > 0) {
     statistics_.between_tokens.add(seconds_between(generation.last_token_time, step_ended_));
   }
   generation.last_token_time = step_ended_;
   Job& job = *generation.job;
+  job.drafted_tokens += outcome.drafted;
+  job.accepted_tokens += outcome.accepted;
   job.seconds_to_last_token.store(seconds_between(job.submitted, step_ended_),
                                   std::memory_order_relaxed);
 }
 
 void Loop::end(Generation& generation) {
+  if (speculator_) speculator_->forget(*generation.sequence);
   scheduler_.remove(*std::exchange(generation.sequence, nullptr));
   if (--generation.job->unfinished > 0) return;
   // Its masks may be about to be read, and our caller may be going through its generations.

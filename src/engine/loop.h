@@ -15,6 +15,7 @@
 #include "engine/job.h"
 #include "engine/statistics.h"
 #include "scheduler/scheduler.h"
+#include "speculation/speculator.h"
 
 namespace lanner {
 
@@ -28,7 +29,9 @@ struct LoopOptions {
 // The one thread that drives the scheduler and the executor. Any thread may call any method.
 class Loop {
  public:
-  Loop(std::unique_ptr<Executor> executor, const LoopOptions& options);
+  // The speculator may be null.
+  Loop(std::unique_ptr<Executor> executor, std::unique_ptr<Speculator> speculator,
+       const LoopOptions& options);
   ~Loop();
 
   void submit(std::shared_ptr<Job> job);
@@ -50,13 +53,14 @@ class Loop {
   bool read_inbox(bool idle);
   void update(const std::shared_ptr<Job>& job);
   bool advance();
+  void speculate();
   Generation* constrained(const StepOutput& output) const;
   int count_masks(const Step& step) const;
   void sample_with_masks(const Step& step);
   void complete_step();
   void deliver(Generation& generation, const Outcome& outcome, const StepResult& result);
   void count_prompt(Generation& generation);
-  void count_token(Generation& generation);
+  void count_token(Generation& generation, const Outcome& outcome);
   void end(Generation& generation);
   void abandon(Job& job);
   void refresh_statistics();
@@ -66,6 +70,7 @@ class Loop {
   LoopOptions options_;
   Scheduler scheduler_;
   std::unique_ptr<Executor> executor_;
+  std::unique_ptr<Speculator> speculator_;
   bool step_in_flight_ = false;
   Clock::time_point step_ended_;
   std::vector<TokenMask> masks_;

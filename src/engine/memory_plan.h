@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "engine/options.h"
@@ -9,20 +10,35 @@
 
 namespace lanner {
 
+// What a model that is split between a GPU and the CPU takes of the machine's own memory.
+struct HostShare {
+  Footprint footprint;
+  int64_t kv_bytes = 0, free_bytes = 0;
+};
+
 // What an engine takes of its device.
 struct MemoryPlan {
   Limits limits;
   int chunk_rows = 0;  // of prompts, in a step
   int page_tokens = 0;
-  std::vector<int> pages;  // in each cache group
-  Footprint footprint;
-  int64_t kv_bytes = 0;    // of all those pages; on a CPU they take memory only once used
+  std::vector<int> pages;        // in each cache group
+  std::vector<int> draft_pages;  // the same for a draft model, which has the same limits
+  int draft_tokens = 0;          // the most that a step checks for one sequence
+  Footprint footprint;           // of both models
+  int64_t kv_bytes = 0;    // of all pages and state slots; on a CPU they take memory only once used
   int64_t free_bytes = 0;  // before loading
   bool context_was_cut = false;
+  std::optional<HostShare> host;
 };
 
-// `model` has its program fused. Throws, with the numbers, if the weights or an explicit option
-// cannot fit. Reads no weights.
-MemoryPlan plan_memory(const Model& model, const Backend& backend, const EngineOptions& options);
+// The models have their programs fused. Throws, with the numbers, if the weights or an explicit
+// option cannot fit. Reads no weights.
+MemoryPlan plan_memory(const Model& model, const Backend& backend, const EngineOptions& options,
+                       const Model* draft = nullptr);
+
+// Whether the device has room beside the models for the cache that the options ask for, or else for
+// a typical context.
+bool leaves_room(const Model& model, const Backend& backend, const EngineOptions& options,
+                 const Model* draft);
 
 }  // namespace lanner

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "base/error.h"
+#include "engine/tensor_parallel.h"
 
 namespace lanner {
 namespace {
@@ -20,8 +21,15 @@ void check_options(const EngineOptions& options) {
   check_range("--threads", options.threads, kMaxThreads);
   check_range("--context", options.context, kMaxContext);
   check_range("--kv-memory", options.kv_memory_bytes, int64_t{1} << 50);
+  check_range("--gpu-memory", options.gpu_memory_bytes, int64_t{1} << 50);
   check_range("--max-batch", options.max_batch, kMaxBatch);
   check_range("--prefill-chunk", options.prefill_chunk, kMaxPrefillChunk);
+  check_range("--draft-tokens", options.draft_tokens, kMaxDraftTokens);
+  if (options.draft_tokens > 0 && options.draft.empty()) fail("--draft-tokens needs --draft");
+  if (uses_ranks(options) && !options.draft.empty() && options.draft != kNgramDraft) {
+    fail("with --tensor-parallel, --draft can only be ngram");
+  }
+  check_range("--tensor-parallel", options.tensor_parallel, kMaxRanks);
   if (!options.chat_template_file.empty() && !std::filesystem::exists(options.chat_template_file)) {
     fail("--chat-template {}: no such file", options.chat_template_file);
   }

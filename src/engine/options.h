@@ -13,6 +13,8 @@ inline constexpr int kMaxThreads = 1024;
 inline constexpr int kMaxContext = 1 << 24;
 inline constexpr int kMaxBatch = 4096;
 inline constexpr int kMaxPrefillChunk = 65536;
+inline constexpr int kMaxDraftTokens = 31;
+inline constexpr std::string_view kNgramDraft = "ngram";
 
 // How much of the device an engine takes, unless the options below say otherwise.
 enum class Workload : uint8_t {
@@ -34,6 +36,10 @@ struct EngineOptions {
   bool prefix_cache = true;
   std::string chat_template_file;
   bool deterministic = false;
+  std::string draft;     // "ngram", or a model with the same vocabulary
+  int draft_tokens = 0;  // the most that one step checks for a sequence
+  int tensor_parallel = 0;
+  int64_t gpu_memory_bytes = 0;  // what does not fit in it stays on the CPU
   Workload workload = Workload::Many;
   int max_waiting = 4096;  // sequences in the queue; past it, submit throws Overloaded
 };

@@ -57,7 +57,7 @@ struct Request {
 // The prompt leaves no room for an answer.
 class PromptTooLong : public InvalidRequest {
  public:
-  PromptTooLong(size_t tokens, int most, int context);
+  PromptTooLong(size_t tokens, int most, int context, bool estimated = false);
   size_t prompt_tokens;
   int max_prompt_tokens;
 };

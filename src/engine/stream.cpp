@@ -147,6 +147,8 @@ Usage Stream::usage() const {
           .cached_tokens = job.cached_tokens,
           .output_tokens = reader_->output_tokens,
           .reasoning_tokens = reader_->reasoning_tokens,
+          .drafted_tokens = job.drafted_tokens,
+          .accepted_tokens = job.accepted_tokens,
           .seconds_to_first_token = job.seconds_to_first_token,
           .seconds_to_last_token = job.seconds_to_last_token};
 }

@@ -48,6 +48,7 @@ struct Event {
 struct Usage {
   int prompt_tokens = 0, cached_tokens = 0;
   int output_tokens = 0, reasoning_tokens = 0;  // the first includes the second
+  int drafted_tokens = 0, accepted_tokens = 0;  // with speculation
   // From the request's submission.
   double seconds_to_first_token = 0, seconds_to_last_token = 0;
 };

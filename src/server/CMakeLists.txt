@@ -1,9 +1,7 @@
-find_package(prometheus-cpp REQUIRED)
 # Only the header: httplib's CMake target would also compile in its TLS and compression.
 find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 
 lanner_library(server lanner_engine)
-target_link_libraries(lanner_server PRIVATE prometheus-cpp::core)
 target_include_directories(lanner_server SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS openapi.json)
@@ -14,3 +12,19 @@ file(CONFIGURE OUTPUT openapi.cpp @ONLY CONTENT [[
 const std::string_view lanner::kOpenApi = R"json(@openapi@)json";
 ]])
 target_sources(lanner_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/openapi.cpp)
+
+file(GLOB page_paths CONFIGURE_DEPENDS page/*.html page/*.css page/*.js page/*.svg)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page_paths})
+foreach(path IN LISTS page_paths)
+  cmake_path(GET path FILENAME name)
+  file(READ ${path} text)
+  string(APPEND page_files "{\"${name}\", R\"page_file(${text})page_file\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT chat_page_files.cpp @ONLY CONTENT [[
+#include "server/chat_page.h"
+std::span<const lanner::ChatPageFile> lanner::chat_page_files() {
+  static constexpr ChatPageFile files[] = {@page_files@};
+  return files;
+}
+]])
+target_sources(lanner_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/chat_page_files.cpp)

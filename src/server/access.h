@@ -12,6 +12,7 @@ struct Access {
   std::string api_key;               // empty lets anyone in
   std::vector<std::string> hosts;    // names besides the loopback ones, or "*"
   std::vector<std::string> origins;  // pages that may call from elsewhere, or "*"
+  bool public_metrics = false;       // /metrics needs no key
   bool bound_to_loopback = true;
 
   // Any web page can make a browser call a loopback port, directly or by pointing its own name

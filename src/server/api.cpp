@@ -5,9 +5,11 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "server/chat_page.h"
 #include "server/exchange.h"
 #include "server/openapi.h"
 #include "server/queries.h"
+#include "server/retrieval_routes.h"
 
 namespace lanner {
 namespace {
@@ -16,7 +18,9 @@ constexpr int kClientLeft = 499;  // nginx's status for it; only logs and metric
 
 using Translator = Translation (*)(const RequestField& body, const ServedModel& model);
 using Query = Json (*)(const RequestField& body, const ServedModel& model);
+using Retrieval = RetrievalReply (*)(const RequestField& body, const RetrievalCall& call);
 using Page = ServerResponse (Api::*)() const;
+using File = ServerResponse (*)(std::string_view path);
 
 ServerResponse error_response(const ApiError& error, ErrorShape shape) {
   ServerResponse response = {.status = error.status, .body = error.body(shape)};
@@ -29,7 +33,7 @@ ServerResponse error_response(const ApiError& error, ErrorShape shape) {
 
 struct Api::Route {
   std::string_view method, path;
-  std::variant<Translator, Query, Page> handler;
+  std::variant<Translator, Query, Retrieval, Page, File> handler;
 };
 
 // One request, from its arrival to its last byte, when it is logged and counted.
@@ -47,7 +51,9 @@ class Api::Visit {
                    usage.cached_tokens, usage.output_tokens, usage.seconds_to_first_token);
       exchange_.reset();
     }
-    log_info(line_);
+    if (retrieved_tokens_) line_ += str(" prompt={}", *retrieved_tokens_);
+    // A router asks for these many times a second.
+    if (status != 200 || (route != "/health" && route != "/metrics")) log_info(line_);
     api_.metrics_.count_request(route, status);
     if (counted_) --api_.exchanges_;
   }
@@ -58,6 +64,19 @@ class Api::Visit {
     return exchange_.emplace(api_.engine_, std::move(translation));
   }
 
+  std::string retrieve(Retrieval retrieval, const Json& body, const ServerRequest& request) {
+    ++api_.exchanges_;
+    counted_ = true;
+    const auto keep_waiting = [&] {
+      if (request.client_left()) throw ApiError(kClientLeft, "the client left");
+      return true;
+    };
+    RetrievalReply reply =
+        retrieval(RequestField(body), {api_.engine_, api_.model_.name, keep_waiting});
+    retrieved_tokens_ = reply.prompt_tokens;
+    return std::move(reply.body);
+  }
+
   std::string_view route = "other";
   int status = kClientLeft;
 
@@ -66,6 +85,7 @@ class Api::Visit {
   std::string line_;
   const std::chrono::steady_clock::time_point arrived_ = std::chrono::steady_clock::now();
   std::optional<Exchange> exchange_;
+  std::optional<int64_t> retrieved_tokens_;
   bool counted_ = false;
 };
 
@@ -81,6 +101,8 @@ const Api::Route& Api::find_route(const ServerRequest& request) {
       {"POST", "/v1/responses", translate_response},
       {"POST", "/v1/messages", translate_message},
       {"POST", "/v1/messages/count_tokens", count_message_tokens},
+      {"POST", "/v1/embeddings", answer_embeddings},
+      {"POST", "/v1/rerank", answer_rerank},
       {"GET", "/v1/models", list_models},
       {"GET", "/v1/models/{model}", describe_model},
       {"POST", "/tokenize", tokenize},
@@ -89,11 +111,13 @@ const Api::Route& Api::find_route(const ServerRequest& request) {
       {"GET", "/health", &Api::health},
       {"GET", "/metrics", &Api::metrics},
       {"GET", "/openapi.json", &Api::openapi},
-      {"GET", "/", &Api::welcome},
+      {"GET", "/", chat_page_response},
+      {"GET", "/page/{file}", chat_page_response},
   };
   std::string_view path = request.path;
   if (path.size() > 1 && path.ends_with('/')) path.remove_suffix(1);
   if (path.starts_with("/v1/models/")) path = "/v1/models/{model}";
+  if (path.starts_with("/page/")) path = "/page/{file}";
   for (const Route& route : routes) {
     if (route.path != path) continue;
     if (route.method == (request.method == "HEAD" ? "GET" : request.method)) return route;
@@ -119,11 +143,14 @@ ServerResponse Api::handle(const ServerRequest& request) {
 ServerResponse Api::answer(const ServerRequest& request, const std::shared_ptr<Visit>& visit) {
   access_.check_browser(request);
   if (request.method == "OPTIONS") return {.status = 204};  // a browser asks without the key
-  if (request.path != "/health" && request.path != "/") access_.check_key(request);
+  const bool is_public = request.path == "/health" || is_chat_page_path(request.path) ||
+                         (request.path == "/metrics" && access_.public_metrics);
+  if (!is_public) access_.check_key(request);
 
   const Route& route = find_route(request);
   visit->route = route.path;
   if (const Page* page = std::get_if<Page>(&route.handler)) return (this->**page)();
+  if (const File* file = std::get_if<File>(&route.handler)) return (*file)(request.path);
 
   Translation translation;
   {  // The body can be large, and a reply can take minutes.
@@ -131,6 +158,9 @@ ServerResponse Api::answer(const ServerRequest& request, const std::shared_ptr<V
         route.method == "POST" ? parse_json(request.read_body(), "the body") : Json::object();
     if (const Query* query = std::get_if<Query>(&route.handler)) {
       return {.body = dump_json((*query)(RequestField(body), model_))};
+    }
+    if (const Retrieval* retrieval = std::get_if<Retrieval>(&route.handler)) {
+      return {.body = visit->retrieve(*retrieval, body, request)};
     }
     translation = std::get<Translator>(route.handler)(RequestField(body), model_);
   }
@@ -167,16 +197,11 @@ ServerResponse Api::health() const {
 }
 
 ServerResponse Api::metrics() const {
-  return {.body = metrics_.report(engine_.statistics(), model_.name),
+  return {.body = metrics_.report(engine_.statistics(), engine_.memory(), model_.name),
           .content_type = "text/plain; version=0.0.4; charset=utf-8"};
 }
 
 ServerResponse Api::openapi() const { return {.body = std::string(kOpenApi)}; }
-
-ServerResponse Api::welcome() const {
-  return {.body = "lanner is running. /openapi.json describes its routes.\n",
-          .content_type = "text/plain"};
-}
 
 void Api::begin_draining() {
   draining_ = true;

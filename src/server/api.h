@@ -35,7 +35,6 @@ class Api {
   ServerResponse health() const;
   ServerResponse metrics() const;
   ServerResponse openapi() const;
-  ServerResponse welcome() const;
 
   Engine& engine_;
   const ServedModel model_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/json.h"
+#include "engine/prompt_length.h"
 #include "server/chunked_reply.h"
 #include "server/dialects.h"
 #include "server/shared_fields.h"
@@ -146,8 +147,7 @@ class CompletionReply final : public ChunkedReply {
 };
 
 // A string or a list of ids, or a list of either.
-std::vector<Prompt> read_prompts(const RequestField& body, const Tokenizer& tokenizer,
-                                 int choices) {
+std::vector<Prompt> read_prompts(const RequestField& body, const ServedModel& model, int choices) {
   const RequestField field = body["prompt"].required();
   const bool batch = field.is_list() && !field.json().empty() && !field.json()[0].is_number();
   if (batch && field.json().size() * choices > kMaxSequences) {
@@ -157,9 +157,12 @@ std::vector<Prompt> read_prompts(const RequestField& body, const Tokenizer& toke
   std::vector<Prompt> prompts;
   for (const RequestField& prompt : batch ? field.items() : std::vector{field}) {
     if (!prompt.is_string() && !prompt.is_list()) prompt.reject("must be a string or token ids");
-    prompts.push_back(prompt.is_string()
-                          ? Prompt{tokenizer.encode(prompt.string(), options), prompt.string()}
-                          : Prompt{read_tokens(prompt)});
+    if (prompt.is_list()) {
+      prompts.push_back({read_tokens(prompt)});
+      continue;
+    }
+    const std::string& text = prompt.string();
+    prompts.push_back({encode_prompt(model.text.tokenizer, text, model.context, options), text});
   }
   return prompts;
 }
@@ -176,7 +179,7 @@ Translation translate_completion(const RequestField& body, const ServedModel& mo
   if (body["echo"].flag(false)) request.prompt_logprobs = request.logprobs;
   read_format(body["response_format"], request);
 
-  std::vector<Prompt> prompts = read_prompts(body, model.text.tokenizer, request.choices);
+  std::vector<Prompt> prompts = read_prompts(body, model, request.choices);
   std::vector<std::vector<Token>> batch;
   size_t tokens = 0;
   for (const Prompt& prompt : prompts) {

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "engine/memory_plan.h"
 #include "engine/statistics.h"
 
 namespace lanner {
@@ -18,7 +19,8 @@ class Metrics {
   void count_request(std::string_view route, int status);
 
   // Prometheus text, with vLLM's names for what vLLM also reports.
-  std::string report(const Statistics& statistics, const std::string& model) const;
+  std::string report(const Statistics& statistics, const MemoryPlan& memory,
+                     const std::string& model) const;
 
  private:
   mutable std::mutex mutex_;

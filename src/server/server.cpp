@@ -1,5 +1,7 @@
 #include "server/server.h"
 
+#include <malloc.h>
+
 #include <csignal>
 #include <cstdlib>
 #include <thread>
@@ -14,6 +16,8 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 constexpr auto kTimeToSendErrors = 2s;
+constexpr auto kTrimInterval = 2s;
+constexpr int kLargeBlockBytes = 1 << 20;
 
 std::atomic<int> signals_received = 0;
 
@@ -28,6 +32,19 @@ void count_signals() {
 template <class Condition>
 void wait_until(Clock::time_point deadline, Condition condition) {
   while (!condition() && Clock::now() < deadline) std::this_thread::sleep_for(100ms);
+}
+
+// Left to itself, glibc keeps the memory of the largest request that each of its heaps has served,
+// and it has eight heaps for each core. Fixed thresholds make it give back large blocks at once;
+// trimming gives back the many small ones of a large JSON body.
+void return_freed_memory_until_signalled() {
+  mallopt(M_MXFAST, 0);  // blocks in fast bins keep a thread's heap from shrinking
+  mallopt(M_MMAP_THRESHOLD, kLargeBlockBytes);
+  mallopt(M_TRIM_THRESHOLD, kLargeBlockBytes);
+  while (signals_received == 0) {
+    malloc_trim(0);
+    wait_until(Clock::now() + kTrimInterval, [] { return signals_received > 0; });
+  }
 }
 
 void drain(Api& api, Engine& engine, int seconds) {
@@ -58,7 +75,7 @@ void serve(const EngineOptions& engine_options, ServerOptions options) {
   log_info(str("serving {} on {}, with a context of {} tokens, at {}", options.model_name,
                engine.device().name, engine.context(), http.url()));
 
-  wait_until(Clock::time_point::max(), [] { return signals_received > 0; });
+  return_freed_memory_until_signalled();
   drain(api, engine, options.drain_seconds);
   if (!http.stop()) std::_Exit(0);  // a stalled client must not hold up the exit
 }

@@ -9,7 +9,7 @@
 namespace lanner {
 namespace {
 
-constexpr size_t kMaxSchemaBytes = 1 << 20;
+constexpr size_t kMaxConstraintBytes = 1 << 20;
 
 std::vector<std::pair<Token, float>> read_logit_bias(const RequestField& field) {
   if (field && field.object().size() > kMaxLogitBiases) {
@@ -34,18 +34,13 @@ std::optional<uint64_t> read_seed(const RequestField& seed) {
   return seed.json().get<uint64_t>();
 }
 
-void constrain(Request& request, const RequestField& source, Rule rule) {
-  if (request.constraint) source.reject("is a second constraint on the output; give only one");
-  request.constraint = std::move(rule);
-}
-
-Rule schema_rule(const RequestField& schema) {
-  const std::string text = schema.is_string() ? schema.string() : dump_json(schema.json());
-  if (text.size() > kMaxSchemaBytes) schema.reject(str("has more than {} bytes", kMaxSchemaBytes));
-  return Rule::json(schema.is_string() ? parse_json(text, schema.name()) : schema.json());
+void check_constraint_size(const RequestField& field) {
+  const size_t bytes = field.is_string() ? field.string().size() : dump_json(field.json()).size();
+  if (bytes > kMaxConstraintBytes) field.reject(str("has more than {} bytes", kMaxConstraintBytes));
 }
 
 Rule choice_rule(const RequestField& list) {
+  check_constraint_size(list);
   std::vector<Rule> choices;
   for (const RequestField& choice : list.items()) choices.push_back(Rule::text(choice.string()));
   if (choices.empty()) list.reject("is empty");
@@ -61,8 +56,7 @@ void read_structured_outputs(const RequestField& body, Request& request) {
   if (const RequestField schema = spelled("json")) {
     constrain(request, schema, schema_rule(schema));
   }
-  if (const RequestField regex = spelled("regex"))
-    constrain(request, regex, Rule::regex(regex.string()));
+  if (const RequestField regex = spelled("regex")) constrain(request, regex, regex_rule(regex));
   if (const RequestField list = spelled("choice")) constrain(request, list, choice_rule(list));
   if (const RequestField any = spelled("json_object"); any.flag(false)) {
     constrain(request, any, Rule::any_json_object());
@@ -75,6 +69,22 @@ void read_structured_outputs(const RequestField& body, Request& request) {
 Json text_part(const std::string& text) { return {{"type", "text"}, {"text", text}}; }
 
 }  // namespace
+
+void constrain(Request& request, const RequestField& source, Rule rule) {
+  if (request.constraint) source.reject("is a second constraint on the output; give only one");
+  request.constraint = std::move(rule);
+}
+
+Rule regex_rule(const RequestField& regex) {
+  check_constraint_size(regex);
+  return Rule::regex(regex.string());
+}
+
+Rule schema_rule(const RequestField& schema) {
+  check_constraint_size(schema);
+  return Rule::json(schema.is_string() ? parse_json(schema.string(), schema.name())
+                                       : schema.json());
+}
 
 Request read_settings(const RequestField& body) {
   Request request;

@@ -14,6 +14,12 @@ namespace lanner {
 // Sampling, stop tokens and vLLM's additions, `structured_outputs` among them.
 Request read_settings(const RequestField& body);
 
+// Sets the request's constraint, which `source` gave, and refuses a second one.
+void constrain(Request& request, const RequestField& source, Rule rule);
+// From a JSON schema, or from its text.
+Rule schema_rule(const RequestField& schema);
+Rule regex_rule(const RequestField& regex);
+
 // A string, or a list of them.
 std::vector<std::string> read_stops(const RequestField& stop);
 

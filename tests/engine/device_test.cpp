@@ -8,7 +8,9 @@
 
 #include "engine/bench.h"
 #include "engine/devices.h"
+#include "engine/engine_parts.h"
 #include "engine/evaluate.h"
+#include "engine/stream_reader.h"
 #include "engine/tiny_model.h"
 
 namespace lanner {
@@ -165,6 +167,73 @@ TEST_P(OnDevice, TheMessagesOutliveALongReplyThatTheTemplateDrops) {
   EXPECT_TRUE(answer_bits(second) == answer_bits(*load({.prefix_cache = false}), next));
   const int messages = first.usage().prompt_tokens - static_cast<int>(std::size("assistant\n"));
   EXPECT_GT(second.usage().cached_tokens, messages - plan.page_tokens);
+}
+
+// Every draft has this length, however poor or costly it is. Without one, it is the engine's
+// choice.
+Stream submit_drafting(Engine& engine, const Request& request, std::optional<int> draft_tokens) {
+  const auto job = engine.parts().job_maker->make(request);
+  for (Generation& generation : job->generations) generation.spec.fixed_draft = draft_tokens;
+  Stream stream(std::make_unique<Stream::Reader>(*engine.parts().loop, job));
+  engine.parts().loop->submit(job);
+  return stream;
+}
+
+// With few tokens to choose from, the text repeats itself in part.
+std::vector<Request> repetitive_requests() {
+  Request plain{.prompt = random_tokens(40, 1),
+                .sampling = {.temperature = 0, .seed = 7},
+                .max_tokens = 60,
+                .logprobs = 3};
+  plain.sampling.logit_bias = {{'a', 50}, {'b', 50}};
+  std::vector<Request> requests(6, plain);
+  for (size_t i = 1; i < requests.size(); ++i) requests[i].sampling.temperature = 2;
+  requests[1].choices = 2;
+  requests[2].constraint = Rule::regex("([ab]{3}-xy){9}");
+  requests[3].stop = {"aba", "bab"};
+  requests[3].min_tokens = 9;
+  requests[4].sampling.logit_bias.emplace_back(kImEnd, 100);
+  requests[4].min_tokens = 21;
+  requests[5].sampling.presence_penalty = 1;
+  return requests;
+}
+
+TEST_P(OnDevice, SpeculationChangesNoBit) {
+  const std::vector<Request> requests = repetitive_requests();
+  const auto plain = load();
+  std::vector<Completion> expected;
+  expected.reserve(requests.size());
+  for (const Request& request : requests) expected.push_back(plain->submit(request).collect());
+
+  const std::pair<std::string, std::optional<int>> ways[] = {
+      {"ngram", std::nullopt}, {"ngram", 5}, {tiny_model_folder(), 3}};
+  for (const auto& [draft, draft_tokens] : ways) {
+    const auto engine = load({.draft = draft});
+    // Few others at first, or a draft would not be worth its rows.
+    std::vector<Stream> streams;
+    for (size_t i = 0; i < requests.size(); ++i) {
+      streams.push_back(submit_drafting(*engine, requests[i], draft_tokens));
+      if (i == 0) submit_drafting(*engine, requests[2], draft_tokens).collect();
+    }
+    for (size_t i = 0; i < requests.size(); ++i) {
+      const Completion actual = streams[i].collect();
+      for (int choice = 0; choice < requests[i].choices; ++choice) {
+        const Choice &got = actual.choices[choice], &wanted = expected[i].choices[choice];
+        EXPECT_TRUE(bits_of(got.tokens) == bits_of(wanted.tokens)) << draft << " " << i;
+        EXPECT_EQ(got.text, wanted.text);
+        EXPECT_EQ(got.reason, wanted.reason);
+      }
+    }
+    const Statistics totals = engine->statistics();
+    EXPECT_GT(totals.accepted_tokens, 0);
+    EXPECT_LT(totals.accepted_tokens, totals.drafted_tokens);
+    EXPECT_EQ(streams[5].usage().drafted_tokens, 0) << "it has a penalty";
+    if (draft != "ngram") {
+      const Usage seeded_usage = streams[1].usage();
+      EXPECT_GT(seeded_usage.drafted_tokens, 60);
+      EXPECT_EQ(seeded_usage.accepted_tokens, seeded_usage.drafted_tokens) << "the same noise";
+    }
+  }
 }
 
 TEST_P(OnDevice, ScoringAnAnswerGivesItsLogprobsBack) {

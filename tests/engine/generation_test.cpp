@@ -152,6 +152,22 @@ TEST(Generation, WithoutAGrammarTheDeviceNeverWaitsForTheHost) {
   EXPECT_EQ(model.script.overlapped_steps, 9);
 }
 
+TEST(Generation, AReplyThatCopiesNothingKeepsItsOverlap) {
+  const std::string text = "The quick brown fox jumps over a lazy dog.";
+  Scripted model(bytes_of(text), {.draft = "ngram"});
+  EXPECT_EQ(model.answer({.max_tokens = static_cast<int>(text.size())}).text, text);
+  EXPECT_EQ(model.script.overlapped_steps, text.size() - 1);
+}
+
+TEST(Generation, AReplyThatCopiesTakesFewSteps) {
+  const std::vector<Token> text = random_tokens(300, 1);
+  Scripted model(text, {.draft = "ngram"});
+  Stream stream = model.engine.submit({.prompt = text, .max_tokens = 300});
+  EXPECT_EQ(stream.collect().choices[0].tokens.size(), 300);
+  EXPECT_LT(model.engine.statistics().steps, 40);
+  EXPECT_EQ(stream.usage().accepted_tokens, stream.usage().drafted_tokens);
+}
+
 TEST(Serving, TheQueueIsBoundedAndCancellingEmptiesIt) {
   Scripted model({}, {.max_batch = 1, .max_waiting = 3});
   model.script.held = true;
@@ -245,6 +261,22 @@ TEST(MemoryPlan, AServerTakesNineTenthsOfAGpu) {
   const auto taken = static_cast<double>(plan.kv_bytes + plan.footprint.weight_bytes);
   EXPECT_NEAR(taken / plan.free_bytes, 0.9, 0.001);
   EXPECT_LT(plan.pages[0], plan.pages[1] / 10);
+}
+
+TEST(MemoryPlan, StateSlotsTakeHalfTheCacheAndBoundTheBatch) {
+  Script script;
+  const Model model{.program = {.groups = {{0}}, .states = {{1}}}, .context_length = 1600};
+  const auto plan_with = [&](int64_t states, EngineOptions options = {}, const Model* draft = {}) {
+    options.kv_memory_bytes = states * ScriptedBackend::kStateBytes;
+    const MemoryPlan plan = plan_memory(model, ScriptedBackend(script), options, draft);
+    EXPECT_LE(plan.kv_bytes, options.kv_memory_bytes);
+    return std::tuple(plan.limits.state_slots, plan.limits.sequences, plan.pages[0]);
+  };
+  EXPECT_EQ(plan_with(60), std::tuple(30, 20, 3000));
+  EXPECT_EQ(plan_with(60, {.max_batch = 50}), std::tuple(52, 50, 800));
+  EXPECT_EQ(plan_with(60, {.max_batch = 1}), std::tuple(9, 1, 5100));
+  EXPECT_EQ(plan_with(60, {.draft = "small"}, &model), std::tuple(15, 10, 1500));
+  EXPECT_SAYS(message_of([&] { plan_with(60, {.max_batch = 64}); }), "the most that fits is 57");
 }
 
 TEST(MemoryPlan, OnlyADefaultContextIsCut) {

@@ -52,7 +52,7 @@ class ScriptedExecutor : public Executor {
   // The script's token, or if that is not allowed, the last token that is.
   Token choose(const StepOutput& output, TokenMask mask) {
     const StepSequence& sequence = step_->sequences[output.sequence];
-    const int position = sequence.position + sequence.rows;
+    const int position = sequence.position + output.row - sequence.first_row + 1;
     if (first_position_ < 0) first_position_ = position;
     const auto index = static_cast<size_t>(position - first_position_);
     const Token wanted = index < script_.tokens.size() ? script_.tokens[index] : 'x';
@@ -73,7 +73,8 @@ class ScriptedExecutor : public Executor {
 
 class ScriptedBackend : public Backend {
  public:
-  static constexpr int64_t kWeightBytes = 1 << 20, kPageBytes = 1 << 10;
+  static constexpr int64_t kWeightBytes = 1 << 20, kPageBytes = 1 << 10,
+                           kStateBytes = 100 * kPageBytes;
   static constexpr int kPageTokens = 16;
 
   explicit ScriptedBackend(Script& script) : script_(script) {}
@@ -85,7 +86,8 @@ class ScriptedBackend : public Backend {
   Ceilings measure_ceilings() override { return {}; }
 
   Footprint footprint(const Program& program, const Limits&) const override {
-    return {kWeightBytes, 0, std::vector(program.groups.size(), kPageBytes)};
+    return {kWeightBytes, 0, std::vector(program.groups.size(), kPageBytes),
+            program.states.empty() ? 0 : kStateBytes};
   }
   std::unique_ptr<Executor> compile(const Program&, const Limits&, std::span<const int>) override {
     return std::make_unique<ScriptedExecutor>(script_);

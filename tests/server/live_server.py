@@ -40,30 +40,8 @@ def events(response):
             name = None
 
 
-class LiveServer:
-    def __init__(self, lanner, model, *options):
-        self._log = tempfile.NamedTemporaryFile()
-        command = [lanner, "serve", str(model), "--port", "0", *map(str, options)]
-        self.process = subprocess.Popen(command, stderr=self._log)
-
-    def __enter__(self):
-        started = r"at (http://127.0.0.1:(\d+))\n"
-        wait_for(lambda: re.search(started, self.log) or self.process.poll() is not None)
-        assert self.process.poll() is None, self.log
-        self.url, self.port = re.search(started, self.log).groups()
-        return self
-
-    def __exit__(self, *_):
-        self.process.terminate()
-        try:
-            status = self.process.wait(PATIENCE_SECONDS)
-        finally:
-            self.process.kill()
-        assert status == 0 and "Sanitizer" not in self.log, self.log[-20000:]
-
-    @property
-    def log(self):
-        return Path(self._log.name).read_text(errors="replace")
+class HttpClient:
+    """Calls whatever listens at its `url` and `port`."""
 
     # Strict validation holds each reply to the SDK's own types.
     @cached_property
@@ -104,6 +82,32 @@ class LiveServer:
             body = response.read()
         assert response.status == status, body
         return json.loads(body)
+
+
+class LiveServer(HttpClient):
+    def __init__(self, lanner, model, *options):
+        self._log = tempfile.NamedTemporaryFile()
+        command = [lanner, "serve", str(model), "--port", "0", *map(str, options)]
+        self.process = subprocess.Popen(command, stderr=self._log)
+
+    def __enter__(self):
+        started = r"at (http://127.0.0.1:(\d+))\n"
+        wait_for(lambda: re.search(started, self.log) or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        self.url, self.port = re.search(started, self.log).groups()
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            status = self.process.wait(PATIENCE_SECONDS)
+        finally:
+            self.process.kill()
+        assert status == 0 and "Sanitizer" not in self.log, self.log[-20000:]
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
 
     def metrics(self):
         lines = self.open("/metrics").read().decode().splitlines()

@@ -222,10 +222,12 @@ def test_the_log_has_a_line_for_each_request_and_no_prompt(lanner, toy):
 def test_the_description_matches_the_routes(tiny):
     description = tiny.json("/openapi.json")
     bodies = REQUESTS | {"/tokenize": {"prompt": "a"}, "/detokenize": {"tokens": [1]}}
+    retrieval = {"/v1/embeddings": {"input": "a"}, "/v1/rerank": {"query": "a", "documents": ["b"]}}
+    bodies |= retrieval
     assert set(bodies) < set(description["paths"])
     for path, methods in description["paths"].items():
         body = bodies.get(path, {"messages": HI}) if "post" in methods else None
         if body:
             schema = methods["post"]["requestBody"]["content"]["application/json"]["schema"]
             jsonschema.validate(body, schema | {"components": description["components"]})
-        assert tiny.open(path, body).status == 200
+        assert tiny.open(path, body).status == (400 if path in retrieval else 200)

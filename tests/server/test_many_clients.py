@@ -104,6 +104,13 @@ def test_metrics_count_tokens_hits_and_latencies(tiny):
     assert grown['vllm:inter_token_latency_seconds_bucket{model_name="toy",le="+Inf"}'] == 8
 
 
+def test_metrics_escape_the_models_name(lanner, toy):
+    with LiveServer(lanner, toy, "--name", 'a"\\\né', "--threads", 1) as server:
+        text = server.open("/metrics").read().decode()
+    name = "vllm:num_requests_running"
+    assert f'# TYPE {name} gauge\n{name}{{model_name="a\\"\\\\\\né"}} 0\n' in text
+
+
 def sampled_request(seed, prompt_tokens, max_tokens):
     return {
         "prompt": random.Random(seed).choices(range(256), k=prompt_tokens),

@@ -1,15 +1,12 @@
-"""Scripted replies with reasoning and tool calls, as each dialect's SDK receives them.
-
-The model's logits are all zero, and its vocabulary has the pieces of every script. Falling logit
-biases then put a script's pieces in order, and a presence penalty retires each once it is said.
-"""
+"""Scripted replies with reasoning and tool calls, as each dialect's SDK receives them."""
 
 import json
 from contextlib import ExitStack
 
 import pytest
 from server.live_server import HI, LiveServer
-from toy_model import END_TOKEN, FIRST_WORD, toy_weights, write_toy_model
+from server.scripted_model import biases_for, pieces_of, words_of
+from toy_model import FIRST_WORD, toy_weights, write_toy_model
 
 TURNS = (
     "{{ tools | tojson }}"
@@ -62,27 +59,11 @@ CASES = {
 }  # fmt: skip
 PATCH = 'a</think><tool_call>{"name": "patch", "arguments": {"input": "+x\\n"}}</tool_call>'
 THEN_JSON = "free {text}</think>[1]"
-SCRIPTS = [case[1] for case in CASES.values()] + [PATCH, THEN_JSON]
-
-
-def pieces_of(script):
-    """Short and all different."""
-    pieces = []
-    rest = ""
-    for character in script:
-        rest += character
-        if len(rest) > 1 and rest not in pieces:
-            pieces.append(rest)
-            rest = ""
-    return [*pieces[:-1], pieces[-1] + rest]
-
-
-WORDS = sorted({piece for script in SCRIPTS for piece in pieces_of(script)})
+WORDS = words_of([case[1] for case in CASES.values()] + [PATCH, THEN_JSON])
 
 
 def saying(script):
-    ids = [FIRST_WORD + WORDS.index(piece) for piece in pieces_of(script)]
-    biases = {token: 50 - place / 100 for place, token in enumerate([*ids, END_TOKEN])}
+    biases = biases_for(script, WORDS)
     return {"extra_body": {"logit_bias": biases, "presence_penalty": 2, "temperature": 0}}
 
 

@@ -1,0 +1,40 @@
+import re
+
+from toy_model import write_toy_model
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_a_real_model_copies_in_few_steps_and_says_the_same(cli):
+    prompt = "One, two, buckle my shoe. Three, four, knock at the door.\n" * 2 + "One,"
+    command = ["run", CHAT_MODEL, prompt, "--raw", "--max-tokens", 16, "--temperature", 0]
+    drafted = cli(*command, "--deterministic", "--draft", "ngram")
+    assert drafted.stdout == cli(*command, "--deterministic").stdout
+    assert int(re.search(r"draft: (\d+) of \d+ tokens accepted", drafted.stderr)[1]) >= 10
+
+
+def test_a_draft_with_another_vocabulary_is_refused(cli, toy, tmp_path):
+    cats, dogs = (write_toy_model(tmp_path / word, words=[word]) for word in ("cat", "dog"))
+    assert 'token 258 is "dog", and the model\'s is "cat"' in cli.error(
+        "run", cats, "hi", "--draft", dogs
+    )
+    assert "another vocabulary: 49152 tokens" in cli.error("run", toy, "hi", "--draft", CHAT_MODEL)
+    assert "takes ngram or a model" in cli.error("run", toy, "hi", "--draft", "ngrams")
+    assert "needs --draft" in cli.error("run", toy, "hi", "--draft-tokens", 4)
+
+
+def test_a_draft_may_have_fewer_or_more_tokens(cli, toy, tmp_path):
+    def cheap(name, words):
+        return write_toy_model(tmp_path / name, words=words, num_hidden_layers=1)
+
+    wide = write_toy_model(tmp_path / "wide", words=["cat"])
+    for model, draft in [(wide, cheap("narrow", [])), (toy, cheap("wider", ["cat"]))]:
+        command = ["run", model, "hi", "--max-tokens", 40, "--seed", 1, "--deterministic"]
+        command += ["--ignore-eos", *(["--logit-bias", "258=3"] if model == wide else [])]
+        assert cli.json(*command, "--draft", draft) == cli.json(*command)
+
+
+def test_bench_times_steps_that_check_drafts(cli, toy):
+    results = cli.json("bench", toy, "--prompt", 8, "--generate", 8, "--check", "0,4")
+    assert [result["check"] for result in results] == [0, 4]
+    assert all(result["decode_tokens_per_s"] > 0 for result in results)
