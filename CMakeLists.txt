@@ -5,6 +5,7 @@ option(LANNER_CUDA "Build the CUDA backend if nvcc is found" ON)
 option(LANNER_VULKAN "Build the Vulkan backend if its headers and glslc are found" ON)
 option(LANNER_TESTS "Build the tests" ON)
 set(LANNER_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
+set(LANNER_LIBFUZZER "" CACHE STRING "libFuzzer's library, to build the fuzzers with")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -37,8 +38,9 @@ find_package(nlohmann_json REQUIRED)
 
 set(LANNER_FOLDERS
   base quant checkpoint program models backends/reference backends/cpu backends/cuda
-  backends/vulkan cache scheduler text/tokenizer text/jinja text/chat text/grammar text/reply engine
-  server cli)
+  backends/vulkan offload parallel cache scheduler speculation
+  text/tokenizer text/jinja text/chat text/grammar text/reply engine
+  server cli c)
 if(NOT LANNER_CUDA)
   list(REMOVE_ITEM LANNER_FOLDERS backends/cuda)
 endif()

@@ -16,9 +16,9 @@ dependencies:
   - cpp-httplib=0.43.2
   - libcurl=8.20.0
   - openssl=3.6.5
-  - prometheus-cpp=1.3.0
   - cli11=2.7.2
   - fmt=12.1.0
-  - spdlog=1.17.0
+  - patchelf=0.19.2
   - libedit=3.1.20260512
   - gtest=1.17.0
+  - openmpi=5.0.11

@@ -22,13 +22,17 @@ INCLUDES = {
     "backends/cpu": ["program"],
     "backends/cuda": ["program"],
     "backends/vulkan": ["program"],
+    "offload": ["program"],
+    "parallel": ["program"],
     "cache": ["base"],
     "scheduler": ["cache", "program"],
+    "speculation": ["scheduler"],
     "text": ["checkpoint"],
-    "engine": ["models", "scheduler", "text"]
+    "engine": ["models", "offload", "parallel", "speculation", "text"]
     + ["backends/reference", "backends/cpu", "backends/cuda", "backends/vulkan"],
     "server": ["engine"],
     "cli": ["server"],
+    "c": ["cli"],
 }
 
 

@@ -1,0 +1,33 @@
+# The installed tree carries every library that is not the system's, and can be moved.
+
+include(CMakePackageConfigHelpers)
+
+set_target_properties(liblanner PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+set_target_properties(launcher PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+# These are edited once copied, so those of an earlier install, which may be running, go first.
+install(CODE [[
+  set(tree "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}")
+  file(GLOB bundled "${tree}/lib/lanner/lib*-lanner.so*")
+  file(REMOVE "${tree}/bin/lanner" "${tree}/lib/liblanner.so.1" ${bundled})
+]])
+install(TARGETS launcher DESTINATION bin)
+install(TARGETS liblanner EXPORT lanner DESTINATION lib INCLUDES DESTINATION include)
+install(FILES lanner.h DESTINATION include)
+
+set_target_properties(liblanner PROPERTIES EXPORT_NAME lanner)
+install(EXPORT lanner NAMESPACE lanner:: FILE lannerConfig.cmake DESTINATION lib/cmake/lanner)
+write_basic_package_version_file(lannerConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/lannerConfigVersion.cmake DESTINATION lib/cmake/lanner)
+
+configure_file(lanner.pc.in lanner.pc @ONLY)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/lanner.pc DESTINATION lib/pkgconfig)
+
+# A build from a distribution's packages has nothing to carry.
+cmake_path(GET CMAKE_CXX_COMPILER PARENT_PATH compiler_folder)
+cmake_path(GET compiler_folder PARENT_PATH environment)
+if(EXISTS ${environment}/conda-meta)
+  install(CODE "
+    execute_process(COMMAND_ERROR_IS_FATAL ANY
+      COMMAND \"${PROJECT_SOURCE_DIR}/tools/bundle_libraries.sh\"
+              \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}\" \"${environment}\" \"${CMAKE_NM}\")")
+endif()

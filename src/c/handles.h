@@ -1,0 +1,86 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <atomic>
+#include <exception>
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "c/lanner.h"
+#include "engine/engine.h"
+#include "text/chat/request_field.h"
+
+// What lies behind the handles of lanner.h, and how exceptions become statuses.
+
+struct lanner_params {
+  // Throws what a setter could not, or Cancelled.
+  const lanner::Json& read() const;
+  // Also refuses a name that is not among `known`.
+  lanner::RequestField read(std::initializer_list<std::string_view> known) const;
+  void check_cancelled() const;
+
+  lanner::Json values = lanner::Json::object();
+  std::exception_ptr failure;
+  std::atomic<bool> cancelled = false;
+};
+
+// Each stream has a copy, which keeps the engine alive.
+struct lanner_model {
+  // A forked child has none of the engine's threads, so it can neither use nor stop them.
+  bool forked() const { return getpid() != process; }
+  lanner::Engine& engine() const;
+
+  std::shared_ptr<lanner::Engine> shared_engine;
+  pid_t process = getpid();
+};
+
+struct lanner_result {
+  std::string text, json = "{}";
+  std::vector<lanner::Token> tokens;
+  std::vector<float> floats;
+  size_t width = 0;
+};
+
+namespace lanner {
+
+// Keeps the message of the exception that is being handled, for lanner_last_error.
+lanner_status current_status() noexcept;
+
+template <class T>
+T* required(T* pointer, std::string_view name) {
+  if (!pointer) fail<InvalidRequest>("{} is NULL", name);
+  return pointer;
+}
+
+template <class Body>
+lanner_status guarded(const Body& body) noexcept {
+  try {
+    return body();
+  } catch (...) {
+    return current_status();
+  }
+}
+
+// Gives the caller a new handle, with what `make` returns.
+template <class Handle, class Make>
+lanner_status create(Handle** handle, const Make& make) noexcept {
+  return guarded([&] {
+    *required(handle, "the output pointer") = nullptr;
+    *handle = new Handle(make());
+    return LANNER_OK;
+  });
+}
+
+inline void store_size(size_t* target, size_t size) {
+  if (target) *target = size;
+}
+
+// Text, or token ids.
+std::vector<Token> read_prompt(const RequestField& request, const Tokenizer& tokenizer,
+                               std::optional<int> context = std::nullopt);
+
+}  // namespace lanner

@@ -1,0 +1,291 @@
+from __future__ import annotations
+
+import contextlib
+import numbers
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+from lanner._errors import Error, InvalidRequest
+from lanner._library import Handle, Params, Result, encode_path, library
+from lanner._options import Message, Options
+from lanner._outputs import Output
+from lanner._stream import Stream
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# Of a long list, this many requests or inputs are with the engine at a time.
+_WINDOW = 4096
+
+
+def _listed(values: Any, name: str) -> list[Any]:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise InvalidRequest(f"{name} must be a string or a list, not {type(values).__name__}")
+    return list(values)
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) or hasattr(value, "model_dump")
+
+
+def _as_batch(prompts: Any, name: str) -> tuple[list[Any], bool]:
+    """Also says whether `prompts` was a single one: text, or token ids."""
+    if isinstance(prompts, str):
+        return [prompts], True
+    prompts = _listed(prompts, name)
+    single = bool(prompts) and isinstance(prompts[0], numbers.Number)
+    return [prompts] if single else prompts, single
+
+
+def _input(prompt: Any) -> dict[str, Any]:
+    """Text, token ids or messages, under the name that a request gives them."""
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    items = _listed(prompt, "the prompt")
+    return {"messages" if items and _is_message(items[0]) else "prompt": items}
+
+
+class LLM:
+    """A loaded model. Any number of threads may use it, and their requests are batched together.
+
+    `model` is a Hugging Face id, a folder or a GGUF file. The keywords are the command line's
+    options, and a size is a number of bytes or text such as "4G".
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str | None = None,
+        threads: int | None = None,
+        context: int | None = None,
+        quantize: str | None = None,
+        kv_type: str | None = None,
+        kv_memory: int | str | None = None,
+        max_batch: int | None = None,
+        prefill_chunk: int | None = None,
+        prefix_cache: bool = True,
+        no_prefix_cache: bool = False,
+        chat_template: str | os.PathLike[str] | None = None,
+        deterministic: bool = False,
+        draft: str | os.PathLike[str] | None = None,
+        draft_tokens: int | None = None,
+        tensor_parallel: int | None = None,
+        gpu_memory: int | str | None = None,
+    ) -> None:
+        options = Params(
+            {
+                "device": device,
+                "threads": threads,
+                "context": context,
+                "quantize": quantize,
+                "kv_type": kv_type,
+                "kv_memory": kv_memory,
+                "max_batch": max_batch,
+                "prefill_chunk": prefill_chunk,
+                "prefix_cache": prefix_cache,
+                "no_prefix_cache": no_prefix_cache,
+                "chat_template": chat_template,
+                "deterministic": deterministic,
+                "draft": draft,
+                "draft_tokens": draft_tokens,
+                "tensor_parallel": tensor_parallel,
+                "gpu_memory": gpu_memory,
+            }
+        )
+        name = encode_path(model, "model")
+        handle = Handle(library.lanner_model_free)
+        options.call_interruptibly(lambda: handle.fill(library.lanner_load, name, options))
+        self._name = os.fsdecode(model)
+        self._handle: Handle | None = handle
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._streams_lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"lanner.LLM({self._name!r})"
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an LLM cannot be copied or pickled: load the model in each process")
+
+    def close(self) -> None:
+        """Cancels what is being generated, and releases the model's memory."""
+        with self._streams_lock:
+            self._handle = None
+            streams = list(self._streams)
+        for stream in streams:
+            stream.cancel()
+        for stream in streams:
+            with contextlib.suppress(Error):  # its reader still gets it
+                stream.result()
+
+    def info(self) -> dict[str, Any]:
+        """The family, task, device, context and vocabulary size, and the present load."""
+        result = Result()
+        result.fill(library.lanner_model_info, self._model())
+        return dict(result.json())
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, prompts: str | Sequence[int], **options: Unpack[Options]
+    ) -> Output: ...
+    @overload
+    def generate(
+        self, prompts: Iterable[str | Sequence[int]], **options: Unpack[Options]
+    ) -> list[Output]: ...
+    def generate(self, prompts: Any, **options: Unpack[Options]) -> Output | list[Output]:
+        """Continues text or token ids, with no chat template. A list of prompts is batched."""
+        batch, single = _as_batch(prompts, "prompts")
+        outputs = self._run("prompt", batch, options)
+        return outputs[0] if single else outputs
+
+    @overload
+    def chat(  # type: ignore[overload-overlap]
+        self, messages: str | Sequence[Message], **options: Unpack[Options]
+    ) -> Output: ...
+    @overload
+    def chat(
+        self, messages: Sequence[str | Sequence[Message]], **options: Unpack[Options]
+    ) -> list[Output]: ...
+    def chat(self, messages: Any, **options: Unpack[Options]) -> Output | list[Output]:
+        """Answers a conversation, or one user's text. A list of either is batched."""
+        items, single = _as_batch(messages, "messages")
+        if not items or _is_message(items[0]):
+            items, single = [items], True
+        batch = [[{"role": "user", "content": x}] if isinstance(x, str) else x for x in items]
+        outputs = self._run("messages", batch, options)
+        return outputs[0] if single else outputs
+
+    def stream(
+        self, prompt: str | Sequence[int] | Sequence[Message], **options: Unpack[Options]
+    ) -> Stream:
+        """Starts to continue text or token ids, or to answer a list of messages."""
+        return self._submit({**options, **_input(prompt)})
+
+    def tokenize(self, prompt: str | Sequence[Message], **options: Unpack[Options]) -> list[int]:
+        """The tokens that the model would be given for this text or conversation."""
+        return self._ask(library.lanner_tokenize, {**options, **_input(prompt)}).tokens()
+
+    def detokenize(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        request = {"tokens": tokens, "skip_special_tokens": skip_special_tokens}
+        return self._ask(library.lanner_detokenize, request).text()
+
+    @overload
+    def embed(  # type: ignore[overload-overlap]
+        self,
+        inputs: str | Sequence[int],
+        *,
+        truncate: bool | int = ...,
+        normalize: bool | None = ...,
+        dimensions: int | None = ...,
+        prompt_name: str | None = ...,
+    ) -> list[float]: ...
+    @overload
+    def embed(
+        self,
+        inputs: Iterable[str | Sequence[int]],
+        *,
+        truncate: bool | int = ...,
+        normalize: bool | None = ...,
+        dimensions: int | None = ...,
+        prompt_name: str | None = ...,
+    ) -> list[list[float]]: ...
+    def embed(
+        self,
+        inputs: Any,
+        *,
+        truncate: bool | int = False,
+        normalize: bool | None = None,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+    ) -> list[float] | list[list[float]]:
+        """The vector of a text, or one for each of a list of them."""
+        batch, single = _as_batch(inputs, "inputs")
+        options = {
+            "truncate": truncate,
+            "normalize": normalize,
+            "dimensions": dimensions,
+            "prompt_name": prompt_name,
+        }
+        vectors = self._rows(library.lanner_embed, "input", batch, options)
+        return vectors[0] if single else vectors
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: bool | int = False
+    ) -> list[float]:
+        """A score for each document, in their order. Higher is more relevant."""
+        batch, _ = _as_batch(documents, "documents")
+        options = {"query": query, "truncate": truncate}
+        return [row[0] for row in self._rows(library.lanner_rerank, "documents", batch, options)]
+
+    def _model(self) -> Handle:
+        handle = self._handle
+        if handle is None:
+            raise Error("the model has been closed")
+        return handle
+
+    def _ask(self, function: Callable[..., int], request: Mapping[str, object]) -> Result:
+        result = Result()
+        result.fill(function, self._model(), Params(request))
+        return result
+
+    def _ask_interruptibly(
+        self, function: Callable[..., int], request: Mapping[str, object]
+    ) -> Result:
+        result, params = Result(), Params(request)
+        params.call_interruptibly(lambda: result.fill(function, self._model(), params))
+        return result
+
+    def _rows(
+        self, function: Callable[..., int], name: str, items: list[Any], options: Mapping[str, Any]
+    ) -> list[list[float]]:
+        rows = []
+        for first in range(0, len(items), _WINDOW):
+            request = {**options, name: items[first : first + _WINDOW]}
+            try:
+                rows += self._ask_interruptibly(function, request).floats()
+            except InvalidRequest as error:
+                if first > 0:
+                    error.args = (f"counting from item {first}: {error}",)
+                raise
+        return rows
+
+    def _submit(self, request: Mapping[str, object]) -> Stream:
+        stream = Stream(self._model(), Params(request))
+        with self._streams_lock:
+            self._streams.add(stream)
+            if self._handle is None:
+                stream.cancel()
+        return stream
+
+    def _run(self, name: str, batch: list[Any], options: Mapping[str, object]) -> list[Output]:
+        outputs: list[Output] = []
+        running: deque[Stream] = deque()
+        try:
+            for index, item in enumerate(batch):
+                if len(running) == _WINDOW:
+                    outputs.append(running.popleft().result())
+                try:
+                    running.append(self._submit({**options, name: item}))
+                except InvalidRequest as error:
+                    if len(batch) > 1:
+                        error.args = (f"item {index} of the batch: {error}",)
+                    raise
+            while running:
+                outputs.append(running.popleft().result())
+        finally:
+            # An exception's traceback would keep them alive, and running.
+            while running:
+                running.pop().cancel()
+        return outputs
