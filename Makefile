@@ -3,12 +3,16 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PREFIX ?= $(HOME)/.local
 PRESET ?= release
 JOBS ?= $(shell nproc)
+FUZZ_SECONDS ?= 600
+# For a new build folder: CMAKE_OPTIONS=-DLANNER_CUDA=OFF leaves out that backend.
+CMAKE_OPTIONS ?=
 
 ENV := $(or $(realpath .env),$(CURDIR)/.env)
 # Named after their contents, so that a changed pin reinstalls and a mere checkout does not.
 BUILD_ENV := $(ENV)/build/.ready-$(firstword $(shell cksum <environment.yml))
 TEST_ENV := $(ENV)/test/.ready-$(firstword $(shell cksum <tests/environment.yml))
 ORACLES := $(ENV)/test/.oracles-$(firstword $(shell cksum <tests/requirements.txt))
+PROXY_ENV := $(ENV)/proxy/.ready-$(firstword $(shell cksum <tests/deploy/environment.yml))
 PYTHON := $(ENV)/test/bin/python
 BUILD := $(if $(filter release,$(PRESET)),build,build/$(PRESET))
 
@@ -17,6 +21,7 @@ export PATH := $(ENV)/build/bin:$(PATH)
 export CCACHE_BASEDIR := $(CURDIR)
 
 .PHONY: all run install test test-unit test-python test-sanitize test-long lint format target clean
+.PHONY: fuzz run-fuzzers
 
 all: $(BUILD)/build.ninja
 	@cmake --build $(BUILD) -j $(JOBS) --target lanner
@@ -29,8 +34,9 @@ run: all
 	@$(BUILD)/bin/lanner run $(MODEL) "What is the capital of France?" --temperature 0 </dev/null
 	@if [ -t 0 ] && [ -t 1 ]; then $(BUILD)/bin/lanner run $(MODEL); fi
 
-install: all
-	@cmake --install $(BUILD) --prefix $(PREFIX) --strip
+install: $(BUILD)/build.ninja
+	@cmake --build $(BUILD) -j $(JOBS) --target launcher
+	@cmake --install $(BUILD) --prefix "$(patsubst ~/%,$(HOME)/%,$(PREFIX))" --strip
 
 test: lint test-unit test-python test-sanitize
 
@@ -38,12 +44,21 @@ test-unit: $(BUILD)/build.ninja
 	@cmake --build $(BUILD) -j $(JOBS) --target unit_tests
 	@ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --no-tests=error
 
-test-python: $(BUILD)/build.ninja $(ORACLES)
+test-python: $(BUILD)/build.ninja $(ORACLES) $(PROXY_ENV)
 	@cmake --build $(BUILD) -j $(JOBS)
 	@$(PYTHON) -m pytest -m "not long"
 
 test-sanitize:
 	@$(MAKE) --no-print-directory PRESET=sanitize test-unit
+	@$(MAKE) --no-print-directory PRESET=sanitize run-fuzzers LENGTH="--runs 600"
+
+# make fuzz FUZZERS="gguf jinja" FUZZ_SECONDS=60 narrows it.
+fuzz:
+	@$(MAKE) --no-print-directory PRESET=fuzz run-fuzzers LENGTH="--seconds $(FUZZ_SECONDS)"
+
+run-fuzzers: $(ORACLES)
+	@$(MAKE) --no-print-directory target T="$(or $(FUZZERS:%=%_fuzzer),fuzzers)"
+	@PYTHONPATH=tests $(PYTHON) -m fuzz.run $(BUILD) $(FUZZERS) $(LENGTH)
 
 # The server's long tests run a second time, under ThreadSanitizer.
 test-long: $(BUILD)/build.ninja $(ORACLES)
@@ -63,7 +78,7 @@ clean:
 	rm -rf build
 
 $(BUILD)/build.ninja: $(BUILD_ENV) CMakePresets.json
-	@cmake --preset $(PRESET) --log-level=NOTICE
+	@cmake --preset $(PRESET) --log-level=NOTICE $(CMAKE_OPTIONS)
 	@touch $@
 
 $(BUILD_ENV):
@@ -72,6 +87,10 @@ $(BUILD_ENV):
 
 $(TEST_ENV):
 	@tools/make_env.sh $(ENV)/test tests/environment.yml
+	@touch $@
+
+$(PROXY_ENV):
+	@tools/make_env.sh $(ENV)/proxy tests/deploy/environment.yml
 	@touch $@
 
 $(ORACLES): $(TEST_ENV)

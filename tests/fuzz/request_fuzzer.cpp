@@ -1,0 +1,49 @@
+// The input is a route and the body that is posted to it. No socket is opened.
+
+#include <cstdlib>
+
+#include "base/json.h"
+#include "fuzz/fuzzing.h"
+#include "server/api.h"
+
+namespace lanner {
+namespace {
+
+// Answers with the model in this folder of $LANNER_FUZZ_MODELS.
+struct ServedFolder {
+  explicit ServedFolder(std::string_view name)
+      : engine({.model = str("{}/{}", std::getenv("LANNER_FUZZ_MODELS"), name),
+                .device = "reference",
+                .threads = 1,
+                .max_batch = 4}) {}
+
+  Engine engine;
+  Api api{engine, "model", {}};
+};
+
+}  // namespace
+
+void fuzz(std::string_view input) {
+  static ServedFolder decoder("decoder"), embedder("embedder"), reranker("reranker");
+  const std::vector<std::string_view> parts = split_input(input, 2);
+  ServedFolder& served = parts[0] == "/v1/embeddings" ? embedder
+                         : parts[0] == "/v1/rerank"   ? reranker
+                                                      : decoder;
+  // A client that leaves soon, so that a long answer costs no more than a short one.
+  int patience = 8;
+  const ServerResponse response =
+      served.api.handle({.method = "POST",
+                         .path = std::string(parts[0]),
+                         .header = [](const char*) { return std::string(); },
+                         .read_body = [&] { return std::string(parts[1]); },
+                         .client_left = [&] { return --patience < 0; }});
+  require(response.status < 500, "no request is an internal error");
+  if (response.stream) {
+    response.stream([&](std::string_view) { return --patience >= 0; });
+  } else {
+    require(Json::accept(response.body), "the reply is JSON");
+  }
+  require(served.engine.healthy(), "no request stops the engine");
+}
+
+}  // namespace lanner
