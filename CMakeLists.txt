@@ -4,6 +4,9 @@ project(lanner VERSION 0.1.0 LANGUAGES CXX)
 option(LANNER_CUDA "Build the CUDA backend if nvcc is found" ON)
 option(LANNER_VULKAN "Build the Vulkan backend if its headers and glslc are found" ON)
 option(LANNER_TESTS "Build the tests" ON)
+# Most of a file's compile time goes on headers and templates that its neighbours need too.
+option(CMAKE_UNITY_BUILD "Compile the files of each library as one unit" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(LANNER_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 set(LANNER_LIBFUZZER "" CACHE STRING "libFuzzer's library, to build the fuzzers with")
 
@@ -62,8 +65,4 @@ if(LANNER_TESTS)
     cmake_path(GET list PARENT_PATH folder)
     add_subdirectory(${folder})
   endforeach()
-endif()
-
-if(LANNER_SANITIZE)
-  include(cmake/precompiled.cmake)
 endif()

@@ -66,14 +66,31 @@ def run(tool: str, *arguments: str) -> bool:
     return done.returncode == 0
 
 
+def sources_of(unit: Path) -> set[Path]:
+    """The unit itself, and the files that a unity build joined in it."""
+    joined = re.findall(r'^#include "(.+\.cpp)"', unit.read_text(), re.MULTILINE)
+    return {(unit.parent / path).resolve() for path in (unit, *joined)}
+
+
 def tidy(sources: list[str], build: Path, jobs: int) -> bool:
-    commands = json.loads((build / "compile_commands.json").read_text())
-    compiled = {Path(command["file"]).resolve() for command in commands}
     # clang cannot read nvcc's commands, so .cu files get only the format check.
-    units = [path for path in sources if path.endswith(".cpp") and ROOT / path in compiled]
+    wanted = {ROOT / path for path in sources if path.endswith(".cpp")}
+    commands = json.loads((build / "compile_commands.json").read_text())
+    runs: list[list[str]] = []
+    for unit in sorted({Path(command["file"]).resolve() for command in commands}):
+        parts = sources_of(unit) & wanted
+        if parts:
+            runs.append([str(unit)])
+        # This one check does not look into included files.
+        runs += [
+            ["--checks=-*,misc-unused-using-decls", str(part)]
+            for part in parts - {unit}
+            if re.search(r"^using [\w:]+;", part.read_text(), re.MULTILINE)
+        ]
     options = ["-p", str(build), "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
+    options.append(f"--config-file={ROOT / '.clang-tidy'}")
     with ThreadPoolExecutor(jobs) as pool:
-        return all(list(pool.map(lambda unit: run("clang-tidy", *options, unit), units)))
+        return all(list(pool.map(lambda unit: run("clang-tidy", *options, *unit), runs)))
 
 
 def main() -> None:

@@ -28,3 +28,7 @@ std::span<const lanner::ChatPageFile> lanner::chat_page_files() {
 }
 ]])
 target_sources(lanner_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/chat_page_files.cpp)
+
+# Apart: httplib's macros stay in one file, and an edit to the page recompiles only the page.
+set_property(SOURCE http.cpp ${CMAKE_CURRENT_BINARY_DIR}/chat_page_files.cpp
+  PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)

@@ -16,7 +16,7 @@ constexpr BlockKind kThinking = {"thinking", "thinking_delta", "thinking"};
 constexpr BlockKind kToolUse = {"tool_use", "input_json_delta", "partial_json"};
 
 // Here, unlike in OpenAI's usage, input_tokens leaves out the cached ones.
-Json describe(const Usage& usage) {
+Json messages_usage(const Usage& usage) {
   return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
           {"cache_creation_input_tokens", 0},
           {"cache_read_input_tokens", usage.cached_tokens},
@@ -54,7 +54,8 @@ class MessageReply final : public Reply {
                   {"stop_sequence", nullptr}}) {}
 
   void begin(std::span<const Stream> streams) override {
-    message_["usage"] = describe({.prompt_tokens = static_cast<int>(streams[0].prompt().size())});
+    message_["usage"] =
+        messages_usage({.prompt_tokens = static_cast<int>(streams[0].prompt().size())});
     send_event("message_start", {{"message", message_}});
   }
 
@@ -79,12 +80,12 @@ class MessageReply final : public Reply {
   void end(const Usage& usage) override {
     if (blocks_.empty()) open(kText, {{"text", ""}});  // programs read content[0]
     close();
-    send_event("message_delta", {{"delta", stop_}, {"usage", describe(usage)}});
+    send_event("message_delta", {{"delta", stop_}, {"usage", messages_usage(usage)}});
     send_event("message_stop", Json::object());
     if (streamed()) return;
     message_.update(stop_);
     message_["content"] = std::move(blocks_);
-    message_["usage"] = describe(usage);
+    message_["usage"] = messages_usage(usage);
     set_body(dump_json(message_));
   }
 

@@ -40,7 +40,7 @@ Json empty_response(const RequestField& body, const std::string& model) {
   return response;
 }
 
-Json describe(const Usage& usage) {
+Json responses_usage(const Usage& usage) {
   return {
       {"input_tokens", usage.prompt_tokens},
       {"input_tokens_details", {{"cached_tokens", usage.cached_tokens}, {"cache_write_tokens", 0}}},
@@ -100,7 +100,7 @@ class ResponseReply final : public Reply {
     close(status);
     response_["status"] = status;
     if (cut_short_) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};
-    response_["usage"] = describe(usage);
+    response_["usage"] = responses_usage(usage);
     streamed() ? send_response("response.completed") : set_body(dump_json(response_));
   }
 

@@ -1,3 +1,6 @@
+# File by file: GCC limits inlining in a large unit, and these loops rely on it.
+set(CMAKE_UNITY_BUILD OFF)
+
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(lanner_cpu STATIC ${sources})
 target_link_libraries(lanner_cpu PUBLIC lanner_program)

@@ -21,5 +21,7 @@ configure_file(shader_code.cpp.in shader_code.cpp @ONLY)
 
 lanner_library(vulkan lanner_program ${CMAKE_DL_LIBS})
 target_sources(lanner_vulkan PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/shader_code.cpp ${compiled})
+# Apart, so that the rest can be linted before the shaders are compiled.
+set_property(SOURCE ${CMAKE_CURRENT_BINARY_DIR}/shader_code.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(lanner_vulkan PRIVATE Vulkan::Headers)
 target_compile_definitions(lanner_vulkan PRIVATE VK_NO_PROTOTYPES)

@@ -45,7 +45,7 @@ Value self_attention(Network& net, Value wanted, Value x, const Layer& layer) {
   return net.project(mixed, layer / "attention.output.dense", net.width, Bias::Yes);
 }
 
-Value mlp(Network& net, Value x, const Layer& layer) {
+Value bert_mlp(Network& net, Value x, const Layer& layer) {
   x = net.project(x, layer / "intermediate.dense", net.config.size("intermediate_size"), Bias::Yes);
   x = net.activate(x, activation(net.config, "hidden_act", "gelu"));
   return net.project(x, layer / "output.dense", net.width, Bias::Yes);
@@ -74,7 +74,7 @@ Value bert(Network& net) {
     const Value wanted = layer.is_last && pooling != "mean" ? net.pick_rows(x) : x;
     x = net.add(wanted, self_attention(net, wanted, x, layer));
     x = net.layer_norm(x, layer / "attention.output.LayerNorm");
-    x = net.layer_norm(net.add(x, mlp(net, x, layer)), layer / "output.LayerNorm");
+    x = net.layer_norm(net.add(x, bert_mlp(net, x, layer)), layer / "output.LayerNorm");
   }
   if (pooling == "score") return score(net, x);
   return pooling == "mean" ? net.pool(x) : x;

@@ -27,7 +27,7 @@ Value self_attention(Network& net, Value x, const Layer& layer, WeightId slopes)
   return net.project(x, layer / "self_attention.dense", net.width, Bias::Yes);
 }
 
-Value mlp(Network& net, Value x, const Layer& layer) {
+Value bloom_mlp(Network& net, Value x, const Layer& layer) {
   x = net.project(x, layer / "mlp.dense_h_to_4h", net.config.size("intermediate_size"), Bias::Yes);
   x = net.activate(x, {Activation::Kind::GeluTanh});
   return net.project(x, layer / "mlp.dense_4h_to_h", net.width, Bias::Yes);
@@ -44,7 +44,7 @@ Value bloom(Network& net) {
     Value normed = net.layer_norm(x, layer / "input_layernorm");
     x = net.add(norm_residual ? normed : x, self_attention(net, normed, layer, slopes));
     normed = net.layer_norm(x, layer / "post_attention_layernorm");
-    x = net.add(norm_residual ? normed : x, mlp(net, normed, layer));
+    x = net.add(norm_residual ? normed : x, bloom_mlp(net, normed, layer));
   }
   return net.logits(net.layer_norm(net.pick_rows(x), "ln_f"));
 }

@@ -21,7 +21,7 @@ Value self_attention(Network& net, Value x, const Layer& layer) {
   return net.project(x, layer / "attn.c_proj", net.width, Bias::Yes);
 }
 
-Value mlp(Network& net, Value x, const Layer& layer) {
+Value gpt2_mlp(Network& net, Value x, const Layer& layer) {
   x = net.project(x, layer / "mlp.c_fc", net.config.size("intermediate_size"), Bias::Yes);
   x = net.activate(x, activation(net.config, "activation_function", "gelu_new"));
   return net.project(x, layer / "mlp.c_proj", net.width, Bias::Yes);
@@ -40,7 +40,7 @@ Value gpt2(Network& net) {
   x = net.add(x, net.embed_positions(positions));
   for (const Layer& layer : net.layers("h")) {
     x = net.add(x, self_attention(net, net.layer_norm(x, layer / "ln_1"), layer));
-    x = net.add(x, mlp(net, net.layer_norm(x, layer / "ln_2"), layer));
+    x = net.add(x, gpt2_mlp(net, net.layer_norm(x, layer / "ln_2"), layer));
   }
   return net.logits(net.layer_norm(net.pick_rows(x), "ln_f"));
 }

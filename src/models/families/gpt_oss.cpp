@@ -6,7 +6,7 @@
 namespace lanner::models {
 namespace {
 
-Value mixture(Network& net, Value x, const Layer& layer) {
+Value gpt_oss_mixture(Network& net, Value x, const Layer& layer) {
   const Config& config = net.config;
   // The config's hidden_act says "silu", which the model does not use.
   const Activation swiglu{.kind = Activation::Kind::ClampedSwiglu,
@@ -20,6 +20,6 @@ Value mixture(Network& net, Value x, const Layer& layer) {
 
 }  // namespace
 
-Value gpt_oss(Network& net) { return pre_norm_decoder(net, {.sinks = true}, mixture); }
+Value gpt_oss(Network& net) { return pre_norm_decoder(net, {.sinks = true}, gpt_oss_mixture); }
 
 }  // namespace lanner::models

@@ -14,7 +14,7 @@ bool is_dense(const Config& config, const Layer& layer) {
          std::ranges::count(config.integers("mlp_only_layers"), layer.index) != 0;
 }
 
-Value mixture(Network& net, Value x, const Layer& layer) {
+Value qwen3_mixture(Network& net, Value x, const Layer& layer) {
   const Config& config = net.config;
   if (is_dense(config, layer)) return dense_mlp(net, x, layer);
   ExpertsSpec experts =
@@ -26,6 +26,6 @@ Value mixture(Network& net, Value x, const Layer& layer) {
 
 }  // namespace
 
-Value qwen3_moe(Network& net) { return pre_norm_decoder(net, {.head_norms = true}, mixture); }
+Value qwen3_moe(Network& net) { return pre_norm_decoder(net, {.head_norms = true}, qwen3_mixture); }
 
 }  // namespace lanner::models

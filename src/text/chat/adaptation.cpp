@@ -14,7 +14,7 @@ using jinja::Text;
 using jinja::Value;
 using Messages = std::vector<Message>;
 
-Value marked(std::string_view text) { return Text(text, Origin::Request); }
+Value marked_text(std::string_view text) { return Text(text, Origin::Request); }
 
 void append_paragraph(std::string& text, std::string_view more) {
   if (!text.empty() && !more.empty()) text += "\n\n";
@@ -86,7 +86,7 @@ void write_calls_as_text(Messages& messages) {
     for (const PastCall& call : std::exchange(message.calls, {})) {
       append_paragraph(text_of(message),
                        str("<tool_call>\n{{\"name\": {}, \"arguments\": {}}}\n</tool_call>",
-                           to_json(marked(call.name), {}).view(), arguments_text(call)));
+                           to_json(marked_text(call.name), {}).view(), arguments_text(call)));
     }
     if (message.role != "tool") continue;
     std::string& text = text_of(message);
@@ -163,40 +163,41 @@ Value content_value(const Message& message, const TemplateTraits& traits) {
   if (content.empty() || (nothing == None && content.size() == 1 && content[0].text.empty())) {
     return Value::none();
   }
-  if (content.size() == 1 && !content[0].thinking) return marked(content[0].text);
+  if (content.size() == 1 && !content[0].thinking) return marked_text(content[0].text);
   std::vector<Value> parts;
   for (const ContentPart& part : content) {
     const char* type = part.thinking ? "thinking" : "text";
-    parts.emplace_back(Dict::of({{"type", type}, {type, marked(part.text)}}));
+    parts.emplace_back(Dict::of({{"type", type}, {type, marked_text(part.text)}}));
   }
   return parts;
 }
 
 Value call_value(const PastCall& call, const TemplateTraits& traits) {
-  const Value arguments = traits.decoded_arguments ? call.arguments : marked(arguments_text(call));
+  const Value arguments =
+      traits.decoded_arguments ? call.arguments : marked_text(arguments_text(call));
   Dict dict;
-  if (!call.id.empty()) dict.set("id", marked(call.id));
+  if (!call.id.empty()) dict.set("id", marked_text(call.id));
   dict.set("type", "function");
-  dict.set("function", Dict::of({{"name", marked(call.name)}, {"arguments", arguments}}));
+  dict.set("function", Dict::of({{"name", marked_text(call.name)}, {"arguments", arguments}}));
   return dict;
 }
 
 Value message_value(const Message& message, const TemplateTraits& traits) {
   Dict dict;
   // Some templates build a special token of the role: '<|' + role + '|>'.
-  dict.set("role", is_standard_role(message.role) ? Text(message.role) : marked(message.role));
+  dict.set("role", is_standard_role(message.role) ? Text(message.role) : marked_text(message.role));
   if (Value content = content_value(message, traits); !content.is_undefined()) {
     dict.set("content", std::move(content));
   }
   if (message.reasoning) {
-    const Value reasoning = marked(*message.reasoning);
+    const Value reasoning = marked_text(*message.reasoning);
     for (const char* key : {"reasoning_content", "reasoning", "thinking"}) dict.set(key, reasoning);
   }
   std::vector<Value> calls;
   for (const PastCall& call : message.calls) calls.push_back(call_value(call, traits));
   if (!calls.empty()) dict.set("tool_calls", std::move(calls));
-  if (!message.call_id.empty()) dict.set("tool_call_id", marked(message.call_id));
-  if (!message.name.empty()) dict.set("name", marked(message.name));
+  if (!message.call_id.empty()) dict.set("tool_call_id", marked_text(message.call_id));
+  if (!message.name.empty()) dict.set("name", marked_text(message.name));
   for (const auto& [key, value] : message.other_fields) dict.set(key, value);
   return dict;
 }

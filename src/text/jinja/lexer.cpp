@@ -9,8 +9,6 @@
 namespace lanner::jinja {
 namespace {
 
-using Kind = Lexeme::Kind;
-
 constexpr size_t kMaxWordBytes = 256;  // so that looking up a name counts as one step
 
 bool is_decimal(char c) { return c >= '0' && c <= '9'; }
@@ -26,6 +24,8 @@ std::string with_plain_newlines(std::string_view source) {
 }
 
 class Lexer {
+  using Kind = Lexeme::Kind;
+
  public:
   explicit Lexer(std::string_view source) : source_(source) {}
 

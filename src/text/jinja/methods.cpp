@@ -19,7 +19,7 @@ Value strip(const Value& self, const Arguments& arguments) {
 }
 
 template <Case wanted>
-Value recase(const Value& self, const Arguments&) {
+Value recase_string(const Value& self, const Arguments&) {
   return change_case(self.text(), wanted);
 }
 
@@ -150,7 +150,7 @@ Value split_lines(const Value& self, const Arguments& arguments) {
   return lines;
 }
 
-Value replace(const Value& self, const Arguments& arguments) {
+Value replace_in_string(const Value& self, const Arguments& arguments) {
   const Text& with = arguments.require(1, "new").text();
   Text out;
   size_t position = 0;
@@ -178,7 +178,7 @@ Value index_in_string(const Value& self, const Arguments& arguments) {
   return index;
 }
 
-Value join(const Value& self, const Arguments& arguments) {
+Value join_with_string(const Value& self, const Arguments& arguments) {
   const Value list = iterated(arguments.require(0, "iterable"));
   Text out;
   for (const Value& item : list.items()) {
@@ -221,7 +221,7 @@ Value is_in_case(const Value& self, const Arguments&) {
 }
 
 const Builtins kStringMethods = {
-    {"capitalize", recase<Case::Capitalized>},
+    {"capitalize", recase_string<Case::Capitalized>},
     {"center", pad<Ends::Both>},
     {"count",
      [](const Value& self, const Arguments& arguments) -> Value {
@@ -238,14 +238,14 @@ const Builtins kStringMethods = {
     {"islower", is_in_case<Case::Lower, Case::Upper>},
     {"isspace", all_characters<is_space>},
     {"isupper", is_in_case<Case::Upper, Case::Lower>},
-    {"join", join},
+    {"join", join_with_string},
     {"ljust", pad<Ends::Right>},
-    {"lower", recase<Case::Lower>},
+    {"lower", recase_string<Case::Lower>},
     {"lstrip", strip<Ends::Left>},
     {"partition", partition<Ends::Left>},
     {"removeprefix", remove_affix<Ends::Left>},
     {"removesuffix", remove_affix<Ends::Right>},
-    {"replace", replace},
+    {"replace", replace_in_string},
     {"rfind", find<Ends::Right>},
     {"rindex", index_in_string<Ends::Right>},
     {"rjust", pad<Ends::Left>},
@@ -256,8 +256,8 @@ const Builtins kStringMethods = {
     {"splitlines", split_lines},
     {"startswith", starts_or_ends_with<Ends::Left>},
     {"strip", strip<Ends::Both>},
-    {"title", recase<Case::Title>},
-    {"upper", recase<Case::Upper>},
+    {"title", recase_string<Case::Title>},
+    {"upper", recase_string<Case::Upper>},
 };
 
 Value copy(const Value& self, const Arguments&) { return self; }

@@ -6,9 +6,9 @@
 namespace lanner::jinja {
 namespace {
 
-using Kind = Statement::Kind;
-
 class StatementParser : ExpressionParser {
+  using Kind = Statement::Kind;
+
  public:
   using ExpressionParser::ExpressionParser;
 

@@ -95,7 +95,7 @@ class GemmaReader final : public SteppingReader<GemmaState> {
   JsonScanner scanner_;
 };
 
-Rule calls_rule(const ToolOffer& offer) {
+Rule gemma_calls_rule(const ToolOffer& offer) {
   const Rule function = any_tool(offer, [](const Tool& tool) {
     return Rule::sequence({Rule::text(tool.name), tool.arguments_rule(std::string(kQuote))});
   });
@@ -104,7 +104,7 @@ Rule calls_rule(const ToolOffer& offer) {
   return one_or_more(offer, call, "");
 }
 
-std::unique_ptr<CallReader> make_reader(const ToolOffer&, std::string_view) {
+std::unique_ptr<CallReader> make_gemma_reader(const ToolOffer&, std::string_view) {
   return std::make_unique<GemmaReader>();
 }
 
@@ -113,7 +113,7 @@ std::unique_ptr<CallReader> make_reader(const ToolOffer&, std::string_view) {
 const CallSyntax kGemmaCalls{.openers = {"<|tool_call>"},
                              .closers = {kCloser},
                              .inner_markups = {kQuote},
-                             .make_reader = make_reader,
-                             .rule = calls_rule};
+                             .make_reader = make_gemma_reader,
+                             .rule = gemma_calls_rule};
 
 }  // namespace lanner

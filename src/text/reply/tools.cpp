@@ -23,7 +23,7 @@ unsigned types_named(const Json& name) {
   return found == kTypes.end() ? kAnyJsonType : found->second;
 }
 
-unsigned type_of(const Json& value) { return types_named(value.type_name()); }
+unsigned type_of_value(const Json& value) { return types_named(value.type_name()); }
 
 const Json* referent(const Json& root, const Json& reference) {
   try {
@@ -51,8 +51,8 @@ struct TypeSearch {
         return some;
       };
       if (keyword == "type") allowed &= any(types_named);
-      if (keyword == "enum") allowed &= any(type_of);
-      if (keyword == "const") allowed &= type_of(value);
+      if (keyword == "enum") allowed &= any(type_of_value);
+      if (keyword == "const") allowed &= type_of_value(value);
       if (keyword == "anyOf" || keyword == "oneOf") {
         allowed &= any([&](const Json& item) { return types(item); });
       }

@@ -128,7 +128,7 @@ Rule parameters_rule(const Tool& tool) {
   return Rule::sequence(std::move(parts));
 }
 
-Rule calls_rule(const ToolOffer& offer) {
+Rule xml_calls_rule(const ToolOffer& offer) {
   const Rule function = any_tool(offer, [](const Tool& tool) {
     return Rule::sequence({Rule::text(tool.name + ">\n"), parameters_rule(tool)});
   });
@@ -137,7 +137,7 @@ Rule calls_rule(const ToolOffer& offer) {
   return one_or_more(offer, call, "\n");
 }
 
-std::unique_ptr<CallReader> make_reader(const ToolOffer& offer, std::string_view opener) {
+std::unique_ptr<CallReader> make_xml_reader(const ToolOffer& offer, std::string_view opener) {
   return std::make_unique<XmlReader>(offer, opener);
 }
 
@@ -145,7 +145,7 @@ std::unique_ptr<CallReader> make_reader(const ToolOffer& offer, std::string_view
 
 const CallSyntax kQwenXmlCalls{.openers = {"<tool_call>", kFunction},
                                .closers = {"</tool_call>"},
-                               .make_reader = make_reader,
-                               .rule = calls_rule};
+                               .make_reader = make_xml_reader,
+                               .rule = xml_calls_rule};
 
 }  // namespace lanner
