@@ -20,9 +20,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 # Contraction is off because a result must not depend on where the compiler chose to fuse.
+# The linkage warning is for headers, and GCC takes the files of a unity build for such.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>"
-  "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>"
+  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
 if(LANNER_SANITIZE)
   add_compile_options(-fsanitize=${LANNER_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${LANNER_SANITIZE})
