@@ -18,28 +18,37 @@ def sentences(count, most_words, seed=0):
     return [" ".join(rng.choices(WORDS, k=rng.randint(1, most_words))) for _ in range(count)]
 
 
-def trained(tokenizer, trainer_type, special, **options):
-    trainer = trainer_type(special_tokens=special, show_progress=False, **options)
-    tokenizer.train_from_iterator(sentences(200, 10), trainer)
-    return tokenizer
+def pieces(words):
+    """Each letter, and the halves of each word.
+
+    WordPiece and Unigram are not trained: their trainers give another vocabulary on each run.
+    """
+    found = set("".join(words))
+    for word in words:
+        found |= {word[: len(word) // 2], word[len(word) // 2 :]}
+    return sorted(found - {""})
 
 
 def make_tokenizer(family):
     special = ["<s>", "<pad>", "</s>", "<unk>"]
     if family == "bert":
         special = ["[CLS]", "[PAD]", "[SEP]", "[UNK]"]
-        tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
-        tokenizer.normalizer = normalizers.BertNormalizer()
+        normalizer = normalizers.BertNormalizer()
+        parts = pieces(normalizer.normalize_str(" ".join(WORDS)).split())
+        names = special + parts + ["##" + part for part in parts]
+        vocabulary = {name: index for index, name in enumerate(names)}
+        tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+        tokenizer.normalizer = normalizer
         tokenizer.pre_tokenizer = pre.BertPreTokenizer()
         tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0))
-        trained(tokenizer, trainers.WordPieceTrainer, special, vocab_size=90)
     elif family == "xlm-roberta":
-        tokenizer = Tokenizer(models.Unigram())
+        rng, parts = random.Random(0), pieces(["▁" + word for word in WORDS])
+        scored = [(name, 0.0) for name in special] + [(part, -rng.uniform(2, 9)) for part in parts]
+        tokenizer = Tokenizer(models.Unigram(scored, unk_id=special.index("<unk>")))
         tokenizer.pre_tokenizer = pre.Sequence([pre.WhitespaceSplit(), pre.Metaspace()])
         tokenizer.post_processor = processors.TemplateProcessing(
             "<s> $A </s>", "<s> $A </s> </s> $B </s>", [("<s>", 0), ("</s>", 2)]
         )
-        trained(tokenizer, trainers.UnigramTrainer, special, vocab_size=60, unk_token="<unk>")
     else:
         tokenizer = Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
@@ -49,7 +58,11 @@ def make_tokenizer(family):
             else processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
         )
         alphabet = pre.ByteLevel.alphabet()
-        trained(tokenizer, trainers.BpeTrainer, special, vocab_size=320, initial_alphabet=alphabet)
+        trainer = trainers.BpeTrainer(
+            vocab_size=320, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+        )
+        tokenizer.train_from_iterator(sentences(200, 10), trainer)
+    tokenizer.add_special_tokens(special)
     inputs = ["input_ids", "attention_mask"] + ["token_type_ids"] * (family == "bert")
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
