@@ -18,6 +18,7 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kTimeToSendErrors = 2s;
 constexpr auto kTrimInterval = 2s;
 constexpr int kLargeBlockBytes = 1 << 20;
+constexpr int kSpareBytesPerHeap = 128 << 10;
 
 std::atomic<int> signals_received = 0;
 
@@ -40,7 +41,7 @@ void wait_until(Clock::time_point deadline, Condition condition) {
 void return_freed_memory_until_signalled() {
   mallopt(M_MXFAST, 0);  // blocks in fast bins keep a thread's heap from shrinking
   mallopt(M_MMAP_THRESHOLD, kLargeBlockBytes);
-  mallopt(M_TRIM_THRESHOLD, kLargeBlockBytes);
+  mallopt(M_TRIM_THRESHOLD, kSpareBytesPerHeap);  // malloc_trim skips the top of a thread's heap
   while (signals_received == 0) {
     malloc_trim(0);
     wait_until(Clock::now() + kTrimInterval, [] { return signals_received > 0; });
