@@ -83,7 +83,8 @@ def test_memory_stays_flat(server):
     while (began := time.monotonic()) < end:
         sent += burst(server, len(resident_kib))
         time.sleep(max(0, began + BURST_SECONDS - time.monotonic()))
-        resident_kib.append(status_of(server, "VmRSS"))
+        # Without the pages of files, whose eviction could hide a leak.
+        resident_kib.append(status_of(server, "RssAnon"))
 
     size = len(resident_kib) / 4
     quarters = [resident_kib[round(i * size) : round((i + 1) * size)] for i in range(4)]
