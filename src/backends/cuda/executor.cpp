@@ -168,13 +168,14 @@ class CudaExecutor final : public Executor {
 
   // Decoding, and checking a few drafts: shapes that soon come again.
   bool is_worth_a_graph(const Frame& frame) const {
-    return !pinned_ && frame.picked.count == frame.all.count &&
+    return !pinned_ && frame.picks_all &&
            (frame.one_row_each || (frame.all.count <= kSkinnyRows && frame.tile_count == 0));
   }
 
   cudaGraphExec_t graph_for(const Frame& frame, int set) {
     const auto sequences = static_cast<int>(frame.step->sequences.size());
-    CachedGraph& cached = graphs_[{frame.all.count, sequences, frame.longest, set}];
+    CachedGraph& cached = graphs_[{frame.all.count, sequences, frame.runs.count,
+                                   frame.runs.most_rows, frame.longest, set}];
     cached.last_step = submitted_;
     if (!cached.graph || stamps_) {  // each profiled step stamps places of its own
       Capture capture(stream_.get());
@@ -211,7 +212,7 @@ class CudaExecutor final : public Executor {
   std::vector<Stage> stages_;
   std::vector<Port> inputs_, outputs_;
   std::optional<Port> logits_;
-  std::map<std::array<int, 4>, CachedGraph> graphs_;  // by rows, sequences, longest and flight
+  std::map<std::array<int, 6>, CachedGraph> graphs_;  // by the shape of the step, and its flight
 
   DeviceMemory stamps_;  // while profiling
   std::vector<Work> log_;

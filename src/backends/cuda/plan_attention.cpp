@@ -34,8 +34,9 @@ struct AttendStage {
     Attention p = attention;
     p.heads = for_step(p.heads, frame, kind, group);
     p.out.operand = sized_for(p.out.operand, rows, false);
-    const bool has_tiles = kind == Rows::All && frame.tile_count > 0;
-    if (!has_tiles) p.heads.ready_queries = nullptr;
+    const bool has_tiles = takes_all(frame) && frame.tile_count > 0;
+    const Runs runs = takes_all(frame) && !frame.one_row_each ? frame.runs : Runs{.count = rows};
+    if (!has_tiles && runs.most_rows == 1) p.heads.ready_queries = nullptr;
     // Rows that see each other's keys need all of them written first.
     if (!frame.one_row_each) {
       launch_prepare_heads(queue, p.heads, rows);
@@ -47,19 +48,19 @@ struct AttendStage {
       (fast ? launch_tile_attention_hopper : launch_tile_attention_portable)(
           queue, {p, frame.tiles, frame.tile_count}, work(queue, frame, true));
     }
-    const int lone_rows = has_tiles ? frame.lone_row_count : rows;
-    if (lone_rows == 0) return;
-    launch_row_attention(
-        queue, {p, has_tiles ? frame.lone_rows : nullptr, lone_rows, frame.longest, partials},
-        work(queue, frame, false));
+    if (runs.count > 0) {
+      launch_row_attention(queue, {p, runs, frame.longest, partials}, work(queue, frame, false));
+    }
   }
+
+  bool takes_all(const Frame& frame) const { return kind == Rows::All || frame.picks_all; }
 
   Work work(const Queue& queue, const Frame& frame, bool tiles) const {
     const KvCache& cache = attention.heads.cache;
     Work work{(tiles ? tile_name : row_name).c_str()};
     for (const StepSequence& sequence : frame.step->sequences) {
-      if (kind == Rows::All && goes_in_tiles(sequence, queue.deterministic()) != tiles) continue;
-      const double rows = kind == Rows::All ? sequence.rows : 1;
+      if (takes_all(frame) && goes_in_tiles(sequence, queue.deterministic()) != tiles) continue;
+      const double rows = takes_all(frame) ? sequence.rows : 1;
       const double end = sequence.position + sequence.rows;
       const double window = attention.window ? attention.window : end;
       const double keys = std::min(window, end - (attention.causal ? (rows - 1) / 2 : 0));
@@ -150,10 +151,8 @@ void Plan::add(const Attend& op) {
       heads.values = scratch_.floats(prepare->write->values);
     }
   }
-  if (kind == Rows::All) {
-    heads.ready_queries =
-        scratch_.temporary<uint16_t>(int64_t{limits_.rows} * op.heads * cache.size);
-  }
+  const int64_t rows = kind == Rows::All ? limits_.rows : limits_.outputs;
+  heads.ready_queries = scratch_.temporary<uint16_t>(rows * op.heads * cache.size);
   const bool unpadded = op.out.width % kChunkColumns == 0 && cache.value_size % 2 == 0;
   const std::string shape =
       op.window ? str("{}, window {}", cache.key_size, op.window) : str("{}", cache.key_size);

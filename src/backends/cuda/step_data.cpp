@@ -15,7 +15,7 @@ constexpr int kSections = 9;
 
 int64_t StepData::capacity(const Limits& limits, int groups) {
   const int64_t for_row =
-      sizeof(RowInfo) + sizeof(int) + sizeof(QueryTile) + sizeof(DeltaRun) + sizeof(DeltaChunk);
+      sizeof(RowInfo) + 2 * sizeof(QueryTile) + sizeof(DeltaRun) + sizeof(DeltaChunk);
   const int64_t for_output =
       sizeof(RowInfo) + sizeof(OutputInfo) + kMaxLogitBiases * sizeof(LogitBias);
   const int64_t pages = int64_t{limits.sequences} * (ceil_div(limits.context, kPageTokens) + 1);
@@ -35,6 +35,19 @@ std::span<T> StepData::append(size_t count, const T*& on_device) {
   if (used_ > capacity_) fail("a step is larger than the limits that its executor was built for");
   on_device = reinterpret_cast<const T*>(device_.get() + at);
   return {reinterpret_cast<T*>(host_.get() + at), count};
+}
+
+void StepData::append_runs(const Step& step, bool deterministic, Runs& runs) {
+  const auto list = append(step.tokens.size(), runs.list);
+  for (const StepSequence& sequence : step.sequences) {
+    if (goes_in_tiles(sequence, deterministic)) continue;
+    runs.most_rows = std::max(runs.most_rows, std::min(sequence.rows, kRunRows));
+    for (int done = 0; done < sequence.rows;) {
+      const int room = kRunRows - (deterministic ? (sequence.position + done) % kRunRows : 0);
+      list[runs.count++] = {sequence.first_row + done, std::min(room, sequence.rows - done)};
+      done += room;
+    }
+  }
 }
 
 void StepData::append_delta_runs(const Step& step, bool deterministic, DeltaRuns& delta) {
@@ -67,11 +80,9 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
   frame.picked.count = static_cast<int>(step.outputs.size());
 
   const auto rows = append(step.tokens.size(), frame.all.info);
-  const auto lone_rows = append(step.tokens.size(), frame.lone_rows);
   size_t tile_count = 0;
   for (const StepSequence& sequence : step.sequences) {
     const int end = sequence.position + sequence.rows;
-    const bool tiled = goes_in_tiles(sequence, deterministic);
     for (int i = 0; i < sequence.rows; ++i) {
       const int row = sequence.first_row + i;
       rows[row] = {step.tokens[row],
@@ -84,13 +95,14 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
                    row,
                    sequence.state,
                    step.saves.empty() ? kNoState : step.saves[row]};
-      if (!tiled) lone_rows[frame.lone_row_count++] = row;
     }
-    if (tiled) tile_count += ceil_div(sequence.rows, kQueryTileRows);
+    if (goes_in_tiles(sequence, deterministic))
+      tile_count += ceil_div(sequence.rows, kQueryTileRows);
     frame.longest =
         std::max<int>(frame.longest, std::bit_ceil<unsigned>(std::max(end, kPageTokens)));
   }
 
+  append_runs(step, deterministic, frame.runs);
   const auto tiles = append(tile_count, frame.tiles);
   for (const StepSequence& sequence : step.sequences) {
     if (!goes_in_tiles(sequence, deterministic)) continue;
@@ -107,11 +119,13 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
 
   const auto picked = append(step.outputs.size(), frame.picked.info);
   const auto outputs = append(step.outputs.size(), frame.outputs);
+  frame.picks_all = frame.picked.count == frame.all.count;
   int bias_count = 0;
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     const StepOutput& output = step.outputs[i];
     const auto biases = static_cast<int>(output.logit_bias.size());
     picked[i] = rows[output.row];
+    frame.picks_all &= output.row == static_cast<int>(i);
     outputs[i] = {output.sampling, picked[i].slot,      picked[i].position,
                   output.score,    output.top_logprobs, bias_count,
                   biases};

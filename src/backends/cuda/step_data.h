@@ -29,11 +29,11 @@ struct Frame {
   const Step* step = nullptr;
   RowSet all, picked;
   bool one_row_each = false;
-  int longest = 0;  // a power of two that no sequence's length exceeds
+  bool picks_all = false;  // the picked rows are all of them, in order
+  int longest = 0;         // a power of two that no sequence's length exceeds
 
-  // Attention takes each row either alone or in a tile.
-  const int* lone_rows = nullptr;
-  int lone_row_count = 0;
+  // Attention takes each row either in a run or in a tile.
+  Runs runs;
   const QueryTile* tiles = nullptr;
   int tile_count = 0;
 
@@ -47,7 +47,7 @@ struct Frame {
 
 // Whether attention takes a sequence's rows in tiles.
 constexpr bool goes_in_tiles(const StepSequence& sequence, bool deterministic) {
-  return sequence.rows > 8 && !deterministic;
+  return sequence.rows > kRunRows && !deterministic;
 }
 
 // One step's description, on the host and on the device.
@@ -60,6 +60,7 @@ class StepData {
   Frame upload(const Step& step, bool deterministic, cudaStream_t stream);
 
  private:
+  void append_runs(const Step& step, bool deterministic, Runs& runs);
   void append_delta_runs(const Step& step, bool deterministic, DeltaRuns& delta);
   template <class T>
   std::span<T> append(size_t count, const T*& on_device);

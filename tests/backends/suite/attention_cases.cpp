@@ -50,6 +50,20 @@ Schedule long_sequence(int tokens) {
   return schedule;
 }
 
+// After `tokens`, steps that check drafts: of several lengths and alignments, alone and together.
+Schedule drafts(int tokens) {
+  Schedule schedule = {{{0, tokens}, {1, 30}}};
+  for (const int rows : {5, 5, 5, 5, 16, 16, 2, 13}) schedule.push_back({{0, rows, rows}});
+  for (const int rows : {3, 4, 2}) {
+    schedule.push_back({{0, rows, rows}, {1, 6 - rows, 6 - rows}, {2, 1}});
+  }
+  schedule.push_back({{1, 16, 16}, {0, 32, 32}, {2, 7, 7}});
+  // Enough to fill the largest GPU, which then shares more of its reads.
+  auto& crowd = schedule.emplace_back();
+  for (int i = 0; i < 40; ++i) crowd.push_back({i, 16 - i % 16, 16 - i % 16});
+  return schedule;
+}
+
 Schedule many_sequences() {
   Schedule schedule(1);
   for (int sequence = 0; sequence < 70; ++sequence) {
@@ -202,6 +216,12 @@ void add_attention_cases(Cases& cases) {
          .rope_pairs = key_size / 2});
   }
   add("many_sequences", kThorough, {.heads = 8, .rope_pairs = 32}, many_sequences());
+  add("drafts", kLarge | kInvariance, {.heads = 7, .kv_heads = 1, .rope_pairs = 32}, drafts(1000));
+  add("drafts_window", kLarge | kInvariance,
+      {.heads = 7, .kv_heads = 1, .key_size = 256, .window = 450, .slopes = true, .picked = true},
+      drafts(500));
+  add("drafts_picked", kLarge | kThorough,
+      {.heads = 8, .key_size = 128, .sinks = true, .picked = true}, drafts(1000));
 
   add("long", kLarge | kEveryKvType, {.heads = 2, .kv_heads = 1}, long_sequence(2100));
   add("long_head_128", kLarge | kInvariance,

@@ -50,7 +50,7 @@ struct Heads {
   RmsNorm query_norm, key_norm, value_norm;
   RopeTable rope;
   KvCache cache;
-  uint16_t* ready_queries;  // bf16 [row][head][size], for the tile kernels; may be null
+  uint16_t* ready_queries;  // bf16 [row][head][size], for tiles and runs; may be null
 };
 
 // Normalizes and turns the heads, writes the cache and fills ready_queries.
@@ -81,12 +81,20 @@ struct Attention {
   Target out;  // an operand only with no norm and no padding
 };
 
-// A block for each row and KV head: for decode, and for any row that must not depend on its batch.
-// Prepares its own queries, and if keys are given, which needs one row a sequence, writes them too.
+// Short stretches of sequences, whose rows share their reads of the cache. One that crosses no
+// multiple of kRunRows positions gives each row the bits that it would get alone.
+inline constexpr int kRunRows = 16;
+struct Runs {
+  const QueryTile* list = nullptr;  // null for each row alone
+  int count = 0;
+  int most_rows = 1;  // no run has more
+};
+
+// For decode, drafts, and any row that must not depend on its batch. Runs of one row prepare their
+// own queries, and write their keys if those are given. Longer ones need ready_queries.
 struct RowAttention {
   Attention attention;
-  const int* row_list;  // null for every row
-  int rows;
+  Runs runs;
   int longest;      // no row sees more keys
   float* partials;  // kAttentionSplits * query heads * (size + 2) floats
 };

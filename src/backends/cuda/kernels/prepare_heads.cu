@@ -1,5 +1,7 @@
-// Norms, rope and the cache write: a block to a row and a warp to a head. Reads each projection
-// once and is bound by that. Decode does the same work inside its attention kernel.
+// Norms, rope and the cache write: a warp to a head. Reads each projection once and is bound by
+// that. Decode does the same work inside its attention kernel.
+
+#include <algorithm>
 
 #include "backends/cuda/kernels/kv.cuh"
 
@@ -7,6 +9,9 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int kWarps = 8;
+
+constexpr int query_count(const Heads& p) { return p.ready_queries ? p.query_heads : 0; }
+constexpr int write_count(const Heads& p) { return p.keys.data ? 2 * p.cache.heads : 0; }
 
 template <int Size>
 __global__ void __launch_bounds__(kWarps * 32)
@@ -16,17 +21,15 @@ __global__ void __launch_bounds__(kWarps * 32)
   const int row = blockIdx.x;
   const RowInfo info = p.rows[row];
   compute_turns(p.rope, info.position, turns);
+  const int64_t block = block_of(p.cache, info, info.position, 0);
   __syncthreads();
   wait_for_inputs(stamp);
-  if (p.ready_queries) {
-    for (int head = warp_id(); head < p.query_heads; head += kWarps) {
-      query_head<Size>(p, row, head, turns)
-          .store_bf16(p.ready_queries + (int64_t{row} * p.query_heads + head) * Size);
-    }
+  int i = blockIdx.y * kWarps + warp_id();
+  for (; i < query_count(p); i += gridDim.y * kWarps) {
+    query_head<Size>(p, row, i, turns)
+        .store_bf16(p.ready_queries + (int64_t{row} * p.query_heads + i) * Size);
   }
-  if (!p.keys.data) return;
-  const int64_t block = block_of(p.cache, info, info.position, 0);
-  for (int i = warp_id(); i < 2 * p.cache.heads; i += kWarps) {
+  for (i -= query_count(p); i < write_count(p); i += gridDim.y * kWarps) {
     write_head<Size>(p, i % 2, row, i / 2, block + i / 2, info.position, turns);
   }
 }
@@ -53,10 +56,12 @@ __global__ void rotation_kernel(const Rotation p, Stamp stamp) {
 }  // namespace
 
 void launch_prepare_heads(Queue& queue, const Heads& p, int rows) {
-  const int heads = (p.ready_queries ? p.query_heads : 0) + (p.keys.data ? 2 * p.cache.heads : 0);
+  const int heads = query_count(p) + write_count(p);
   if (heads == 0) return;
+  const int blocks_for_row =
+      std::clamp(queue.card().multiprocessors / rows, 1, ceil_div(heads, kWarps));
   with_head_size(p.cache.size, [&](auto size) {
-    queue.launch(prepare_kernel<size>, {dim3(rows), kWarps * 32}, p,
+    queue.launch(prepare_kernel<size>, {dim3(rows, blocks_for_row), kWarps * 32}, p,
                  {"rope and cache write", 6.0 * rows * heads * size});
   });
 }

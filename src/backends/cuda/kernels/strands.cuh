@@ -1,0 +1,273 @@
+#pragma once
+
+#include <algorithm>
+
+#include "backends/cuda/kernels/kv.cuh"
+
+// A span's tiles of keys are dealt out in turn to a few strands, each with an online softmax, which
+// merge at the end. Keys and values go from memory straight into the registers that the tensor
+// cores want.
+
+namespace lanner::cuda {
+
+// With a warp for each strand, a block takes half of the registers and leaves the rest to a
+// product.
+constexpr int strands_for(int size) { return size <= 128 ? 8 : 4; }
+
+// An octet is the queries that one product weighs values for.
+inline constexpr int kOctet = 8;
+
+// How a cache is read: as it is, as bytes with scales, or through a conversion.
+enum class Reading { Bf16, Q8, Converted };
+
+// Calls visit(std::integral_constant<Reading, how>).
+template <class Visit>
+auto with_reading(KvType type, Visit visit) {
+  if (type == KvType::BF16) return visit(std::integral_constant<Reading, Reading::Bf16>{});
+  if (type == KvType::Q8) return visit(std::integral_constant<Reading, Reading::Q8>{});
+  return visit(std::integral_constant<Reading, Reading::Converted>{});
+}
+
+// One warp's online softmax for an octet. With g = lane / 4 and t = lane % 4, a lane has the scores
+// of query g, and the sums of queries 2t and 2t + 1.
+template <int Size>
+struct Softmax {
+  float largest = -kInfinity, total = 0;
+  float sums[Size / 16][4] = {};  // [4i + j]: elements 64i + 8g + 2j, then the next
+
+  // Rescales what has been summed. Returns what to subtract from scores.
+  LANNER_DEVICE float raise_largest(float next) {
+    const float base = next == -kInfinity ? 0 : next, factor = fast_exp2(largest - base);
+    largest = next;
+    total *= factor;
+    const float even = __shfl_sync(kAllLanes, factor, lane_id() % 4 * 8);
+    const float odd = __shfl_sync(kAllLanes, factor, lane_id() % 4 * 8 + 4);
+#pragma unroll
+    for (auto& four : sums) four[0] *= even, four[1] *= odd, four[2] *= even, four[3] *= odd;
+    return base;
+  }
+};
+
+// A query's bits do not depend on the number of octets, or on its place among them. The order of a
+// head's elements is free, so a lane reads whole pieces: of keys, pieces t, t + 4...; of values,
+// pieces g, g + 8...
+template <int Size, Reading R, int Octets = 1>
+class Strand {
+  static_assert(Octets <= 2, "one product scores sixteen queries");
+
+ public:
+  // Bytes are half as large, so a tile of them is twice as long.
+  static constexpr int kTileKeys = std::max(16, (R == Reading::Q8 ? 4096 : 2048) / Size);
+
+  Softmax<Size> octets[Octets];
+
+  static LANNER_DEVICE void prefetch_tile(const KvCache& cache, int64_t block, int first_token) {
+    const int key_bytes = Size * element_bytes(cache.type);
+    const int64_t first_byte = (block * kPageTokens + first_token) * key_bytes;
+    for (int at = lane_id() * 64; at < kTileKeys * key_bytes; at += 32 * 64) {
+      prefetch_to_l2(cache.keys.data + first_byte + at);
+      prefetch_to_l2(cache.values.data + first_byte + at);
+    }
+  }
+
+  // query(octet) is the lane's query, in bf16. score(octet, for_each_key) turns its dot products
+  // into base-2 scores, through calls of for_each_key(change), which replaces each x by change(x,
+  // its key's place in the tile).
+  template <class Query, class Score>
+  LANNER_DEVICE void add_tile(const KvCache& cache, int64_t block, int first_token, Query query,
+                              Score score) {
+    const int g = lane_id() / 4, t = lane_id() % 4;
+    const int64_t first_piece = (block * kPageTokens + first_token) * (Size / 8);
+    const auto load = [&](const KvPool& pool, int token, int piece) {
+      const int at = piece_index<Size>(token, piece);
+      if constexpr (R == Reading::Converted) {
+        return load_converted(cache.type, pool.data, first_piece + at);
+      } else {
+        return load_once(reinterpret_cast<const Piece*>(pool.data) + first_piece + at);
+      }
+    };
+    Piece keys[kEights][kSlab / 32], values[kEights][2][kSlab / 64];
+    const auto load_keys = [&](int slab) {
+#pragma unroll
+      for (int i = 0; i < kEights * kSlab / 32; ++i) {
+        const int eight = i / (kSlab / 32), at = i % (kSlab / 32);
+        keys[eight][at] = load(cache.keys, eight * 8 + g, slab * kSlab / 8 + at * 4 + t);
+      }
+    };
+    const auto load_values = [&](int slab) {
+#pragma unroll
+      for (int i = 0; i < kEights * kSlab / 32; ++i) {
+        const int eight = i / (kSlab / 32), odd = i / (kSlab / 64) % 2, at = i % (kSlab / 64);
+        values[eight][odd][at] =
+            load(cache.values, eight * 8 + 2 * t + odd, slab * kSlab / 8 + at * 8 + g);
+      }
+    };
+    const auto scales = [&](const KvPool& pool, int eight) {
+      if constexpr (R != Reading::Q8) return float2{1, 1};
+      return __ldcg(
+          reinterpret_cast<const float2*>(pool.scales + block * kPageTokens + first_token) +
+          eight * 4 + t);
+    };
+
+    float dots[kEights][4] = {};
+    float2 key_scales[kEights], value_scales[kEights];
+#pragma unroll
+    for (int slab = 0; slab < Size / kSlab; ++slab) {
+      load_keys(slab);
+      if (slab == 0) {
+        if (kLoadsTogether) load_values(0);
+#pragma unroll
+        for (int eight = 0; eight < kEights; ++eight) {
+          key_scales[eight] = scales(cache.keys, eight);
+          value_scales[eight] = scales(cache.values, eight);
+        }
+      }
+#pragma unroll
+      for (int at = 0; at < kSlab / 32; ++at) {
+        const int piece = slab * kSlab / 8 + at * 4 + t;
+        const uint4 a = query(0)[piece], b = Octets == 2 ? query(1)[piece] : uint4{};
+#pragma unroll
+        for (int eight = 0; eight < kEights; ++eight) {
+          const uint4 k = as_bf16(keys[eight][at]);
+          mma(dots[eight], {a.x, b.x, a.y, b.y}, k.x, k.y);
+          mma(dots[eight], {a.z, b.z, a.w, b.w}, k.z, k.w);
+        }
+      }
+    }
+
+    uint32_t weights[Octets][kEights];
+#pragma unroll
+    for (int octet = 0; octet < Octets; ++octet) {
+      const auto dot = [&](int i) -> float& { return dots[i / 2][octet * 2 + i % 2]; };
+#pragma unroll
+      for (int i = 0; i < kEights; ++i) {
+        dot(2 * i) *= key_scales[i].x, dot(2 * i + 1) *= key_scales[i].y;
+      }
+      score(octet, [&](auto change) {
+#pragma unroll
+        for (int i = 0; i < 2 * kEights; ++i) dot(i) = change(dot(i), i / 2 * 8 + 2 * t + i % 2);
+      });
+      Softmax<Size>& softmax = octets[octet];
+      float next = softmax.largest;
+#pragma unroll
+      for (int i = 0; i < kEights; ++i) next = fmaxf(next, fmaxf(dot(2 * i), dot(2 * i + 1)));
+      const float base = softmax.raise_largest(warp_max<4>(next));
+#pragma unroll
+      for (int i = 0; i < kEights; ++i) {
+        const float even = fast_exp2(dot(2 * i) - base), odd = fast_exp2(dot(2 * i + 1) - base);
+        softmax.total += even + odd;
+        weights[octet][i] = to_bf16_pair(even * value_scales[i].x, odd * value_scales[i].y);
+      }
+    }
+
+#pragma unroll
+    for (int slab = 0; slab < Size / kSlab; ++slab) {
+      if (!kLoadsTogether) load_values(slab);
+#pragma unroll
+      for (int i = 0; i < kEights / 2 * kSlab / 64; ++i) {
+        const int eight = i / (kSlab / 64) * 2, at = i % (kSlab / 64);
+        const uint4 v[4] = {as_bf16(values[eight][0][at]), as_bf16(values[eight][1][at]),
+                            as_bf16(values[eight + 1][0][at]), as_bf16(values[eight + 1][1][at])};
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {  // transposes, so that a register has two keys of one element
+          const auto word = [&](int key) { return (&v[key].x)[j]; };
+          const uint32_t transposed[4] = {
+              __byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+              __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
+#pragma unroll
+          for (int octet = 0; octet < Octets; ++octet) {
+            mma(octets[octet].sums[(slab * kSlab / 64 + at) * 4 + j], transposed,
+                weights[octet][eight], weights[octet][eight + 1]);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  using Piece = std::conditional_t<R == Reading::Q8, uint2, uint4>;
+  static constexpr int kEights = kTileKeys / 8;
+  // The elements that fit in registers at once.
+  static constexpr int kSlab = std::min(Size, R == Reading::Converted ? 64 : 256);
+  static constexpr bool kLoadsTogether = kSlab == Size && R != Reading::Converted && Octets == 1;
+
+  static LANNER_DEVICE uint4 as_bf16(Piece piece) {
+    if constexpr (R == Reading::Q8) {
+      return widen(piece);
+    } else {
+      return piece;
+    }
+  }
+};
+
+// Where a block's strands add up an octet's sums, 8,192 floats at a time.
+template <int Size>
+struct Exchange {
+  static constexpr int kStrands = strands_for(Size);
+  static constexpr int kPassPairs = std::min(Size, 1024 / kStrands) / 2;
+  float largest[kOctet][kStrands], totals[kOctet][kStrands];
+  float2 sums[kStrands][kOctet][kPassPairs + 1];
+
+  LANNER_DEVICE void put(const Softmax<Size>& softmax, int strand, int queries,
+                         int first_pair = 0) {
+    const int g = lane_id() / 4, t = lane_id() % 4;
+    if (first_pair == 0) {
+      const float total = warp_sum<4>(softmax.total);
+      if (t == 0) largest[g][strand] = softmax.largest, totals[g][strand] = total;
+    }
+#pragma unroll
+    for (int i = 0; i < kPassPairs / 8; ++i) {
+      const float* four = softmax.sums[first_pair / 8 + i];
+      const int pair = i / 4 * 32 + g * 4 + i % 4;
+      if (2 * t < queries) sums[strand][2 * t][pair] = {four[0], four[2]};
+      if (2 * t + 1 < queries) sums[strand][2 * t + 1][pair] = {four[1], four[3]};
+    }
+  }
+
+  // After each strand's put(). A head that needs a second pass has a warp for each strand. Calls
+  // store(query, pair of elements, their sums, the largest score, the total).
+  template <int Warps, class Store>
+  LANNER_DEVICE void merge(const Softmax<Size>& softmax, int queries, Store store) {
+#pragma unroll
+    for (int first = 0; first < Size / 2; first += kPassPairs) {
+      if (first > 0) {
+        __syncthreads();
+        put(softmax, warp_id(), queries, first);
+      }
+      __syncthreads();
+#pragma unroll 2
+      for (int i = threadIdx.x; i < queries * kPassPairs; i += Warps * 32) {
+        const int query = i / kPassPairs, pair = i % kPassPairs;
+        float overall = -kInfinity, sum = 0;
+#pragma unroll
+        for (const float own : largest[query]) overall = fmaxf(overall, own);
+        float2 y = {0, 0};
+#pragma unroll
+        for (int from = 0; from < kStrands; ++from) {
+          const float weight =
+              fast_exp2(largest[query][from] - (overall == -kInfinity ? 0 : overall));
+          const float2 x = sums[from][query][pair];
+          y = {fmaf(weight, x.x, y.x), fmaf(weight, x.y, y.y)};
+          sum = fmaf(weight, totals[query][from], sum);
+        }
+        store(query, first + pair, y, overall, sum);
+      }
+    }
+  }
+};
+
+// Turns the dot products of a query with a tile into base-2 scores; see Strand::add_tile.
+// full(dot, key) is full_score() for that query.
+template <class ForEachKey, class Full>
+LANNER_DEVICE void score_tile(const Attention& p, bool plain, KeyRange visible, int first_key,
+                              ForEachKey for_each_key, Full full) {
+  if (plain) {
+    for_each_key([&](float dot, int) { return dot * (p.scale * kLog2E); });
+  } else {
+    for_each_key([&](float dot, int i) { return full(dot, first_key + i) * kLog2E; });
+  }
+  const int first = visible.first - first_key, end = visible.end - first_key;
+  for_each_key([&](float score, int i) { return i >= first && i < end ? score : -kInfinity; });
+}
+
+}  // namespace lanner::cuda
