@@ -20,15 +20,7 @@ constexpr int kTypicalPosition = 512, kTypicalRows = 8;
 // A draft model that takes more of a step than this loses time, however well it guesses.
 constexpr double kHopelessDraftCost = 0.7;
 
-// Costs are estimated, not timed, so that a request runs the same steps each time. They count in
-// the bytes that the device could have read meanwhile.
-struct DeviceSpeeds {
-  double operations_per_byte;
-  double bytes_per_op;         // to start it, and to wait for its end
-  double slowdown, surcharge;  // see DraftCosts
-};
-constexpr DeviceSpeeds kCpuSpeeds{25, 5e4, 1, 0.25}, kGpuSpeeds{100, 1e7, 1.1, 0};
-
+// Costs are estimated, not timed, so that a request runs the same steps each time.
 struct StepCost {
   double first_row, further_row;
 };
@@ -44,9 +36,8 @@ StepCost cost_of(const Program& program, KvType kv_type, const DeviceSpeeds& spe
 
 DraftCosts draft_costs(const ModelPlan& plan) {
   // The CPU's part of a split model sets its pace.
-  const bool on_cpu = plan.backend->info().host_memory ||
-                      (plan.memory.host && plan.memory.host->footprint.weight_bytes > 0);
-  const DeviceSpeeds& speeds = on_cpu ? kCpuSpeeds : kGpuSpeeds;
+  const bool split = plan.memory.host && plan.memory.host->footprint.weight_bytes > 0;
+  const DeviceSpeeds speeds = split ? kCpuSpeeds : plan.backend->info().speeds;
   const KvType kv_type = plan.memory.limits.kv_type;
   const StepCost target = cost_of(plan.model.program, kv_type, speeds);
   const StepCost draft = plan.draft ? cost_of(plan.draft->program, kv_type, speeds) : StepCost{};

@@ -70,6 +70,15 @@ struct BackendOptions {
   bool deterministic = false;
 };
 
+// A device's rough costs, for planning drafts. They count in the bytes that it could have read
+// meanwhile.
+struct DeviceSpeeds {
+  double operations_per_byte;  // for the further rows of a small step
+  double bytes_per_op;         // to start it, and to wait for its end
+  double slowdown, surcharge;  // see DraftCosts
+};
+inline constexpr DeviceSpeeds kCpuSpeeds{25, 5e4, 1, 0.25};
+
 struct DeviceInfo {
   std::string name;         // as --device takes it
   std::string description;  // the processor or card, and the instructions in use
@@ -78,6 +87,7 @@ struct DeviceInfo {
   int step_rows;   // a good default for Limits::rows
   KvType kv_type;  // the default
   Fusions fusions;
+  DeviceSpeeds speeds = kCpuSpeeds;
 };
 
 // A device. It outlives the executors that it compiles.

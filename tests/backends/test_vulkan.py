@@ -135,9 +135,9 @@ def spirv_cross():
     return program
 
 
-# attend_tiles needs cooperative matrices: attend_plain takes its place.
+# Two need cooperative matrices: attend_plain and multiply_rows take their places.
 @pytest.mark.parametrize(
-    "name", sorted({s.stem for s in SHADERS.glob("*.comp")} - {"attend_tiles"})
+    "name", sorted({s.stem for s in SHADERS.glob("*.comp")} - {"attend_tiles", "multiply_slices"})
 )
 def test_plain_shader_translates_to_metal(name, spirv_cross, bin_dir, tmp_path):
     listing = (bin_dir.parent / f"src/backends/vulkan/{name}.words").read_text()

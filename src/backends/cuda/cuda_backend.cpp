@@ -85,7 +85,8 @@ class CudaBackend final : public Backend {
             // Longer steps are a little faster, and need working memory in proportion.
             .step_rows = properties_.totalGlobalMem > size_t{30} << 30 ? 4096 : 1024,
             .kv_type = KvType::BF16,
-            .fusions = Fusions::all()};
+            .fusions = Fusions::all(),
+            .speeds = {100, 1e7, 1.1, 0}};
   }
 
   int64_t free_bytes() const override {

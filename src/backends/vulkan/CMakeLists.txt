@@ -1,9 +1,9 @@
 # Each shader, and for those with a fast path, the macro that selects it.
 file(GLOB shaders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shaders shaders/*.comp)
 list(TRANSFORM shaders REPLACE "\\.comp$" "")
-list(REMOVE_ITEM shaders attend_tiles)
-list(APPEND shaders
-  attend_tiles.COOPERATIVE multiply_tiles.COOPERATIVE probe.COOPERATIVE multiply_rows.INTEGER_DOT)
+list(REMOVE_ITEM shaders attend_tiles multiply_slices)
+list(APPEND shaders attend_tiles.COOPERATIVE multiply_slices.COOPERATIVE
+  multiply_tiles.COOPERATIVE probe.COOPERATIVE multiply_rows.INTEGER_DOT)
 
 foreach(shader IN LISTS shaders)
   string(REPLACE "." ";-D" arguments ${shader})

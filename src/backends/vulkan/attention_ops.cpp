@@ -10,12 +10,12 @@ namespace {
 constexpr uint32_t kSplitKeys = 256;
 // Rows whose splits would need more than this go in several dispatches.
 constexpr int64_t kMostPartialBytes = 64 << 20;
-constexpr uint32_t kPlainTileRows = 64;
-constexpr uint32_t kTileValues = 128;  // of a head, in one workgroup
-// These are lavapipe's. Its compiler's time grows with the square of the fragments in a shader, to
-// a minute for the widest heads. So it gets short tiles, and wide heads take the plain shader,
-// whose tiles have as many rows.
-constexpr uint32_t kEmulatedFragment = 8, kWidestEmulatedHead = 128;
+constexpr uint32_t kPlainTileRows = 64, kTileSubgroups = 8;
+constexpr uint32_t kRunRows = 16, kMostRowsAlone = 8;  // of a sequence
+constexpr uint32_t kTileValues = 128;                  // of a head, in one workgroup
+// Emulated matrices get short tiles. Wider heads, which would take a minute to compile, get the
+// plain shader, whose tiles have as many rows.
+constexpr uint32_t kWidestEmulatedHead = 128;
 
 uint32_t splits_of(const Attend& op, uint32_t longest) {
   const bool windowed = op.window != 0 && op.causal;
@@ -61,22 +61,28 @@ struct RowSharing {
   }
 };
 
-void attend_rows(const Pass& pass, const Attend& op, AttendArguments arguments,
-                 const RowSet& rows) {
+Kernel row_kernel(const Pass& pass, const Attend& op, bool merging) {
   const Cache& cache = pass.program.caches[op.cache];
   const RowSharing sharing(pass, op);
-  const auto kernel = [&](bool merging) {
-    // attend_plain meets the splits one after another.
-    const uint32_t slices = merging && pass.deterministic ? 1 : sharing.slices;
-    return cache_kernel(pass, "attend_rows", sharing.threads, cache.key_size, cache.value_size,
-                        {sharing.heads, slices, merging, sharing.run_keys});
-  };
+  // attend_plain meets the splits one after another.
+  const uint32_t slices = merging && pass.deterministic ? 1 : sharing.slices;
+  return cache_kernel(pass, "attend_rows", sharing.threads, cache.key_size, cache.value_size,
+                      {sharing.heads, slices, merging, sharing.run_keys});
+}
 
-  Grid grid{rows.count, op.heads / sharing.heads};
+void merge_splits(const Pass& pass, const Attend& op, const AttendArguments& arguments,
+                  uint32_t rows) {
+  if (arguments.splits == 1) return;
+  pass.commands.dispatch(row_kernel(pass, op, true), {rows, op.heads / RowSharing(pass, op).heads},
+                         arguments, {"attend: merge"});
+}
+
+void attend_rows(const Pass& pass, const Attend& op, AttendArguments arguments,
+                 const RowSet& rows) {
+  Grid grid{rows.count, op.heads / RowSharing(pass, op).heads};
   const bool fills_device = grid.x * grid.y >= 4 * pass.abilities.cores && !pass.deterministic;
   arguments.splits = fills_device ? 1 : splits_of(op, pass.frame.longest);
   arguments.split_keys = arguments.splits == 1 ? pass.frame.longest : kSplitKeys;
-  arguments.partials = pass.workspace;
   const int64_t at_once =
       arguments.splits == 1
           ? rows.count
@@ -85,10 +91,9 @@ void attend_rows(const Pass& pass, const Attend& op, AttendArguments arguments,
   for (uint32_t done = 0; done < rows.count; done += grid.x) {
     grid.x = std::min<int64_t>(at_once, rows.count - done);
     arguments.work = rows.infos + sizeof(uint) * done;
-    pass.commands.dispatch(kernel(false), {grid.x, grid.y, arguments.splits}, arguments,
-                           work_of(pass, op, "attend: rows", grid.x, grid.x));
-    if (arguments.splits > 1)
-      pass.commands.dispatch(kernel(true), grid, arguments, {"attend: merge"});
+    pass.commands.dispatch(row_kernel(pass, op, false), {grid.x, grid.y, arguments.splits},
+                           arguments, work_of(pass, op, "attend: rows", grid.x, grid.x));
+    merge_splits(pass, op, arguments, grid.x);
   }
 }
 
@@ -96,17 +101,23 @@ bool attends_cooperatively(const Abilities& abilities, bool deterministic) {
   return abilities.fragment != 0 && !deterministic;
 }
 
-Kernel cooperative_tile_kernel(const Pass& pass, const Attend& op) {
+bool attends_cooperatively(const Pass& pass, const Attend& op) {
+  const uint32_t key_size = pass.program.caches[op.cache].key_size;
+  return attends_cooperatively(pass.abilities, pass.deterministic) &&
+         (pass.abilities.fragment != kEmulatedFragment || key_size <= kWidestEmulatedHead);
+}
+
+Kernel cooperative_tile_kernel(const Pass& pass, const Attend& op, uint32_t heads = 1) {
   const Cache& cache = pass.program.caches[op.cache];
   const uint32_t fragment = pass.abilities.fragment, value_size = cache.value_size;
-  const uint32_t threads = query_tile_rows(pass.abilities, false) / fragment * pass.abilities.lanes;
+  const uint32_t threads = kTileSubgroups * pass.abilities.lanes;
   const uint32_t own_values = std::min(kTileValues, round_up(value_size, fragment));
   const int widest = std::max<int>(cache.key_size, own_values);
   uint32_t tile_keys = widest > 256 ? 16 : widest > 64 ? 32 : 64;
   if (fragment == kEmulatedFragment) tile_keys = widest > 32 ? 8 : 16;
   const bool adjusts = op.softcap != 0 || op.slopes || op.mask;
   return cache_kernel(pass, "attend_tiles.COOPERATIVE", threads, cache.key_size, value_size,
-                      {fragment, tile_keys, own_values, adjusts});
+                      {fragment, tile_keys, own_values, adjusts, heads});
 }
 
 Kernel plain_tile_kernel(const Pass& pass, const Attend& op) {
@@ -121,17 +132,34 @@ Kernel plain_tile_kernel(const Pass& pass, const Attend& op) {
 
 void attend_tiles(const Pass& pass, const Attend& op, AttendArguments arguments) {
   const Frame& frame = pass.frame;
-  const Cache& cache = pass.program.caches[op.cache];
-  const uint32_t key_size = cache.key_size, value_size = cache.value_size;
-  const bool cooperative =
-      attends_cooperatively(pass.abilities, pass.deterministic) &&
-      (pass.abilities.fragment != kEmulatedFragment || key_size <= kWidestEmulatedHead);
+  const uint32_t value_size = pass.program.caches[op.cache].value_size;
   arguments.work = frame.tiles.infos;
   arguments.split_keys = kSplitKeys;
-  pass.commands.dispatch(
-      cooperative ? cooperative_tile_kernel(pass, op) : plain_tile_kernel(pass, op),
-      {arguments.heads, frame.tiles.count, ceil_div(value_size, kTileValues)}, arguments,
-      work_of(pass, op, "attend: tiles", 1, frame.all.count - frame.lone.count));
+  arguments.splits = 1;
+  pass.commands.dispatch(attends_cooperatively(pass, op) ? cooperative_tile_kernel(pass, op)
+                                                         : plain_tile_kernel(pass, op),
+                         {arguments.heads, frame.tiles.count, ceil_div(value_size, kTileValues)},
+                         arguments,
+                         work_of(pass, op, "attend: tiles", 1, frame.all.count - frame.lone.count));
+}
+
+void attend_runs(const Pass& pass, const Attend& op, AttendArguments arguments) {
+  const Frame& frame = pass.frame;
+  const Cache& cache = pass.program.caches[op.cache];
+  const uint32_t group = op.heads / cache.heads;
+  uint32_t heads = std::min(group, kTileSubgroups * pass.abilities.fragment / kRunRows);
+  while (group % heads != 0) --heads;
+  Grid grid{op.heads / heads, frame.runs.count, ceil_div<uint32_t>(cache.value_size, kTileValues)};
+  const uint32_t room = kMostPartialBytes / (frame.lone.count * partial_bytes(pass.program, op, 1));
+  const uint32_t wanted = pass.abilities.cores / (grid.x * grid.y * grid.z);
+  arguments.splits = std::max(1U, std::min({wanted, room, splits_of(op, frame.longest)}));
+  arguments.split_keys = kEvenSplits;
+  arguments.work = frame.runs.infos;
+  grid.x *= arguments.splits;
+  pass.commands.dispatch(cooperative_tile_kernel(pass, op, heads), grid, arguments,
+                         work_of(pass, op, "attend: runs", frame.runs.count, frame.lone.count));
+  arguments.work = frame.lone.infos;
+  merge_splits(pass, op, arguments, frame.lone.count);
 }
 
 void prepare_heads(const Pass& pass, const PrepareAttention& op, bool has_queries) {
@@ -169,9 +197,9 @@ void prepare_heads(const Pass& pass, const PrepareAttention& op, bool has_querie
 
 }  // namespace
 
-int query_tile_rows(const Abilities& abilities, bool deterministic) {
-  const bool cooperative = attends_cooperatively(abilities, deterministic);
-  return static_cast<int>(cooperative ? 8 * abilities.fragment : kPlainTileRows);
+Tiling attention_tiling(const Abilities& abilities, bool deterministic) {
+  if (!attends_cooperatively(abilities, deterministic)) return {kPlainTileRows, kMostRowsAlone};
+  return {static_cast<int>(kTileSubgroups * abilities.fragment), kRunRows};
 }
 
 int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context) {
@@ -200,6 +228,7 @@ void record(const Pass& pass, const Attend& op) {
       .sinks = pass.weights.floats(op.sinks),
       .result = pass.address(op.out),
       .rows = pass.rows(op.out).infos,
+      .partials = pass.workspace,
       .query_stride = pass.stride(op.queries),
       .mask_stride = pass.stride(op.mask),
       .mask_width = static_cast<uint>(op.mask ? op.mask->width : 0),
@@ -212,12 +241,18 @@ void record(const Pass& pass, const Attend& op) {
       .cache = pass.cache.arguments(op.cache)};
   const Frame& frame = pass.frame;
   // In a window, each row's sums start at a key of its own, so no tile could mirror them.
-  if (pass.kind(op.out) == Rows::Picked || (pass.deterministic && op.window != 0)) {
+  if ((pass.kind(op.out) == Rows::Picked && !frame.picks_all) ||
+      (pass.deterministic && op.window != 0)) {
     return attend_rows(pass, op, arguments, {pass.rows(op.out).count, frame.indices});
   }
   if (frame.tiles.count != 0) attend_tiles(pass, op, arguments);
-  if (frame.tiles.count != 0 && frame.lone.count != 0) pass.commands.overlap();
-  attend_rows(pass, op, arguments, frame.lone);
+  if (frame.lone.count == 0) return;
+  if (frame.tiles.count != 0) pass.commands.overlap();
+  if (frame.runs.count < frame.lone.count && attends_cooperatively(pass, op)) {
+    attend_runs(pass, op, arguments);
+  } else {
+    attend_rows(pass, op, arguments, frame.lone);
+  }
 }
 
 }  // namespace lanner::vulkan

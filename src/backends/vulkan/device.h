@@ -11,6 +11,10 @@ namespace lanner::vulkan {
 std::vector<VkPhysicalDevice> physical_devices();
 bool is_gpu(VkPhysicalDevice device);
 
+// The side of lavapipe's matrices. Its compiler's time grows with the square of their number in a
+// shader.
+inline constexpr uint32_t kEmulatedFragment = 8;
+
 // What the choice and shape of shaders depend on.
 struct Abilities {
   uint32_t lanes = 0;       // in a subgroup

@@ -94,7 +94,7 @@ class VulkanExecutor final : public Executor {
     flight.step = &step;
     flight.frame =
         describe(step, cache_, states_,
-                 query_tile_rows(context_.device.abilities(), context_.options.deterministic),
+                 attention_tiling(context_.device.abilities(), context_.options.deterministic),
                  {flight.description[0].mapped, static_cast<size_t>(description_bytes_)},
                  scratch_[Scratch::kDescription].address);
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
@@ -158,7 +158,7 @@ class VulkanExecutor final : public Executor {
   // What a step has to itself. The device's memory is shared, since steps run one after another.
   struct Flight {
     Commands forward, sampling;
-    // Decode steps, by their rows, recurrent sequences, longest sequence and size of description.
+    // Decode steps, by their rows, sequences, longest sequence and size of description.
     std::map<std::array<int64_t, 4>, Commands> recordings;
     Memory description, inputs, outputs, logits;
     const Step* step = nullptr;
@@ -194,12 +194,12 @@ class VulkanExecutor final : public Executor {
 
   Commands& forward_commands(Flight& flight) {
     const Frame& frame = flight.frame;
-    const bool decodes = frame.picked.count == frame.all.count && frame.tiles.count == 0;
+    const bool decodes = frame.picks_all && frame.tiles.count == 0;
     if (!decodes || profiling_) {
       record_forward(flight, flight.forward);
       return flight.forward;
     }
-    const std::array<int64_t, 4> key = {frame.all.count, frame.first_rows.count, frame.longest,
+    const std::array<int64_t, 4> key = {frame.all.count, frame.runs.count, frame.longest,
                                         frame.bytes};
     if (const auto found = flight.recordings.find(key); found != flight.recordings.end())
       return found->second;

@@ -10,7 +10,6 @@
 namespace lanner::vulkan {
 namespace {
 
-constexpr int kMostRowsAlone = 8;  // of a sequence
 constexpr int64_t kLeastBytes = 1024;
 
 using LogitBias = std::pair<Token, float>;
@@ -54,16 +53,21 @@ OutputInfo info_of(const StepOutput& output, const RowInfo& row) {
           .penalized = sampling.has_penalties()};
 }
 
-void share_attention(const Step& step, int tile_rows, Writer& writer, Frame& frame) {
+void share_attention(const Step& step, Tiling tiling, Writer& writer, Frame& frame) {
   const auto lone = writer.append<uint>(step.tokens.size(), frame.lone.infos);
+  const auto runs = writer.append<QueryTile>(step.tokens.size(), frame.runs.infos);
   const auto indices =
       writer.append<uint>(std::max(frame.all.count, frame.picked.count), frame.indices);
   std::iota(indices.begin(), indices.end(), 0);
   std::vector<std::pair<int, QueryTile>> by_position;
   for (const StepSequence& sequence : step.sequences) {
-    const bool tiled = sequence.rows > kMostRowsAlone;
-    for (int i = 0; i < sequence.rows; i += tiled ? tile_rows : 1) {
-      const uint row = sequence.first_row + i, rows = std::min(tile_rows, sequence.rows - i);
+    const bool tiled = sequence.rows > tiling.run_rows;
+    if (!tiled) {
+      runs[frame.runs.count++] = {static_cast<uint>(sequence.first_row),
+                                  static_cast<uint>(sequence.rows), frame.lone.count};
+    }
+    for (int i = 0; i < sequence.rows; i += tiled ? tiling.tile_rows : 1) {
+      const uint row = sequence.first_row + i, rows = std::min(tiling.tile_rows, sequence.rows - i);
       if (tiled) by_position.push_back({sequence.position + i, {row, rows}});
       if (!tiled) lone[frame.lone.count++] = row;
     }
@@ -90,7 +94,7 @@ void describe_states(const Step& step, const StateSlots& states, Writer& writer,
 
 int64_t description_capacity(const Limits& limits, size_t groups) {
   const int64_t for_row =
-      sizeof(RowInfo) + 5 * sizeof(uint) + sizeof(QueryTile) + sizeof(RecurrentRow);
+      sizeof(RowInfo) + 5 * sizeof(uint) + 2 * sizeof(QueryTile) + sizeof(RecurrentRow);
   const int64_t for_output =
       sizeof(RowInfo) + 2 * sizeof(uint) + sizeof(OutputInfo) + kMaxLogitBiases * sizeof(LogitBias);
   const int64_t for_sequence =
@@ -99,7 +103,7 @@ int64_t description_capacity(const Limits& limits, size_t groups) {
 }
 
 // What varies in length between decode steps comes last, and is found through the rest.
-Frame describe(const Step& step, const KvCache& cache, const StateSlots& states, int tile_rows,
+Frame describe(const Step& step, const KvCache& cache, const StateSlots& states, Tiling tiling,
                std::span<std::byte> out, Address target) {
   Writer writer(out, target);
   Frame frame{.all = {static_cast<uint32_t>(step.tokens.size())},
@@ -107,7 +111,7 @@ Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
   const auto rows = writer.append<RowInfo>(frame.all.count, frame.all.infos);
   const auto picked = writer.append<RowInfo>(frame.picked.count, frame.picked.infos);
   const auto outputs = writer.append<OutputInfo>(frame.picked.count, frame.outputs);
-  share_attention(step, tile_rows, writer, frame);
+  share_attention(step, tiling, writer, frame);
   if (states.slot_bytes() > 0) describe_states(step, states, writer, frame);
 
   const size_t groups = step.pages.size();
@@ -133,8 +137,10 @@ Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
     frame.mean_keys += (sequence.position + 1 + end) / 2.0 * sequence.rows / frame.all.count;
     frame.longest = std::max(frame.longest, std::bit_ceil<uint32_t>(std::max(end, 256)));
   }
+  frame.picks_all = frame.picked.count == frame.all.count;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const StepOutput& output = step.outputs[i];
+    frame.picks_all &= output.row == static_cast<int>(i);
     picked[i] = rows[output.row];
     outputs[i] = info_of(output, picked[i]);
     const auto biases = writer.append<LogitBias>(output.logit_bias.size(), outputs[i].biases);

@@ -14,8 +14,10 @@ struct RowSet {
 // rest of its description is in device memory, at these addresses.
 struct Frame {
   RowSet all, picked;
-  // Attention takes each of all the rows either alone or in a tile, and each picked row alone.
-  RowSet lone;          // indices
+  bool picks_all = false;  // the picked rows are all of them, in order
+  // Attention takes a long stretch of a sequence in tiles, and a short one as a run or row by row.
+  RowSet lone;          // indices of the rows that are in no tile
+  RowSet runs;          // the same rows, as a QueryTile for each sequence
   RowSet tiles;         // QueryTiles
   Address indices = 0;  // 0, 1, 2 and so on, to take every row alone
   // If the program has states: a RecurrentRow for each row, and the index of each sequence's first.
@@ -30,10 +32,15 @@ struct Frame {
   const RowSet& rows(Rows which) const { return which == Rows::All ? all : picked; }
 };
 
+struct Tiling {
+  int tile_rows;
+  int run_rows;  // a sequence with more goes in tiles
+};
+
 int64_t description_capacity(const Limits& limits, size_t groups);
 
 // Describes `step` in `out`, which will be copied to `target`.
-Frame describe(const Step& step, const KvCache& cache, const StateSlots& states, int tile_rows,
+Frame describe(const Step& step, const KvCache& cache, const StateSlots& states, Tiling tiling,
                std::span<std::byte> out, Address target);
 
 }  // namespace lanner::vulkan

@@ -37,8 +37,7 @@ inline float epsilon_of(const std::optional<NormSpec>& norm) {
   return norm ? norm->epsilon : kNoNorm;
 }
 
-// The rows in a tile of attention.
-int query_tile_rows(const Abilities& abilities, bool deterministic);
+Tiling attention_tiling(const Abilities& abilities, bool deterministic);
 
 // For a step of at most `rows`.
 int64_t workspace_bytes(const Program& program, const Linear& op, int64_t rows);

@@ -9,7 +9,8 @@ namespace {
 
 // Up to this many rows, or choices of experts, multiply_rows is faster than multiply_tiles.
 constexpr uint32_t kMostRows = 16, kMostChoices = 64;
-constexpr uint32_t kLeastTileRows = 32;
+constexpr uint32_t kRowsAtOnce = 4;  // in multiply_rows, which multiply_slices beats with more
+constexpr uint32_t kLeastTileRows = 32, kMostSliceRows = 32;
 
 // Consecutive parts of the workspace.
 struct Workspace {
@@ -18,12 +19,12 @@ struct Workspace {
   Address take(int64_t bytes) { return std::exchange(next, next + round_up<int64_t>(bytes, 256)); }
 };
 
-// What stage_rows writes.
+// What stage_rows writes. multiply_slices reads whole fragments, and so past the last row.
 struct Staged {
   Address rows, factors;
 
   Staged(Workspace& workspace, int64_t count, int64_t width)
-      : rows(workspace.take(2 * count * round_up(width, kChunkColumns))),
+      : rows(workspace.take(2 * count * round_up(width, kChunkColumns) + 32 * kMostSliceRows)),
         factors(workspace.take(4 * count)) {}
 };
 
@@ -61,8 +62,11 @@ void stage(const Pass& pass, const Staged& staged, ProductArguments& product) {
   product.factors = staged.factors;
   ProductArguments staging = product;
   staging.result = product.source = staged.rows;
-  pass.commands.dispatch({"stage_rows", std::min(256U, 8 * pass.abilities.lanes)}, {product.rows},
-                         staging, {"stage rows", 6.0 * product.rows * product.inputs});
+  const Abilities& abilities = pass.abilities;
+  const uint32_t threads = product.rows < abilities.cores ? abilities.large_workgroup
+                                                          : std::min(256U, 8 * abilities.lanes);
+  pass.commands.dispatch({"stage_rows", threads}, {product.rows}, staging,
+                         {"stage rows", 6.0 * product.rows * product.inputs});
 }
 
 Work prepare(const Pass& pass, const Matrix& matrix, std::string_view name,
@@ -92,7 +96,7 @@ void multiply_rows(const Pass& pass, const Matrix& matrix, ProductArguments prod
       {threads / product.height, ceil_div(product.inputs, kChunkColumns), in_bytes ? 64U : 32U});
 
   const uint32_t rows = product.rows * product.source_repeats;
-  const uint32_t at_once = rows == 1 || product.routing != 0 ? 1 : 4;
+  const uint32_t at_once = rows == 1 || product.routing != 0 ? 1 : kRowsAtOnce;
   const uint32_t depth = in_bytes && at_once == 1 ? 2 : 1;
   Kernel kernel{pass.abilities.integer_dot ? "multiply_rows.INTEGER_DOT" : "multiply_rows", threads,
                 format_constants(format)};
@@ -102,14 +106,41 @@ void multiply_rows(const Pass& pass, const Matrix& matrix, ProductArguments prod
       kernel, {ceil_div(rows, at_once), ceil_div(product.outputs, product.height)}, product, work);
 }
 
+void multiply_slices(const Pass& pass, const Matrix& matrix, ProductArguments product,
+                     uint32_t all_outputs, std::string_view name) {
+  const Work work = prepare(pass, matrix, name, product);
+  const Abilities& abilities = pass.abilities;
+  const Format format = matrix.first(pass.program).format;
+  const bool emulated = abilities.fragment == kEmulatedFragment;
+  const uint32_t down = emulated || product.rows > abilities.fragment ? 2 : 1;
+  const uint32_t depth = emulated ? 1 : (is_quantized(format) ? 4 : 2) / down;
+  const uint32_t row_groups = ceil_div(product.rows, down * abilities.fragment);
+
+  // As in multiply_rows, a workgroup for each core. Its subgroups form teams, which share outputs.
+  const uint32_t threads = std::min(abilities.large_workgroup, 512U);
+  const uint32_t subgroups = threads / abilities.lanes, cores = abilities.cores;
+  const uint32_t all_teams = ceil_div(all_outputs, abilities.lanes) * row_groups;
+  const uint32_t teams = ceil_div(all_teams, cores * ceil_div(all_teams, cores * subgroups));
+  product.slices = std::min(subgroups / teams, ceil_div(product.inputs, kChunkColumns));
+  product.height = (product.slices == 1 ? subgroups : teams) * abilities.lanes;
+
+  Kernel kernel{"multiply_slices.COOPERATIVE", threads, format_constants(format)};
+  kernel.constants.insert(kernel.constants.end(), {abilities.fragment, down, depth});
+  pass.commands.dispatch(kernel, {row_groups, ceil_div(product.outputs, product.height)}, product,
+                         work);
+}
+
 struct TileShape {
   uint32_t threads, rows, outputs, subgroups_across;
 };
 
-// Large tiles load the least for each product; small ones are for too few to fill the device.
+// Large tiles load the least for each product, if there are enough of them to fill the device.
+bool suits_large_tiles(const Abilities& abilities, uint32_t rows, uint32_t outputs) {
+  return rows > 64 && ceil_div(rows, 128) * ceil_div(outputs, 128) >= abilities.cores / 2;
+}
+
 TileShape tile_shape(const Abilities& abilities, uint32_t rows, uint32_t outputs) {
-  const bool large =
-      rows > 64 && ceil_div(rows, 128) * ceil_div(outputs, 128) >= abilities.cores / 2;
+  const bool large = suits_large_tiles(abilities, rows, outputs);
   if (abilities.fragment == 16) {
     return large ? TileShape{256, 128, 256, 4} : TileShape{128, kLeastTileRows, 64, 2};
   }
@@ -154,9 +185,13 @@ int64_t workspace_bytes(const Program& program, const Experts& op, int64_t rows)
 
 void record(const Pass& pass, const Linear& op) {
   ProductArguments product = reading(pass, op.in, op.norm);
+  const uint32_t all_outputs = op.out.width * (op.gated ? 2 : 1);
+  const bool sliced = product.rows > kRowsAtOnce && !pass.deterministic &&
+                      pass.abilities.fragment != 0 &&
+                      !suits_large_tiles(pass.abilities, product.rows, all_outputs);
   const bool tiled = product.rows > kMostRows && !pass.deterministic;
   Workspace workspace{pass.workspace};
-  if (tiled) stage(pass, Staged(workspace, product.rows, product.inputs), product);
+  if (sliced || tiled) stage(pass, Staged(workspace, product.rows, product.inputs), product);
 
   const std::optional<Value> operand = op.residual ? op.residual : op.up;
   product.operand = pass.address(operand);
@@ -165,11 +200,12 @@ void record(const Pass& pass, const Linear& op) {
   product.activation = arguments_of(op.activation);
   product.result = pass.address(op.out);
   product.result_stride = pass.stride(op.out);
-  const uint32_t all_outputs = op.out.width * (op.gated ? 2 : 1);
   const TileShape shape = tile_shape(pass.abilities, product.rows, all_outputs);
   for (const Matrix& matrix : matrices_of(pass.program, op)) {
     if (product.result != pass.address(op.out)) pass.commands.overlap();
-    if (tiled) {
+    if (sliced) {
+      multiply_slices(pass, matrix, product, all_outputs, name_of(pass, op));
+    } else if (tiled) {
       multiply_tiles(pass, matrix, product, shape, ceil_div(product.rows, shape.rows),
                      name_of(pass, op));
     } else {

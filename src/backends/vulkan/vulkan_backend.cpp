@@ -32,6 +32,9 @@ VkPhysicalDevice device_at(int index) {
   return devices[index];
 }
 
+// Fitted to an H200. On cooperative matrices, a step's second row is dear and the next ones cheap.
+constexpr DeviceSpeeds kMatrixSpeeds{100, 1e7, 1.1, 0.5}, kPlainSpeeds{7, 1e7, 1.1, 0.2};
+
 class VulkanBackend final : public Backend {
  public:
   explicit VulkanBackend(const BackendOptions& options)
@@ -42,6 +45,7 @@ class VulkanBackend final : public Backend {
   }
 
   DeviceInfo info() const override {
+    const bool on_matrices = abilities().fragment != 0 && !context_.options.deterministic;
     return {.name = str("vulkan:{}", context_.options.device_index),
             .description =
                 str("{}, subgroups of {}{}{}", context_.device.properties().deviceName,
@@ -51,7 +55,8 @@ class VulkanBackend final : public Backend {
             .page_tokens = kPageTokens,
             .step_rows = step_rows_,
             .kv_type = KvType::F16,
-            .fusions = Fusions::all()};
+            .fusions = Fusions::all(),
+            .speeds = on_matrices ? kMatrixSpeeds : kPlainSpeeds};
   }
 
   int64_t free_bytes() const override { return context_.device.free_bytes(); }

@@ -44,3 +44,9 @@ float normalizer(uint head, float top, float mass) {
 Address result_of(uint row, uint head) {
   return row_at(p.result, row, p.heads * kValueSize) + 4 * head * kValueSize;
 }
+
+// A split's sum, and then its top and mass. `place` is the row's among those that are merged.
+Vectors partial_of(uint place, uint head, uint split) {
+  const uint index = (place * p.heads + head) * p.splits + split;
+  return Vectors(row_at(p.partials, index, 8 * kValuePieces + 4));
+}

@@ -25,12 +25,6 @@ shared Address values[kTileKeys];
 shared vec4 slice_sums[2 * kThreads];
 shared vec2 slice_masses[kThreads];
 
-// A split's sum, and then its top and mass.
-Vectors partial_of(uint head, uint split) {
-  const uint index = (gl_WorkGroupID.x * p.heads + head) * p.splits + split;
-  return Vectors(row_at(p.partials, index, 8 * kValuePieces + 4));
-}
-
 void score_key(Query query, Address page, uint first_head, int key, bool visible) {
   float sums[kHeads];
   UNROLLED for (uint h = 0; h < kHeads; ++h) sums[h] = 0;
@@ -80,9 +74,9 @@ void main() {
   Softmax softmax = kNoKeys;
 
   if (kMerging) {
-    const uint splits = ceil_div(query.end_key - query.first_key, p.split_keys);
+    const uint splits = p.split_keys == kEvenSplits ? p.splits : ceil_div(query.end_key - query.first_key, p.split_keys);
     for (uint s = slice; slice < kSlices && s < splits; s += kSlices) {
-      Vectors partial = partial_of(head, s);
+      Vectors partial = partial_of(gl_WorkGroupID.x, head, s);
       const Piece sum = Piece(partial.at[2 * piece], partial.at[2 * piece + 1]);
       const vec2 top_and_mass = partial.at[2 * kValuePieces].xy;
       merge(softmax, Softmax(sum, top_and_mass.x, top_and_mass.y));
@@ -124,7 +118,7 @@ void main() {
   if (kMerging || p.splits == 1) {
     store_piece(result_of(row, head), 8 * piece, kValueSize, normalized(softmax, head));
   } else {
-    Vectors partial = partial_of(head, split);
+    Vectors partial = partial_of(gl_WorkGroupID.x, head, split);
     partial.at[2 * piece] = softmax.sum[0];
     partial.at[2 * piece + 1] = softmax.sum[1];
     if (piece == 0) partial.at[2 * kValuePieces] = vec4(softmax.top, softmax.mass, 0, 0);

@@ -1,6 +1,8 @@
 #version 460
 // Attention for a tile of a sequence's rows and one head, on cooperative matrices. Each subgroup
 // has a fragment's height of queries; keys and values pass through shared memory a tile at a time.
+// A run, which has few rows, takes several heads of a KV head at once, and may split the keys among
+// workgroups for attend_rows to merge.
 //
 // A thread does not know which elements of a fragment it holds, so a row's maximum is dear. It is
 // not needed: any `top` near it serves. Scores are only compared with the top, element by element,
@@ -13,8 +15,8 @@ layout(constant_id = 6) const uint kFragment = 16;
 layout(constant_id = 7) const uint kTileKeys = 32;    // divides a page
 layout(constant_id = 8) const uint kOwnValues = 64;   // wide values are shared among workgroups
 layout(constant_id = 9) const bool kAdjusts = false;  // has a softcap, ALiBi or a mask
+layout(constant_id = 10) const uint kHeads = 1;
 
-#define HEAD gl_WorkGroupID.x
 #define Sums FRAGMENT(float, Accumulator)
 #define EACH_ELEMENT(e) UNROLLED for (int e = 0; e < top.length(); ++e)
 
@@ -34,7 +36,8 @@ shared float spilled[kSubgroups * kElements], row_results[kSubgroups * kFragment
 // 0, 1, 2 and so on. Loaded as a fragment, it tells a thread which elements it holds.
 shared float element_places[kElements];
 
-uint tile_rows;
+// Queries go row after row.
+uint query_count, first_head;
 Query first_query;
 FRAGMENT(float16_t, A) queries[kDepth];
 Sums scores[kKeyFragments], top, mass, sums[kValueFragments];
@@ -107,26 +110,31 @@ void raise_top(Sums largest) {
   UNROLLED for (uint v = 0; v < kValueFragments; ++v) EACH_ELEMENT(e) sums[v][e] *= factor[e];
 }
 
+uint head_of(uint index) { return first_head + index % kHeads; }
+
 // Rows past the tile's last repeat it.
-Query tile_query(uint row) {
+Query tile_query(uint index) {
+  const uint row = min(index, query_count - 1) / kHeads;
   Query query = first_query;
-  query.row += min(row, tile_rows - 1);
-  query.position += int(min(row, tile_rows - 1));
+  query.row += row;
+  query.position += int(row);
   if (p.window != 0) query.first_key = max(0, query.position - int(p.window) + 1);
   if (p.causal != 0) query.end_key = query.position + 1;
   return query;
 }
 
-Query own_query(uint row) { return tile_query(gl_SubgroupID * kFragment + row); }
+uint own_index(uint i) { return gl_SubgroupID * kFragment + i; }
+Query own_query(uint i) { return tile_query(own_index(i)); }
 uint own_masses() { return gl_SubgroupID * kFragment * kMassLine; }
 
 // Queries become fragments by way of `keys`, as many at a time as it holds.
 void load_queries() {
-  ROLLED for (uint first = 0; first < kSubgroups * kFragment; first += kTileKeys) {
+  ROLLED for (uint first = 0; first < query_count; first += kTileKeys) {
     barrier();
     for (uint i = THREAD; i < kTileKeys * kKeyQuads; i += kThreads) {
-      const Address row = row_at(p.queries, tile_query(first + i / kKeyQuads).row, p.query_stride);
-      const Piece q = load_piece(row + 4 * HEAD * kKeySize, i % kKeyQuads * 8, kKeySize);
+      const uint index = first + i / kKeyQuads;
+      const Address row = row_at(p.queries, tile_query(index).row, p.query_stride);
+      const Piece q = load_piece(row + 4 * head_of(index) * kKeySize, i % kKeyQuads * 8, kKeySize);
       keys[i + i / kKeyQuads] = to_f16_saturating(q * (p.scale * kLog2E));
     }
     barrier();
@@ -156,10 +164,11 @@ void adjust_and_hide(int start) {
   EACH_ELEMENT(e) {
     const uint place = uint(places[e]);
     const Query query = own_query(place / kFragment);
+    const uint head = head_of(own_index(place / kFragment));
     UNROLLED for (uint k = 0; k < kKeyFragments; ++k) {
       const int key = start + int(k * kFragment + place % kFragment);
       float score = scores[k][e];
-      if (kAdjusts) score = kLog2E * adjust_score(score / kLog2E, query, HEAD, key);
+      if (kAdjusts) score = kLog2E * adjust_score(score / kLog2E, query, head, key);
       scores[k][e] = key >= query.first_key && key < query.end_key ? score : kHidden;
     }
   }
@@ -195,33 +204,52 @@ void add_values() {
   }
 }
 
-void store_results() {
-  Sums factor = reduce_rows(mass, true);
-  EACH_ELEMENT(e) factor[e] = normalizer(HEAD, top[e] / kLog2E, factor[e]);
+// `place` is that of the tile's first row in a list of rows to merge.
+void store_results(uint place, uint split) {
+  reduce_rows(mass, true);
+  spill(top);
+  for (uint r = gl_SubgroupInvocationID; r < kFragment; r += kLanes) {
+    const uint index = own_index(r);
+    const float row_top = spilled[index * kFragment] / kLog2E, row_mass = row_results[index];
+    row_results[index] = p.splits == 1 ? normalizer(head_of(index), row_top, row_mass) : 1;
+    if (p.splits > 1 && index < query_count) {
+      partial_of(place + index / kHeads, head_of(index), split).at[2 * kValuePieces] =
+          vec4(row_top, row_mass, 0, 0);
+    }
+  }
   ROLLED for (uint f = 0; f < kValueFragments; ++f) {
     Sums result = sums[0];
     UNROLLED for (uint v = 1; v < kValueFragments; ++v) {  // a variable index would leave registers
       if (v == f) result = sums[v];
     }
-    EACH_ELEMENT(e) result[e] *= factor[e];
     spill(result);
     for (uint i = 4 * gl_SubgroupInvocationID; i < kElements; i += 4 * kLanes) {
-      const uint r = i / kFragment, at = gl_SubgroupID * kElements + i;
-      if (gl_SubgroupID * kFragment + r >= tile_rows) break;
-      store_four(result_of(own_query(r).row, HEAD),
-                 gl_WorkGroupID.z * kOwnValues + f * kFragment + i % kFragment, kValueSize,
-                 vec4(spilled[at], spilled[at + 1], spilled[at + 2], spilled[at + 3]));
+      const uint index = own_index(i / kFragment), at = gl_SubgroupID * kElements + i;
+      if (index >= query_count) break;
+      const Address to = p.splits == 1
+                             ? result_of(tile_query(index).row, head_of(index))
+                             : Address(partial_of(place + index / kHeads, head_of(index), split));
+      const vec4 four = vec4(spilled[at], spilled[at + 1], spilled[at + 2], spilled[at + 3]);
+      store_four(to, gl_WorkGroupID.z * kOwnValues + f * kFragment + i % kFragment, kValueSize,
+                 four * row_results[index]);
     }
   }
 }
 
 void main() {
-  tile_rows = QueryTiles(p.work).at[gl_WorkGroupID.y].rows;
+  const uint split = gl_WorkGroupID.x % p.splits;
+  const uint place = QueryTiles(p.work).at[gl_WorkGroupID.y].place;
+  first_head = gl_WorkGroupID.x / p.splits * kHeads;
+  query_count = QueryTiles(p.work).at[gl_WorkGroupID.y].rows * kHeads;
   first_query = query_of(QueryTiles(p.work).at[gl_WorkGroupID.y].first_row);
   const Address pages = RowInfos(p.rows).at[first_query.row].pages;
-  const uint kv_head = HEAD / (p.heads / p.kv_heads);
-  const int first = first_query.first_key & -int(kTileKeys), end = tile_query(tile_rows).end_key;
-  fetch_tile(head_in_page(pages, p.cache, kv_head, first), first, end);
+  const uint kv_head = first_head / (p.heads / p.kv_heads);
+  const uint first_tile = first_query.first_key / kTileKeys;
+  const int all_end = tile_query(query_count).end_key;
+  const uint tiles = ceil_div(all_end, kTileKeys) - first_tile;
+  const int first = int((first_tile + tiles * split / p.splits) * kTileKeys);
+  const int end = min(all_end, int((first_tile + tiles * (split + 1) / p.splits) * kTileKeys));
+  if (first < end) fetch_tile(head_in_page(pages, p.cache, kv_head, first), first, end);
   for (uint i = THREAD; i < kElements; i += kThreads) element_places[i] = float(i);
   load_queries();
   top = Sums(kLowestTop);
@@ -229,6 +257,7 @@ void main() {
   UNROLLED for (uint v = 0; v < kValueFragments; ++v) sums[v] = Sums(0);
 
   const Query earliest = own_query(0), latest = own_query(kFragment - 1);
+  const bool has_queries = own_index(0) < query_count;
   ROLLED for (int start = first; start < end; start += int(kTileKeys)) {
     const int stop = start + int(kTileKeys);
     const Address next_page = head_in_page(pages, p.cache, kv_head, min(stop, end - 1));
@@ -236,9 +265,11 @@ void main() {
     share_tile();
     barrier();
     if (stop < end) fetch_tile(next_page, stop, end);
-    score_keys();
-    if (kAdjusts || start < latest.first_key || stop > earliest.end_key) adjust_and_hide(start);
-    add_values();
+    if (has_queries) {
+      score_keys();
+      if (kAdjusts || start < latest.first_key || stop > earliest.end_key) adjust_and_hide(start);
+      add_values();
+    }
   }
-  store_results();
+  if (has_queries) store_results(place, split);
 }

@@ -27,6 +27,7 @@ struct RowInfo {
 
 struct QueryTile {
   uint first_row, rows;
+  uint place;  // of a run's first row, among the rows that are in no tile
 };
 
 // Weights: see weights.glsl.
@@ -89,13 +90,13 @@ const uint kGated = 1, kPlusOperand = 2;
 struct ProductArguments {
   Address source, gain, weights, bias, operand, result;
   Address routing;  // for experts: Route's output, or for tiles, sort_choices' output
-  Address factors;  // for tiles, whose source is stage_rows' output
+  Address factors;  // for tiles and slices, whose source is stage_rows' output
   uint source_stride, operand_stride, result_stride;
   uint rows, inputs, outputs;  // of the source; the weights' columns; their rows, for one expert
   uint ending;                 // 0, kGated or kPlusOperand
   uint experts_per_row;
   uint source_repeats;  // how many rows of the result come from each of the source
-  uint height, slices;  // for multiply_rows
+  uint height, slices;  // for multiply_rows and multiply_slices
   float epsilon;
   ActivationArguments activation;
 };
@@ -147,6 +148,8 @@ struct PrepareArguments {
   float factor;
   CacheArguments cache;
 };
+
+const uint kEvenSplits = 0;  // as split_keys: every row has all the splits
 
 struct AttendArguments {
   Address queries, mask, slopes, sinks, result, rows;

@@ -1,4 +1,4 @@
-// What the two product shaders share: their arguments, and all that follows the sums.
+// What the product shaders share: their arguments, and all that follows the sums.
 
 #include "activation.glsl"
 #include "weights.glsl"

@@ -1,5 +1,5 @@
 #version 460
-// Readies a row for multiply_tiles: times the norm's gain, scaled into f16's range, and laid out as
+// Readies a row for multiply_tiles or _slices: times the norm's gain, scaled into f16's range, and laid out as
 // [16 columns][row]. Its factor undoes that scale and applies the norm's.
 
 #include "common.glsl"

@@ -124,13 +124,18 @@ uvec4 f16_of(Chunk chunk, Scales scales, uint i) {
   if (kCodes == kF16Codes) return chunk.quads[i];
 #ifdef COOPERATIVE
   if (kQuantized) {
-    // A byte under the bits of 1024 is the f16 of 1024 + byte, with no conversion.
-    const uvec2 bytes = bytes_of(chunk, i) ^ (kSignedBytes ? 0x80808080u : 0);
-    uvec4 pairs = bytes.xxyy >> uvec4(0, 8, 0, 8) & 0x00ff00ffu | 0x64006400u;
-    const f16vec2 zero = f16vec2(float(kSignedBytes ? 1024 + 128 : 1024 + kZero));
+    // A byte under the bits of 1024 is the f16 of 1024 + byte, with no conversion. So is a high
+    // nibble under those of 64, which saves shifting it.
+    const bool nibbles = kBits == 4 && kCodes == kLinearCodes;
+    const uvec2 bytes =
+        nibbles ? uvec2(chunk.quads[0][i]) : bytes_of(chunk, i) ^ (kSignedBytes ? 0x80808080u : 0);
+    const uvec2 masks = nibbles ? uvec2(0x000f000fu, 0x00f000f0u) : uvec2(0x00ff00ffu);
+    const uvec2 bases = uvec2(0x64006400u, nibbles ? 0x54005400u : 0x64006400u);
+    uvec4 pairs = bytes.xxyy >> uvec4(0, 8, 0, 8) & masks.xxyy | bases.xxyy;
     const f16vec2 scale = f16vec2(scales.scale[i / 2]), offset = f16vec2(-scales.offset[i / 2]);
     UNROLLED for (uint j = 0; j < 4; ++j) {
-      precise const f16vec2 values = unpackFloat2x16(pairs[j]) - zero;
+      const uint zero = (nibbles && j >= 2 ? 64 : 1024) + (kSignedBytes ? 128 : kZero);
+      precise const f16vec2 values = unpackFloat2x16(pairs[j]) - f16vec2(float(zero));
       pairs[j] = packFloat2x16(fma(values, scale, offset));
     }
     return pairs;
