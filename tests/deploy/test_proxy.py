@@ -97,13 +97,30 @@ def with_sorted_keys(proxy, turns):
     return counts_of(proxy.json(CHAT, json.dumps(body, sort_keys=True, indent=1)))
 
 
+def with_fields_before_the_role(proxy, turns):
+    texts = [turns[0]["content"], "Answer {briefly}, [please]: {"]
+    first = {"content": [{"text": text, "type": "text"} for text in texts]}
+    if len(turns) == 1:
+        first["content"][-1]["cache_control"] = {"type": "ephemeral"}
+    messages = [{"content": SYSTEM, "role": "system"}, first | {"name": "bob", "role": "user"}]
+    return counts_of(proxy.json(CHAT, {"messages": messages + turns[1:], "max_tokens": 1}))
+
+
 def as_a_raw_prompt(proxy, turns):
     prompt = "".join(turn["content"] for turn in turns)
     return counts_of(proxy.json(COMPLETIONS, {"prompt": prompt, "max_tokens": 1}))
 
 
 @pytest.mark.parametrize(
-    "send", [through_chat, through_responses, through_messages, with_sorted_keys, as_a_raw_prompt]
+    "send",
+    [
+        through_chat,
+        through_responses,
+        through_messages,
+        with_sorted_keys,
+        with_fields_before_the_role,
+        as_a_raw_prompt,
+    ],
 )
 def test_conversations_are_spread_and_each_keeps_its_prefix_hits(proxy, send):
     for conversation in range(CONVERSATIONS):
@@ -140,7 +157,7 @@ def test_a_name_from_the_client_outranks_the_text(proxy, naming):
 
 def test_a_large_body_goes_where_its_conversation_does(proxy):
     def replica_of(text, padding):
-        messages = [{"role": "user", "content": text}]
+        messages = [{"content": text, "ignored": [{"a": padding}], "role": "user"}]
         body = json.dumps({"ignored": {"text": padding}, "messages": messages, "max_tokens": 1})
         return proxy.replica_of(lambda: proxy.json(CHAT, iter([body.encode()])))
 
