@@ -69,9 +69,9 @@ void check_vocabulary(const Tokenizer& target, const Tokenizer& draft) {
   }
 }
 
-ModelFiles draft_files(const std::string& name) {
+ModelFiles draft_files(const std::string& name, Fetch fetch) {
   try {
-    return ModelFiles(locate_model(name));
+    return ModelFiles(locate_model(name, fetch));
   } catch (const Error& error) {
     fail("--draft takes ngram or a model: {}", error.what());
   }
@@ -92,9 +92,9 @@ Model read_draft(const ModelFiles& files, const EngineOptions& options) {
 std::optional<Model> plan_draft_model(const ModelFiles& target, const Backend& backend,
                                       const EngineOptions& options) {
   if (options.draft.empty() || options.draft == kNgramDraft) return std::nullopt;
-  const ModelFiles files = draft_files(options.draft);
-  check_vocabulary(Tokenizer::load(target), Tokenizer::load(files));
-  Model model = read_draft(files, options);
+  check_vocabulary(Tokenizer::load(target),
+                   Tokenizer::load(draft_files(options.draft, Fetch::TextOnly)));
+  Model model = read_draft(draft_files(options.draft, Fetch::Everything), options);
   if (model.task != Task::Generate)
     fail("the draft model {} does not generate text", options.draft);
   model.program = fuse(std::move(model.program), backend.info().fusions);

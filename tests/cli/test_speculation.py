@@ -1,5 +1,6 @@
 import re
 
+from checkpoint.mock_hub import REPOSITORY, MockHub
 from toy_model import write_toy_model
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,6 +22,20 @@ def test_a_draft_with_another_vocabulary_is_refused(cli, toy, tmp_path):
     assert "another vocabulary: 49152 tokens" in cli.error("run", toy, "hi", "--draft", CHAT_MODEL)
     assert "takes ngram or a model" in cli.error("run", toy, "hi", "--draft", "ngrams")
     assert "needs --draft" in cli.error("run", toy, "hi", "--draft-tokens", 4)
+
+
+def test_such_a_draft_is_refused_before_its_weights_are_fetched(cli, tmp_path):
+    cats, dogs = (write_toy_model(tmp_path / word, words=[word]) for word in ("cat", "dog"))
+    hub = MockHub()
+    try:
+        hub.publish(dogs)
+        env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
+        assert "another vocabulary" in cli.error("run", cats, "hi", "--draft", REPOSITORY, env=env)
+        assert not hub.downloads()
+        cli("run", dogs, "hi", "--max-tokens", 1, "--draft", REPOSITORY, env=env)
+        assert hub.downloads()
+    finally:
+        hub.stop()
 
 
 def test_a_draft_may_have_fewer_or_more_tokens(cli, toy, tmp_path):
