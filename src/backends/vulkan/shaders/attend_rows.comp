@@ -74,7 +74,8 @@ void main() {
   Softmax softmax = kNoKeys;
 
   if (kMerging) {
-    const uint splits = p.split_keys == kEvenSplits ? p.splits : ceil_div(query.end_key - query.first_key, p.split_keys);
+    const uint keys = query.end_key - query.first_key;
+    const uint splits = p.split_keys == kEvenSplits ? p.splits : ceil_div(keys, p.split_keys);
     for (uint s = slice; slice < kSlices && s < splits; s += kSlices) {
       Vectors partial = partial_of(gl_WorkGroupID.x, head, s);
       const Piece sum = Piece(partial.at[2 * piece], partial.at[2 * piece + 1]);

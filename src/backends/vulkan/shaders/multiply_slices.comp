@@ -36,7 +36,8 @@ void share(Chunk chunk, WeightRow weights) {
   uvec4 decoded[4];
   UNROLLED for (uint i = 0; i < 4; ++i) decoded[i] = f16_of(chunk, scales, i);
   sync_subgroup();
-  UNROLLED for (uint i = 0; i < 4; ++i) lines[own_lines() + gl_SubgroupInvocationID * kLine + i] = decoded[i];
+  const uint line = own_lines() + gl_SubgroupInvocationID * kLine;
+  UNROLLED for (uint i = 0; i < 4; ++i) lines[line + i] = decoded[i];
   sync_subgroup();
 }
 
@@ -97,7 +98,8 @@ void main() {
     // A variable index would leave registers.
     UNROLLED for (uint i = 0; i < kDown * kAcross; ++i) {
       if (i / kAcross == down) {
-        coopMatStore(sums[i], lines, own_lines() + i % kAcross * kFragment / 4, kLanes / 4, kByRows);
+        coopMatStore(sums[i], lines, own_lines() + i % kAcross * kFragment / 4, kLanes / 4,
+                     kByRows);
       }
     }
     barrier();

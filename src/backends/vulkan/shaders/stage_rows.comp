@@ -1,6 +1,6 @@
 #version 460
-// Readies a row for multiply_tiles or _slices: times the norm's gain, scaled into f16's range, and laid out as
-// [16 columns][row]. Its factor undoes that scale and applies the norm's.
+// Readies a row for multiply_tiles or multiply_slices: times the norm's gain, scaled into f16's
+// range, and laid out as [16 columns][row]. Its factor undoes that scale and applies the norm's.
 
 #include "common.glsl"
 #include "reduce.glsl"
