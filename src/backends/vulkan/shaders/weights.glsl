@@ -129,7 +129,9 @@ uvec4 f16_of(Chunk chunk, Scales scales, uint i) {
     const bool nibbles = kBits == 4 && kCodes == kLinearCodes;
     const uvec2 bytes =
         nibbles ? uvec2(chunk.quads[0][i]) : bytes_of(chunk, i) ^ (kSignedBytes ? 0x80808080u : 0);
-    const uvec2 masks = nibbles ? uvec2(0x000f000fu, 0x00f000f0u) : uvec2(0x00ff00ffu);
+    // By components: lavapipe errs when a specialization constant chooses between constant vectors.
+    const uvec2 masks =
+        uvec2(nibbles ? 0x000f000fu : 0x00ff00ffu, nibbles ? 0x00f000f0u : 0x00ff00ffu);
     const uvec2 bases = uvec2(0x64006400u, nibbles ? 0x54005400u : 0x64006400u);
     uvec4 pairs = bytes.xxyy >> uvec4(0, 8, 0, 8) & masks.xxyy | bases.xxyy;
     const f16vec2 scale = f16vec2(scales.scale[i / 2]), offset = f16vec2(-scales.offset[i / 2]);
