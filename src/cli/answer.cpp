@@ -13,17 +13,17 @@ namespace {
 
 constexpr std::chrono::milliseconds kInterruptCheck{50};
 
-void print_dimmed(const std::string& text) {
+std::string dimmed(const std::string& text) {
   static const bool colours = isatty(STDERR_FILENO) && !std::getenv("NO_COLOR");
-  print(colours ? "\x1b[2m" + printable(text) + "\x1b[0m" : printable(text), stderr);
+  return colours ? "\x1b[2m" + printable(text) + "\x1b[0m" : printable(text);
 }
 
 // Keeps reasoning and answer on lines of their own.
 class Printer {
  public:
   void reasoning(const std::string& text) {
-    if (!in_reasoning_) print_dimmed("Thinking: ");
-    print_dimmed(text);
+    if (!in_reasoning_) print(dimmed("Thinking: "), stderr);
+    print(dimmed(text), stderr);
     in_reasoning_ = true;
   }
 
@@ -81,9 +81,7 @@ void print_speed(const Usage& usage) {
   print_note(line);
 }
 
-void print_note(const std::string& text) {
-  print_dimmed(text);
-  print("\n", stderr);
-}
+// In one write: mpirun may put half a line on the wrong stream.
+void print_note(const std::string& text) { print(dimmed(text) + '\n', stderr); }
 
 }  // namespace lanner

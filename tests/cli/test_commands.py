@@ -2,6 +2,7 @@ import json
 import math
 import re
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 
@@ -237,3 +238,11 @@ def test_the_installed_tree_can_be_moved_and_needs_nothing_of_the_checkout(bin_d
     libraries = re.findall(r"=> (\S+)", subprocess.check_output(["ldd", program], text=True))
     assert all(path.startswith((str(tmp_path), "/lib", "/usr/lib")) for path in libraries)
     assert subprocess.check_output([program, "tokenize", toy, "a"], env={}) == b"97\n"
+
+
+def test_the_speed_line_is_written_whole(lanner, toy):
+    reader, writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)  # keeps writes apart
+    with reader, writer:
+        line = [lanner, "run", toy, "hi", "--max-tokens", "2", "--json", "--device", "cpu"]
+        subprocess.run(line, input=b"", stdout=subprocess.DEVNULL, stderr=writer, check=True)
+        assert re.fullmatch(rb"prompt: .* tokens/s\n", reader.recv(4096))
