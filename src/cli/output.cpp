@@ -1,5 +1,7 @@
 #include "cli/output.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
@@ -9,10 +11,17 @@
 
 namespace lanner {
 
+// Past stdio, which loses what it holds when Ctrl-C interrupts a write to a busy terminal.
 void print(std::string_view text, std::FILE* to) {
-  const bool written = std::fwrite(text.data(), 1, text.size(), to) == text.size();
-  if ((!written || std::fflush(to) != 0) && to == stdout) {
-    fail("cannot write to standard output: {}", std::strerror(errno));
+  std::fflush(to);
+  while (!text.empty()) {
+    const ssize_t written = write(fileno(to), text.data(), text.size());
+    if (written >= 0) {
+      text.remove_prefix(written);
+    } else if (errno != EINTR) {
+      if (to != stdout) return;
+      fail("cannot write to standard output: {}", std::strerror(errno));
+    }
   }
 }
 

@@ -3,6 +3,8 @@ import pty
 import re
 import select
 import signal
+import termios
+import time
 from pathlib import Path
 
 import pytest
@@ -43,6 +45,8 @@ class Terminal:
         return int(re.search(r"prompt: (\d+)", self.say(keys))[1])
 
     def leave(self):
+        # The prompt shows just before the terminal turns raw, which discards a pending Ctrl-D.
+        wait_for(lambda: not termios.tcgetattr(self.screen)[3] & termios.ICANON)
         self.press("\x04")
         process, self.process = self.process, None
         return os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
@@ -100,6 +104,17 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(chat):
     terminal.press("\x03")
     terminal.expect("> ")
     assert "Ctrl-C stops" in terminal.say("/help")
+    assert terminal.leave() == 0
+
+
+def test_ctrl_c_while_the_terminal_holds_up_the_answer(chat):
+    terminal = chat("--context", "1000000")
+    terminal.press("go\r")
+    terminal.expect("xxx")
+    terminal.press("\x13")  # Ctrl-S
+    time.sleep(0.3)  # for the next write to block
+    terminal.press("\x03")
+    assert "error" not in terminal.expect("> ")
     assert terminal.leave() == 0
 
 
