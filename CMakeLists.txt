@@ -42,7 +42,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 set(LANNER_FOLDERS
-  base quant checkpoint program models hub backends/common backends/reference backends/cpu
+  base media quant checkpoint program models hub backends/common backends/reference backends/cpu
   backends/cuda backends/vulkan offload parallel cache scheduler speculation
   text/tokenizer text/jinja text/chat text/grammar text/reply engine measure
   api server cli c entry)

@@ -16,6 +16,10 @@ dependencies:
   - cpp-httplib=0.43.2
   - libcurl=8.20.0
   - openssl=3.6.5
+  - libjpeg-turbo=3.2.0
+  - libpng=1.6.59
+  - zlib=1.3.2
+  - libwebp-base=1.6.0
   - cli11=2.7.2
   - fmt=12.1.0
   - spdlog=1.17.0

@@ -17,10 +17,11 @@ CPP_SUFFIXES = (".cpp", ".h", ".cu", ".cuh")
 # What each folder of src/ may include, besides itself and whatever those may include.
 INCLUDES = {
     "base": [],
+    "media": ["base"],
     "quant": ["base"],
     "checkpoint": ["quant"],
     "program": ["quant"],
-    "models": ["checkpoint", "program"],
+    "models": ["checkpoint", "media", "program"],
     "hub": ["models", "text"],
     "backends/common": ["program"],
     "backends/reference": ["backends/common"],

@@ -1,6 +1,6 @@
 lanner_library(engine
   lanner_hub lanner_speculation lanner_chat lanner_reply lanner_grammar lanner_tokenizer
-  lanner_checkpoint lanner_offload lanner_parallel lanner_reference lanner_cpu)
+  lanner_checkpoint lanner_media lanner_offload lanner_parallel lanner_reference lanner_cpu)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 target_link_libraries(lanner_engine PRIVATE OpenSSL::Crypto)
 if(TARGET lanner_vulkan)

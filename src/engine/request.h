@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/json_fwd.h"
 #include "base/token.h"
+#include "media/image_file.h"
 #include "text/grammar/rule.h"
 
 namespace lanner {
@@ -35,6 +36,8 @@ struct Request {
   // ReplyFormat::plan list the fields that are read), or else the tokens of a raw prompt.
   std::shared_ptr<const Json> chat;
   std::vector<Token> prompt;
+  // One for each {"type": "image"} part of the messages, or each placeholder of a raw prompt.
+  std::vector<ImageFile> images;
   // What the answer must match, after any reasoning: Rule::json(schema), for instance.
   std::optional<Rule> constraint;
   // After this many tokens of reasoning, the model is made to end it and answer.

@@ -8,6 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 from checkpoint.model_writers import write_gguf as write_plain_gguf
+from media.pictures import ordinary_files
 from models.tiny_gguf import write_gguf
 from models.tiny_models import TinyModel
 from models.variants import VARIANTS
@@ -287,5 +288,6 @@ SEEDS = {
     "jinja": jinja_seeds,
     "grammar": grammar_seeds,
     "reply": reply_seeds,
+    "image": lambda _: ordinary_files(19, 11).values(),
     "request": request_seeds,
 }

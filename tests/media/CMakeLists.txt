@@ -1,0 +1,1 @@
+lanner_driver(image lanner_media)
