@@ -97,6 +97,7 @@ struct DeviceInfo {
   // What the backend has no kernels for. A program that needs any of it is refused by name.
   std::vector<std::string_view> missing_ops;  // as OpDescription::name
   std::vector<Format> missing_formats;
+  bool integrated = false;  // a GPU whose memory is taken from the host's
 };
 
 // A processor or a card, with one memory budget for all the models on it. It outlives all that it

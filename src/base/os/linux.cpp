@@ -164,6 +164,8 @@ int64_t available_memory_bytes() {
   return std::min(available_memory_bytes(""), address_space_left_bytes().value_or(INT64_MAX));
 }
 
+int64_t physical_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+
 std::optional<int64_t> address_space_left_bytes() {
   std::optional<int64_t> least;
   for (const auto& [resource, field] :

@@ -18,6 +18,7 @@ std::vector<int> allowed_cpus();
 // Memory that can be taken without swapping, or passing a cgroup's limit or the one below. File
 // cache counts as free.
 int64_t available_memory_bytes();
+int64_t physical_memory_bytes();  // all that the system manages
 
 // What `ulimit -v` and `ulimit -d` still allow, if either is set. Memory counts against these from
 // when it is reserved, touched or not, and so do threads' stacks.

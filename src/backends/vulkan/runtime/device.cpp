@@ -1,6 +1,7 @@
 #include "backends/vulkan/runtime/device.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "backends/common/host_memory.h"
 #include "base/error.h"
@@ -47,13 +48,19 @@ uint32_t fragment_side(VkPhysicalDevice device, uint32_t lanes) {
   return 0;
 }
 
+// A queue with no graphics runs beside the desktop's drawing, which then need not wait for a step.
 uint32_t compute_family(VkPhysicalDevice device) {
   const auto families =
       enumerate(VkQueueFamilyProperties{}, vk().GetPhysicalDeviceQueueFamilyProperties, device);
+  std::optional<uint32_t> first;
   for (uint32_t i = 0; i < families.size(); ++i) {
-    if (families[i].queueFlags & VK_QUEUE_COMPUTE_BIT) return i;
+    const VkQueueFlags flags = families[i].queueFlags;
+    if (!(flags & VK_QUEUE_COMPUTE_BIT)) continue;
+    if (!(flags & VK_QUEUE_GRAPHICS_BIT) && families[i].timestampValidBits != 0) return i;
+    if (!first) first = i;
   }
-  fail("the device cannot run compute shaders");
+  if (!first) fail("the device cannot run compute shaders");
+  return *first;
 }
 
 }  // namespace
@@ -109,6 +116,8 @@ void LogicalDevice::read_properties() {
   if (limits.maxComputeSharedMemorySize < 32 << 10 || limits.maxComputeWorkGroupInvocations < 256) {
     fail("{} lacks workgroups of 256 threads and 32 KiB", properties_.deviceName);
   }
+  abilities_.integrated = properties_.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+  abilities_.emulated = !is_gpu(physical_);
   abilities_.lanes = core.subgroupSize;
   abilities_.sets_lanes = (sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0;
   abilities_.lanes_vary = sizes.minSubgroupSize != sizes.maxSubgroupSize;
@@ -121,7 +130,7 @@ void LogicalDevice::read_properties() {
     abilities_.large_workgroup = std::min(1024U, limits.maxComputeWorkGroupInvocations);
   }
   abilities_.cores = nvidia.shaderSMCount + amd.activeComputeUnitCount;
-  if (abilities_.cores == 0) abilities_.cores = is_gpu(physical_) ? 128 : usable_cores();
+  if (abilities_.cores == 0) abilities_.cores = abilities_.emulated ? usable_cores() : 128;
   abilities_.largest_buffer_bytes = static_cast<int64_t>(
       std::min({core.maxMemoryAllocationSize, buffers.maxBufferSize, VkDeviceSize{INT64_MAX}}));
 
@@ -198,13 +207,18 @@ int64_t LogicalDevice::free_bytes() const {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
   if (has(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME)) chain(memory, budget);
   vk().GetPhysicalDeviceMemoryProperties2(physical_, &memory);
-  int64_t free = 0;
+  int64_t free = 0, all_heaps = 0;
   for (uint32_t i = 0; i < memory_.memoryHeapCount; ++i) {
+    all_heaps += static_cast<int64_t>(memory_.memoryHeaps[i].size);
     if (!(memory_.memoryHeaps[i].flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)) continue;
     const VkDeviceSize allowed = memory.pNext ? budget.heapBudget[i] : memory_.memoryHeaps[i].size;
     free = std::max(free, static_cast<int64_t>(allowed - budget.heapUsage[i]));
   }
-  return is_gpu(physical_) ? free : std::min(free, free_host_bytes());
+  if (abilities_.emulated) return std::min(free, free_host_bytes());
+  if (!abilities_.integrated) return free;
+  // Heaps beyond the host's whole memory were set aside by the firmware, for the GPU alone.
+  const int64_t set_aside = std::max<int64_t>(all_heaps - physical_memory_bytes(), 0);
+  return std::min(free, free_host_bytes() + set_aside);
 }
 
 void LogicalDevice::submit(VkCommandBuffer commands, VkFence fence) {

@@ -25,6 +25,7 @@ struct Abilities {
   uint32_t large_workgroup = 256;  // threads that any of our shaders can have
   uint32_t cores = 0;              // how many such workgroups keep it busy
   int64_t largest_buffer_bytes = 0;
+  bool integrated = false, emulated = false;  // either way, its memory is the host's
 };
 
 // An open device, and its queue.
