@@ -4,12 +4,20 @@
 
 namespace lanner::vulkan {
 
+// A submission is full when its shares of these two add up to 1.
+struct SubmissionLimit {
+  double bytes, operations;
+};
+
 // The numbers that choose among shaders and shapes, which were fitted to a card and not derived.
 // None of them decides what a deterministic run computes.
 struct Costs {
   // On cooperative matrices, a step's second row is dear and the next ones cheap.
   DeviceSpeeds matrix_speeds, plain_speeds;
-  // Drivers end a step that takes seconds, and a card's memory is a fair sign of its speed.
+  // AMD's and Windows' drivers allow a submission 2 s. These take about a quarter of that on the
+  // slowest device of each kind, going by vendors' figures: an RTX 2060, an RX 550, a UHD 620.
+  SubmissionLimit matrix_submission, plain_submission, integrated_submission, emulated_submission;
+  // A long step delays the other requests, and a card's memory is a fair sign of its speed.
   int64_t large_card_bytes;
   int plain_step_rows, step_rows, large_card_step_rows;
   // Up to this many rows, or choices of experts, multiply_rows is faster than multiply_tiles.
@@ -30,6 +38,10 @@ inline constexpr Costs kCosts{.matrix_speeds = {.operations_per_byte = 100,
                                                .bytes_per_op = 1e7,
                                                .slowdown = 1.1,
                                                .surcharge = 0.2},
+                              .matrix_submission = {.bytes = 6e10, .operations = 4e12},
+                              .plain_submission = {.bytes = 3e10, .operations = 2e11},
+                              .integrated_submission = {.bytes = 8e9, .operations = 5e10},
+                              .emulated_submission = {.bytes = 5e8, .operations = 1e8},
                               .large_card_bytes = int64_t{30} << 30,
                               .plain_step_rows = 256,
                               .step_rows = 1024,

@@ -40,7 +40,7 @@ Work work_of(const Pass& pass, const Attend& op, std::string_view name, double l
   const double keys =
       op.window != 0 ? std::min<double>(op.window, pass.frame.mean_keys) : pass.frame.mean_keys;
   return {name, loads * keys * static_cast<double>(pass.cache.token_bytes(cache)),
-          2 * rows * keys * op.heads * (cache.key_size + cache.value_size)};
+          2 * rows * keys * op.heads * (cache.key_size + cache.value_size), true};
 }
 
 // The keys that attend_plain holds at once: with their values, they fit in 28 KiB as floats.

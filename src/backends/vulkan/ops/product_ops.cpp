@@ -85,7 +85,7 @@ Work prepare(const Pass& pass, const Matrix& matrix, std::string_view name,
   const double rows = 1.0 * product.rows * product.source_repeats;
   const auto row_bytes = static_cast<double>(matrix.first(pass.program).row_bytes());
   return {name, std::min<double>(rows, matrix.experts) * product.outputs * row_bytes,
-          2 * rows * product.outputs * product.inputs};
+          2 * rows * product.outputs * product.inputs, true};
 }
 
 // Each workgroup stages the whole row, so there are only enough of them to give each core one:

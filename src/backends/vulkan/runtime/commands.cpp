@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
+#include "backends/vulkan/costs.h"
 #include "base/error.h"
 #include "base/option_name.h"
 
@@ -20,6 +22,17 @@ void record_barrier(VkCommandBuffer buffer, VkPipelineStageFlags before, VkAcces
   vk().CmdPipelineBarrier(buffer, before, after, 0, 1, &memory, 0, nullptr, 0, nullptr);
 }
 
+// The work's share of what one submission may hold.
+double load_of(const Context& context, const Work& work) {
+  const Abilities& abilities = context.device.abilities();
+  const bool on_matrices = abilities.fragment != 0 && !context.options.deterministic;
+  const SubmissionLimit& most = abilities.emulated     ? kCosts.emulated_submission
+                                : abilities.integrated ? kCosts.integrated_submission
+                                : on_matrices          ? kCosts.matrix_submission
+                                                       : kCosts.plain_submission;
+  return work.bytes / most.bytes + work.operations / most.operations;
+}
+
 }  // namespace
 
 Commands::Commands(Context& context) : context_(context) {
@@ -34,7 +47,7 @@ Commands::Commands(Context& context) : context_(context) {
 }
 
 void Commands::open_buffer() {
-  if (buffers_.size() == pauses_.size()) {
+  if (buffers_.size() == submissions_.size()) {
     const VkCommandBufferAllocateInfo info{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO,
                                            .commandPool = pool_.get(),
                                            .commandBufferCount = 1};
@@ -42,7 +55,9 @@ void Commands::open_buffer() {
           "making a command buffer");
     buffers_.push_back(buffer_);
   }
-  buffer_ = buffers_[pauses_.size()];
+  buffer_ = buffers_[submissions_.size()];
+  submissions_.push_back({buffer_, {}});
+  load_ = 0;
   const VkCommandBufferBeginInfo info{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
   check(vk().BeginCommandBuffer(buffer_, &info), "recording commands");
   last_ = Last::Unknown;
@@ -57,7 +72,7 @@ void Commands::close_buffer() {
 void Commands::begin(bool profiled) {
   const LogicalDevice& device = context_.device;
   check(vk().ResetCommandPool(device.handle(), pool_.get(), 0), "recording commands");
-  pauses_.clear();
+  submissions_.clear();
   open_buffer();
   log_.clear();
   if (!profiled) return stamps_.reset();
@@ -80,8 +95,16 @@ void Commands::end() {
 
 void Commands::pause(HostWork work) {
   close_buffer();
-  pauses_.push_back(std::move(work));
+  submissions_.back().then = std::move(work);
   open_buffer();
+}
+
+void Commands::make_room(double load) {
+  if (load_ > 0 && load_ + load > 1) {
+    check(vk().EndCommandBuffer(buffer_), "recording commands");
+    open_buffer();
+  }
+  load_ += load;
 }
 
 void Commands::stamp(const Work& work) {
@@ -119,10 +142,25 @@ void Commands::dispatch(const Kernel& kernel, Grid grid, std::span<const std::by
 
   std::array<std::byte, kMaxArgumentBytes> padded{};
   std::ranges::copy(arguments, padded.begin());
-  vk().CmdBindPipeline(buffer_, VK_PIPELINE_BIND_POINT_COMPUTE, context_.pipelines.get(kernel));
-  vk().CmdPushConstants(buffer_, context_.pipelines.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0,
-                        padded.size(), padded.data());
-  vk().CmdDispatch(buffer_, grid.x, grid.y, grid.z);
+  VkPipeline pipeline = context_.pipelines.get(kernel);
+
+  // A dispatch that would overfill a submission by itself is cut along its longest side.
+  std::array sides = {grid.x, grid.y, grid.z};
+  const auto axis = std::ranges::max_element(sides) - sides.begin();
+  const uint64_t length = sides[axis];
+  const double load = load_of(context_, work);
+  const uint64_t parts =
+      work.divisible ? std::clamp<uint64_t>(std::llround(std::ceil(load)), 1, length) : 1;
+  for (uint64_t part = 0; part < parts; ++part) {
+    std::array<uint32_t, 3> base{};
+    base[axis] = length * part / parts;
+    sides[axis] = length * (part + 1) / parts - base[axis];
+    make_room(load / static_cast<double>(parts));
+    vk().CmdBindPipeline(buffer_, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
+    vk().CmdPushConstants(buffer_, context_.pipelines.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0,
+                          padded.size(), padded.data());
+    vk().CmdDispatchBase(buffer_, base[0], base[1], base[2], sides[0], sides[1], sides[2]);
+  }
 }
 
 void Commands::copy(const Place& from, const Place& to, int64_t bytes) {
@@ -154,21 +192,27 @@ void Commands::clear(const Place& place, int64_t bytes) {
   vk().CmdFillBuffer(buffer_, place.buffer, place.offset, bytes, 0);
 }
 
-void Commands::submit_buffer(size_t index) {
-  context_.device.submit(buffers_[index], index < pauses_.size() ? fence_.get() : nullptr);
-}
-
-void Commands::submit() { submit_buffer(0); }
-
-void Commands::resume(const Step& step) {
-  for (size_t i = 0; i < pauses_.size(); ++i) {
-    wait();
-    pauses_[i](step);
-    submit_buffer(i + 1);
+// Goes as far as the next pause, which gets the fence, or to the end.
+void Commands::submit_from(size_t first, bool fenced) {
+  for (last_submitted_ = first;; ++last_submitted_) {
+    const auto& [buffer, then] = submissions_[last_submitted_];
+    const bool is_last = last_submitted_ + 1 == submissions_.size();
+    context_.device.submit(buffer, then || (is_last && fenced) ? fence_.get() : nullptr);
+    if (then || is_last) return;
   }
 }
 
-void Commands::submit_to_wait() { context_.device.submit(buffer_, fence_.get()); }
+void Commands::submit() { submit_from(0, false); }
+
+void Commands::resume(const Step& step) {
+  while (const HostWork& work = submissions_[last_submitted_].then) {
+    wait();
+    work(step);
+    submit_from(last_submitted_ + 1, false);
+  }
+}
+
+void Commands::submit_to_wait() { submit_from(0, true); }
 
 void Commands::wait() {
   VkFence fence = fence_.get();

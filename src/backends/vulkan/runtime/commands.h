@@ -22,14 +22,19 @@ struct Grid {
   uint32_t x = 1, y = 1, z = 1;
 };
 
-// A dispatch's line in the profile.
+// A dispatch's line in the profile, and what it adds to a submission.
 struct Work {
   std::string_view name;
   double bytes = 0, operations = 0;
+  // Parts of the grid may run as dispatches of their own: the shader never reads the grid's size.
+  bool divisible = false;
 };
 
 // Commands, which can be submitted again once they have finished. Each command sees the
 // results of all that were recorded or submitted before it.
+//
+// Drivers reset a device that spends seconds on one submission, so long work is cut into several,
+// which are queued together.
 class Commands {
  public:
   explicit Commands(Context& context);
@@ -70,20 +75,27 @@ class Commands {
 
  private:
   enum class Last : uint8_t { Unknown, Dispatch, Transfer };
+  struct Submission {
+    VkCommandBuffer buffer;
+    HostWork then;  // if a pause follows it
+  };
 
   void dispatch(const Kernel& kernel, Grid grid, std::span<const std::byte> arguments,
                 const Work& work);
+  void make_room(double load);
   void barrier(Last next);
   void open_buffer();
   void close_buffer();
-  void submit_buffer(size_t index);
+  void submit_from(size_t first, bool fenced);
 
   Context& context_;
   Owned<VkCommandPool> pool_;
   Owned<VkFence> fence_;
-  std::vector<VkCommandBuffer> buffers_;  // pause i lies between buffers i and i + 1
-  std::vector<HostWork> pauses_;
+  std::vector<VkCommandBuffer> buffers_;  // all that were ever allocated
+  std::vector<Submission> submissions_;
+  size_t last_submitted_ = 0;
   VkCommandBuffer buffer_ = nullptr;  // being recorded
+  double load_ = 0;                   // of that buffer, where 1 is a full submission
   Last last_ = Last::Unknown;
   bool overlaps_ = false;
 

@@ -76,6 +76,10 @@ Owned<VkPipeline> Pipelines::compile(const Kernel& kernel) const {
                                     .pCode = code.data()},
                                    doing);
   const Abilities& abilities = device_.abilities();
+  if (kernel.threads % abilities.lanes != 0) {
+    fail("the shader {} has {} threads, which do not fill subgroups of {}", kernel.shader,
+         kernel.threads, abilities.lanes);
+  }
   std::vector<uint32_t> values = {kernel.threads, kernel.threads, abilities.lanes};
   for (const uint32_t constant : kernel.constants) values.push_back(constant);
   std::vector<VkSpecializationMapEntry> entries(values.size());
@@ -87,6 +91,7 @@ Owned<VkPipeline> Pipelines::compile(const Kernel& kernel) const {
       .requiredSubgroupSize = abilities.lanes};
   VkComputePipelineCreateInfo info{
       .sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+      .flags = VK_PIPELINE_CREATE_DISPATCH_BASE_BIT,
       .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                 .stage = VK_SHADER_STAGE_COMPUTE_BIT,
                 .module = module.get(),
