@@ -18,9 +18,7 @@ constexpr int64_t kFirstHeaderBytes = 1 << 20, kMaxGgufHeaderBytes = 256 << 20;
 
 // Formats that exist but that lanner lacks, so that they can be refused by name.
 constexpr std::pair<uint32_t, std::string_view> kOtherFormats[] = {
-    {9, "Q8_1"},   {15, "Q8_K"},  {16, "IQ2_XXS"}, {17, "IQ2_XS"}, {18, "IQ3_XXS"}, {19, "IQ1_S"},
-    {21, "IQ3_S"}, {22, "IQ2_S"}, {24, "I8"},      {25, "I16"},    {26, "I32"},     {27, "I64"},
-    {28, "F64"},   {29, "IQ1_M"}, {34, "TQ1_0"},   {35, "TQ2_0"},  {40, "NVFP4"},   {41, "Q1_0"},
+    {9, "Q8_1"}, {15, "Q8_K"}, {24, "I8"}, {25, "I16"}, {26, "I32"}, {27, "I64"}, {28, "F64"},
 };
 
 class Cursor {
@@ -173,7 +171,7 @@ GgufHeader parse_gguf_header(std::string_view bytes, const std::string& source) 
 
 Format gguf_format(const GgufTensorEntry& entry, std::string_view source) {
   for (const FormatInfo& known : kFormats) {
-    if (static_cast<uint32_t>(known.ggml_type) == entry.ggml_type) return known.format;
+    if (int64_t{known.ggml_type} == entry.ggml_type) return known.format;
   }
   std::string name = str("number {}", entry.ggml_type);
   for (const auto& [type, other] : kOtherFormats) {

@@ -29,6 +29,9 @@ WeightId Builder::weight(Weight weight) {
     fail("{} has {} columns, which is not a whole number of {} blocks of {}", weight.name,
          weight.cols, format.name, format.block_weights);
   }
+  if (!weight.encoding().is_valid()) {
+    fail("{} is {} with scales that lanner cannot apply", weight.name, format.name);
+  }
   program_.weights.push_back(std::move(weight));
   return static_cast<WeightId>(program_.weights.size() - 1);
 }
@@ -165,9 +168,9 @@ Value Builder::experts(Value x, Value router_logits, const ExpertsSpec& spec) {
   expect_shape(spec.down.weight, int64_t{experts} * x.width, hidden);
   expect_shape(spec.down.bias, experts, x.width);
   expect_floats(spec.expert_scales, experts);
-  if (gate.format != up.format) {
-    fail("{} is {} and {} is {}, but they must have one format", gate.name, info(gate.format).name,
-         up.name, info(up.format).name);
+  if (gate.encoding() != up.encoding()) {
+    fail("{} is {} and {} is {}, but they must have one format", gate.name, gate.encoding().name(),
+         up.name, up.encoding().name());
   }
   const Value routes = append(Route{.logits = router_logits,
                                     .count = spec.count,

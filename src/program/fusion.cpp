@@ -161,7 +161,7 @@ void fuse_gated_norms(Program& program) {
 bool can_gate(const Program& program, const Linear& gate, const Linear& up) {
   const Projection &a = gate.parts[0], &b = up.parts[0];
   return gate.in == up.in && a.bias.has_value() == b.bias.has_value() &&
-         program.weights[a.weight].format == program.weights[b.weight].format;
+         program.weights[a.weight].encoding() == program.weights[b.weight].encoding();
 }
 
 void fuse_activations(Program& program) {

@@ -15,6 +15,8 @@ struct Limits {
   int context;    // positions in a sequence
   KvType kv_type;
   int state_slots = 0;
+  // Holds each weight to 1.05 times its bytes in the file, where a wider layout would be faster.
+  bool compact_weights = false;
 };
 
 }  // namespace lanner

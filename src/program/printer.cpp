@@ -50,7 +50,7 @@ class Printer {
 
   std::string text(WeightId id) const {
     const Weight& weight = program_.weights[id];
-    return str("{}:{}", weight.name, info(weight.format).name);
+    return str("{}:{}", weight.name, weight.encoding().name());
   }
   std::string text(const Projection& projection) const {
     return text(projection.weight) + (projection.bias ? " + " + text(*projection.bias) : "");

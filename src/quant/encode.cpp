@@ -197,10 +197,7 @@ void encode_portably(Format format, const Input& input, uint8_t* bytes) {
     case Format::Q6_K: return encode_as<Format::Q6_K>(input, bytes);
     case Format::IQ4_NL: return encode_as<Format::IQ4_NL>(input, bytes);
     case Format::IQ4_XS: return encode_as<Format::IQ4_XS>(input, bytes);
-    case Format::Q4_1:
-    case Format::Q2_K:
-    case Format::Q3_K:
-    case Format::MXFP4: fail("lanner reads {} but cannot write it", info(format).name);
+    default: fail("lanner reads {} but cannot write it", info(format).name);
   }
 }
 

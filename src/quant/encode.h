@@ -10,10 +10,10 @@ namespace lanner {
 // Blocks keep their scales in f16.
 inline constexpr float kLargestEncodable = 65504;
 
-// The inverse of decode, for all formats but Q4_1, Q2_K, Q3_K and MXFP4. `values` are a whole
-// number of blocks, finite and within kLargestEncodable. A block's bytes depend only on its own
-// values, and are the same on every processor. `emphasis`, if given, says how many times each
-// value's squared error counts.
+// The inverse of decode, for floats and the formats of 4 to 8 bits up to IQ4_XS, but not Q4_1.
+// `values` are a whole number of blocks, finite and within kLargestEncodable. A block's bytes
+// depend only on its own values, and are the same on every processor. `emphasis`, if given, says
+// how many times each value's squared error counts.
 void encode(Format format, std::span<const float> values, std::span<std::byte> blocks,
             std::span<const float> emphasis = {});
 

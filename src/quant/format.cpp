@@ -2,7 +2,8 @@
 
 #include <cstring>
 
-#include "quant/traits.h"
+#include "quant/grid_traits.h"
+#include "quant/grids.h"
 
 namespace lanner {
 namespace {
@@ -10,11 +11,20 @@ namespace {
 template <class Tag>
 void decode_blocks(const uint8_t* block, std::span<float> out) {
   using T = Traits<Tag::kFormat>;
+  [[maybe_unused]] const int8_t* grid = grid_of(Tag::kFormat).data();
   for (size_t first = 0; first < out.size(); first += Tag::kBlockWeights) {
     for (int g = 0; g < Tag::kBlockWeights / T::kGroup; ++g) {
       const float scale = T::scale(block, g), offset = T::offset(block, g);
+      [[maybe_unused]] uint64_t run = 0;
       for (int i = g * T::kGroup; i < (g + 1) * T::kGroup; ++i) {
-        out[first + i] = scale * static_cast<float>(T::value(T::code(block, i))) - offset;
+        float value = 0;
+        if constexpr (kUsesGrid<Tag::kFormat>) {
+          if (i % 8 == 0) run = run_of<Tag::kFormat>(block, i / 8, grid);
+          value = static_cast<int8_t>(run >> i % 8 * 8);
+        } else {
+          value = static_cast<float>(T::value(T::code(block, i)));
+        }
+        out[first + i] = scale * value - offset;
       }
     }
     block += Tag::kBlockBytes;

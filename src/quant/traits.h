@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "base/half.h"
+#include "quant/e4m3.h"
 #include "quant/format.h"
 
 // Every block format is `scale * value(code) - offset`, with a scale and an offset for each group
@@ -14,8 +16,10 @@
 //   scale(block, g)             of group g
 //   offset(block, g)
 //
-// Formats with 256-weight blocks also give the two levels that their scales are stored in:
+// The K formats and IQ4_XS also give the two levels that their scales are stored in:
 // scale = block_scale(block) * group_scale(block, g), and likewise for the offset.
+//
+// grid_traits.h has the formats that have no codes, and run_of, which reads both kinds.
 
 namespace lanner {
 
@@ -91,6 +95,33 @@ struct SixBitScales : TwoLevel<F, Linear<Bits, 32, 0, true>, 0> {
   LANNER_PORTABLE static int low_bits(const uint8_t* bytes, int i) {
     return bytes[i / 64 * 32 + i % 32] >> (i % 64 / 32 * 4) & 15;
   }
+};
+
+// FP4's values are doubled, so that they are integers, and its scales are halved.
+template <int Group>
+struct Fp4 : Linear<4, Group, 0> {
+  LANNER_PORTABLE static int value(int code) {
+    const int magnitude = static_cast<int>(0xc8643210U >> (code % 8 * 4) & 15);
+    return code < 8 ? magnitude : -magnitude;
+  }
+  LANNER_PORTABLE static float offset(const uint8_t*, int) { return 0; }
+};
+
+// -1, 0 or 1, with one f16 scale at the end of the block.
+template <int ScaleAt>
+struct Ternary : Linear<2, 32, 1> {
+  LANNER_PORTABLE static float scale(const uint8_t* block, int) { return half_at(block + ScaleAt); }
+  LANNER_PORTABLE static float offset(const uint8_t*, int) { return 0; }
+};
+
+// Codes in the order of their columns. Their scales and zeros are in the row's Planes.
+template <int Bits>
+struct Bare : Linear<Bits, 32, 1 << (Bits - 1)> {
+  LANNER_PORTABLE static int code(const uint8_t* block, int i) {
+    return block[i * Bits / 8] >> (i * Bits % 8) & ((1 << Bits) - 1);
+  }
+  LANNER_PORTABLE static float scale(const uint8_t*, int) { return 1; }
+  LANNER_PORTABLE static float offset(const uint8_t*, int) { return 0; }
 };
 
 }  // namespace block_detail
@@ -194,22 +225,75 @@ struct Traits<Format::IQ4_XS> : block_detail::TwoLevel<Format::IQ4_XS, block_det
   }
 };
 
-// Values are doubled, so that they are integers, and the scale is halved.
 template <>
-struct Traits<Format::MXFP4> : block_detail::Linear<4, 32, 0> {
+struct Traits<Format::MXFP4> : block_detail::Fp4<32> {
   LANNER_PORTABLE static int code(const uint8_t* block, int i) {
     return block_detail::nibble(block + 1, i);
-  }
-  LANNER_PORTABLE static int value(int code) {
-    const int magnitude = static_cast<int>(0xc8643210U >> (code % 8 * 4) & 15);
-    return code < 8 ? magnitude : -magnitude;
   }
   LANNER_PORTABLE static float scale(const uint8_t* block, int) {
     const uint32_t exponent = block[0];
     return std::bit_cast<float>(exponent < 2 ? 0x200000U << exponent : (exponent - 1) << 23);
   }
-  LANNER_PORTABLE static float offset(const uint8_t*, int) { return 0; }
 };
+
+template <>
+struct Traits<Format::Q1_0> : block_detail::OneLevel<block_detail::Linear<1, 32, 0>> {
+  LANNER_PORTABLE static int code(const uint8_t* block, int i) {
+    return block[2 + i / 8] >> i % 8 & 1;
+  }
+  LANNER_PORTABLE static int value(int code) { return 2 * code - 1; }
+};
+
+template <>
+struct Traits<Format::Q2_0> : block_detail::OneLevel<block_detail::Linear<2, 32, 1>> {
+  LANNER_PORTABLE static int code(const uint8_t* block, int i) {
+    return block[2 + i / 4] >> (i % 4 * 2) & 3;
+  }
+};
+
+// A byte is a fraction of 256, whose digits in base 3 are codes. Bytes 0 to 31 have five digits
+// each, as do bytes 32 to 47, and bytes 48 to 51 have four.
+template <>
+struct Traits<Format::TQ1_0> : block_detail::Ternary<52> {
+  LANNER_PORTABLE static int code(const uint8_t* block, int i) {
+    const int at = i < 160 ? i % 32 : i < 240 ? 32 + i % 16 : 48 + i % 4;
+    const int digit = i < 160 ? i / 32 : i < 240 ? (i - 160) / 16 : (i - 240) / 4;
+    const auto power = static_cast<int>(0x511b090301ULL >> digit * 8 & 255);
+    return (block[at] * power & 255) * 3 >> 8;
+  }
+};
+
+template <>
+struct Traits<Format::TQ2_0> : block_detail::Ternary<64> {
+  LANNER_PORTABLE static int code(const uint8_t* block, int i) {
+    return block_detail::two_bits(block, i);
+  }
+};
+
+// Four E4M3 scales, then for each 8 bytes, of which byte j has weights j and j + 8.
+template <>
+struct Traits<Format::NVFP4> : block_detail::Fp4<16> {
+  LANNER_PORTABLE static int code(const uint8_t* block, int i) {
+    return block[4 + i / 16 * 8 + i % 8] >> (i % 16 / 8 * 4) & 15;
+  }
+  // A scale has no sign, and NaN counts as 0.
+  LANNER_PORTABLE static float scale(const uint8_t* block, int g) {
+    const int magnitude = block[g] & 127;
+    return magnitude == 127 ? 0 : 0.5F * e4m3_to_float(static_cast<uint8_t>(magnitude));
+  }
+};
+
+// The one format whose values are not integers.
+template <>
+struct Traits<Format::F8_E4M3> : block_detail::Bare<8> {
+  LANNER_PORTABLE static float value(int code) { return e4m3_to_float(static_cast<uint8_t>(code)); }
+};
+
+template <>
+struct Traits<Format::INT4> : block_detail::Bare<4> {};
+
+template <>
+struct Traits<Format::INT8> : block_detail::Bare<8> {};
 
 template <Format F>
 struct FormatTag {
@@ -220,24 +304,13 @@ struct FormatTag {
 // Calls visit(FormatTag<format>{}), for a quantized format.
 template <class Visit>
 void with_block_format(Format format, Visit&& visit) {
-  switch (format) {
-    case Format::Q8_0: return visit(FormatTag<Format::Q8_0>{});
-    case Format::Q4_0: return visit(FormatTag<Format::Q4_0>{});
-    case Format::Q4_1: return visit(FormatTag<Format::Q4_1>{});
-    case Format::Q5_0: return visit(FormatTag<Format::Q5_0>{});
-    case Format::Q5_1: return visit(FormatTag<Format::Q5_1>{});
-    case Format::Q2_K: return visit(FormatTag<Format::Q2_K>{});
-    case Format::Q3_K: return visit(FormatTag<Format::Q3_K>{});
-    case Format::Q4_K: return visit(FormatTag<Format::Q4_K>{});
-    case Format::Q5_K: return visit(FormatTag<Format::Q5_K>{});
-    case Format::Q6_K: return visit(FormatTag<Format::Q6_K>{});
-    case Format::IQ4_NL: return visit(FormatTag<Format::IQ4_NL>{});
-    case Format::IQ4_XS: return visit(FormatTag<Format::IQ4_XS>{});
-    case Format::MXFP4: return visit(FormatTag<Format::MXFP4>{});
-    case Format::F32:
-    case Format::F16:
-    case Format::BF16: __builtin_unreachable();
-  }
+  constexpr int kFirst = static_cast<int>(Format::Q8_0);
+  const auto visit_if = [&](auto tag) {
+    if (format == decltype(tag)::kFormat) visit(tag);
+  };
+  [&]<int... I>(std::integer_sequence<int, I...>) {
+    (visit_if(FormatTag<static_cast<Format>(kFirst + I)>{}), ...);
+  }(std::make_integer_sequence<int, std::size(kFormats) - kFirst>{});
 }
 
 }  // namespace lanner

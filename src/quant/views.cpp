@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/sizes.h"
@@ -25,7 +26,11 @@ void require(bool suits, const Weight& source) {
 }
 
 Weight view_of(const Weight& source, int64_t rows, int64_t cols) {
-  return {.name = source.name, .format = source.format, .rows = rows, .cols = cols};
+  return {.name = source.name,
+          .format = source.format,
+          .scaling = source.scaling,
+          .rows = rows,
+          .cols = cols};
 }
 
 template <class Element>
@@ -115,16 +120,31 @@ Weight slice_cols(const Weight& source, int64_t first, int64_t cols) {
   require(first >= 0 && cols > 0 && cols <= source.cols - first, source);
   require(first % block == 0 && cols % block == 0, source);
   Weight view = view_of(source, source.rows, cols);
-  view.read = [source, skip = bytes_for(source.format, first), keep = view.row_bytes()](int64_t row,
-                                                                                        Bytes out) {
-    const int64_t stride = source.row_bytes(), total = std::ssize(out) / keep;
+  // A cut inside a group makes smaller groups, which repeat their scales and zeros.
+  const int64_t group = source.scaling.group;
+  if (group > 0 && first / group != (first + cols - 1) / group) {
+    view.scaling.group = static_cast<int>(std::gcd(group, first));
+  }
+  view.read = [source, first, from = source.encoding().planes(source.cols),
+               to = view.encoding().planes(cols)](int64_t row, Bytes out) {
+    const int64_t total = std::ssize(out) / to.row_bytes, skip = bytes_for(source.format, first);
+    const int64_t scale_bytes = bytes_for(to.scaling.type, 1);
     std::vector<std::byte> piece;
     for (int64_t done = 0; done < total;) {
-      const int64_t rows = std::min(total - done, ceil_div(kPieceBytes, stride));
-      piece.resize(rows * stride);
+      const int64_t rows = std::min(total - done, ceil_div(kPieceBytes, from.row_bytes));
+      piece.resize(rows * from.row_bytes);
       source.read(row + done, piece);
       for (int64_t r = 0; r < rows; ++r, ++done) {
-        std::memcpy(&out[done * keep], &piece[r * stride + skip], keep);
+        const std::byte* whole = &piece[r * from.row_bytes];
+        std::byte* cut = &out[done * to.row_bytes];
+        std::memcpy(cut, whole + skip, to.scales_at);
+        std::fill(cut + to.scales_at, cut + to.row_bytes, std::byte{});
+        for (int64_t g = 0; g < to.groups; ++g) {
+          const int64_t own = (first + g * to.scaling.group) / from.scaling.group;
+          std::copy_n(whole + from.scales_at + own * scale_bytes, scale_bytes,
+                      cut + to.scales_at + g * scale_bytes);
+          if (to.scaling.has_zeros) cut[to.zeros_at + g] = whole[from.zeros_at + own];
+        }
       }
     }
   };
@@ -179,8 +199,9 @@ Weight swap_input_axes(const Weight& weight, int64_t a, int64_t b, int64_t inner
 }
 
 Weight concat_rows(std::string name, std::vector<Weight> parts) {
-  const Format format = parts.at(0).format;
-  const bool mixed = std::ranges::any_of(parts, [&](auto& part) { return part.format != format; });
+  const Encoding encoding = parts.at(0).encoding();
+  const bool mixed =
+      std::ranges::any_of(parts, [&](auto& part) { return part.encoding() != encoding; });
   std::vector<int64_t> ends;
   for (Weight& part : parts) {
     require(part.cols == parts[0].cols, part);
@@ -203,6 +224,9 @@ Weight concat_rows(std::string name, std::vector<Weight> parts) {
 }
 
 Weight reshape(const Weight& source, int64_t cols) {
+  if (source.scaling.group > 0 && cols != source.cols) {
+    return reshape(map_values(source, std::identity{}), cols);
+  }
   const int64_t count = source.rows * source.cols;
   require(cols > 0 && count % cols == 0 && cols % info(source.format).block_weights == 0, source);
   Weight view = view_of(source, count / cols, cols);
@@ -229,6 +253,7 @@ Weight transpose(const Weight& source, int64_t matrices) {
 Weight map_values(const Weight& source, std::function<float(float)> map) {
   Weight view = view_of(source, source.rows, source.cols);
   view.format = Format::F32;
+  view.scaling = {};
   view.read = [source, map = std::move(map)](int64_t first, Bytes out) {
     std::vector<float> values(out.size() / sizeof(float));  // `out` may be unaligned
     source.decode_rows(first, values);

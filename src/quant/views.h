@@ -5,7 +5,7 @@
 
 #include "quant/weight.h"
 
-// Lazy views of weights. Those that move whole rows keep the format; none reads anything until it
+// Lazy views of weights. Those that move whole rows keep the encoding; none reads anything until it
 // is itself read. A shape that does not suit a view is an Error.
 
 namespace lanner {
@@ -25,10 +25,11 @@ Weight swap_output_axes(const Weight& weight, int64_t a, int64_t b, int64_t inne
 // Columns that are ordered [a, b, inner] become [b, a, inner]. The weight is unquantized.
 Weight swap_input_axes(const Weight& weight, int64_t a, int64_t b, int64_t inner);
 
-// Parts of one width, one after another. If their formats differ, the result is f32.
+// Parts of one width, one after another. If their encodings differ, the result is f32.
 Weight concat_rows(std::string name, std::vector<Weight> parts);
 
-// The same values in the same order, in rows of `cols`, which is a whole number of blocks.
+// The same values in the same order, in rows of `cols`, which is a whole number of blocks. A scaled
+// format becomes f32 if its width changes.
 Weight reshape(const Weight& source, int64_t cols);
 
 // Transposes each of the `matrices` that are stacked in an unquantized weight. A matrix is held in

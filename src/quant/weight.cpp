@@ -6,9 +6,9 @@
 namespace lanner {
 
 void Weight::decode_rows(int64_t first, std::span<float> out) const {
-  std::vector<std::byte> blocks(bytes_for(format, std::ssize(out)));
+  std::vector<std::byte> blocks(std::ssize(out) / cols * row_bytes());
   read(first, blocks);
-  decode(format, blocks, out);
+  decode(encoding(), cols, blocks, out);
 }
 
 std::vector<float> Weight::floats() const {
@@ -17,11 +17,13 @@ std::vector<float> Weight::floats() const {
   return values;
 }
 
-Weight owned_weight(std::string name, Format format, int64_t cols, std::vector<std::byte> bytes) {
+Weight owned_weight(std::string name, Encoding encoding, int64_t cols,
+                    std::vector<std::byte> bytes) {
   const auto owner = std::make_shared<const std::vector<std::byte>>(std::move(bytes));
-  const int64_t row_bytes = bytes_for(format, cols);
+  const int64_t row_bytes = encoding.row_bytes(cols);
   return {.name = std::move(name),
-          .format = format,
+          .format = encoding.format,
+          .scaling = encoding.scaling,
           .rows = std::ssize(*owner) / row_bytes,
           .cols = cols,
           .read =

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "quant/format.h"
+#include "quant/encoding.h"
 
 namespace lanner {
 
@@ -16,6 +16,7 @@ namespace lanner {
 struct Weight {
   std::string name;  // for messages
   Format format = Format::F32;
+  Scaling scaling;
   int64_t rows = 0, cols = 0;
 
   // Copies whole rows, from row `first`, into `out`. Any number of threads may call it at once. It
@@ -25,14 +26,16 @@ struct Weight {
   // Whether memory or a file holds the rows as they are, so that `read` has nothing to work out.
   bool is_stored = false;
 
-  int64_t row_bytes() const { return bytes_for(format, cols); }
+  Encoding encoding() const { return {format, scaling}; }
+  int64_t row_bytes() const { return encoding().row_bytes(cols); }
   int64_t bytes() const { return rows * row_bytes(); }
 
   void decode_rows(int64_t first, std::span<float> out) const;
   std::vector<float> floats() const;
 };
 
-Weight owned_weight(std::string name, Format format, int64_t cols, std::vector<std::byte> bytes);
+Weight owned_weight(std::string name, Encoding encoding, int64_t cols,
+                    std::vector<std::byte> bytes);
 Weight owned_weight(std::string name, int64_t cols, std::span<const float> values);
 
 }  // namespace lanner

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 #include <sys/auxv.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "backends/cpu/cpu_backend.h"
@@ -24,6 +25,7 @@ namespace {
 // int8 in blocks 0.005 to 0.008. Attention's scores multiply those of queries and keys.
 struct Tolerances {
   double float32, lookup, float_product, quantized_product, attention, attention_q8, recurrence;
+  double fp8_product = quantized_product;
 
   double of(Arithmetic arithmetic, KvType kv_type) const {
     switch (arithmetic) {
@@ -31,6 +33,7 @@ struct Tolerances {
       case Arithmetic::Lookup: return lookup;
       case Arithmetic::FloatProduct: return float_product;
       case Arithmetic::QuantizedProduct: return quantized_product;
+      case Arithmetic::Fp8Product: return fp8_product;
       case Arithmetic::Attention: return kv_type == KvType::Q8 ? attention_q8 : attention;
       case Arithmetic::Recurrence: return recurrence;
     }
@@ -152,6 +155,22 @@ class OpTest : public TargetTest {
     Device& device = device_of(target_, 2);
     if (!kv_type_) kv_type_ = device.info().kv_type;
     const Scenario& scenario = solve(case_).scenario;
+    for (const Weight& weight : scenario.program.weights) {
+      if (std::ranges::count(device.info().missing_formats, weight.format) > 0) GTEST_SKIP();
+    }
+    expect_both_forms(device, scenario);
+    // A backend that has two layouts for any of these weights runs the case with each.
+    const auto weight_bytes = [&](bool compact) {
+      const Limits limits{1, 1, 1, 1, *kv_type_, 1, compact};
+      return device.size(scenario.program, limits).footprint.weight_bytes;
+    };
+    if (weight_bytes(true) == weight_bytes(false)) return;
+    SCOPED_TRACE("with compact weights");
+    compact_weights_ = true;
+    expect_both_forms(device, scenario);
+  }
+
+  void expect_both_forms(const Device& device, const Scenario& scenario) const {
     const Program fused = fuse(scenario.program, device.info().fusions);
     const Trace trace = expect_agreement("fused", fused);
     if (print_program(fused) != print_program(scenario.program)) {
@@ -167,7 +186,7 @@ class OpTest : public TargetTest {
   Trace run(const Program& program, const Schedule& schedule, int threads) const {
     const Scenario& scenario = solve(case_).scenario;
     return play(device_of(target_, threads), program, scenario, schedule, *kv_type_,
-                scenario.return_logits);
+                scenario.return_logits, compact_weights_);
   }
 
   Trace expect_agreement(const char* form, const Program& program) const {
@@ -196,6 +215,7 @@ class OpTest : public TargetTest {
 
   const Case& case_;
   std::optional<KvType> kv_type_;
+  bool compact_weights_ = false;
 };
 
 // The partner's error reaches the caller, and the executor is then destroyed without hanging.

@@ -247,7 +247,7 @@ def test_what_cannot_run_is_refused_before_its_weights(config, name, hub, driver
     ("options", "name"),
     [
         ({"architecture": "mamba"}, "mamba"),
-        ({"tensors": {"x": (random_blocks(Type.IQ1_S, rows=2000), Type.IQ1_S)}}, "IQ1_S"),
+        ({"tensors": {"x": (random_blocks(Type.Q8_K, rows=2000), Type.Q8_K)}}, "Q8_K"),
     ],
 )
 def test_a_gguf_is_refused_by_its_header(options, name, hub, driver, cache, tmp_path):

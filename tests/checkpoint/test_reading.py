@@ -17,7 +17,8 @@ from checkpoint.model_writers import (
 from gguf import GGMLQuantizationType as Type
 from numpy.testing import assert_array_equal
 
-FORMATS = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
+FORMATS = """F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4
+    TQ1_0 TQ2_0 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S"""
 
 
 @pytest.mark.parametrize("name", FORMATS.split())
@@ -194,7 +195,7 @@ def test_folders_without_usable_weights(driver, tmp_path):
             {"add_keys": lambda writer: writer.add_string("llama.context_length", "8")},
             "llama.context_length must hold",
         ),
-        ({"tensors": {"x": (random_blocks(Type.IQ2_XS), Type.IQ2_XS)}}, "x has the format IQ2_XS"),
+        ({"tensors": {"x": (random_blocks(Type.Q8_K), Type.Q8_K)}}, "x has the format Q8_K"),
         ({"tensors": {"blk.0.attn_q.weight": normal(3, 256)}}, "blk.0.attn_q.weight has 3 outputs"),
         ({"endianess": gguf.GGUFEndian.BIG}, "big-endian"),
     ],

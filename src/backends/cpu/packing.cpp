@@ -37,8 +37,8 @@ Fields fields_of(Format format) {
     case Format::Q3_K:
     case Format::Q6_K: return {weights, bytes, bytes - 2, bytes};
     case Format::MXFP4: return {weights, bytes, 0, 1, 1};
+    default: __builtin_unreachable();
   }
-  __builtin_unreachable();
 }
 
 // Calls move.operator()<field bytes>(begin, end) for each run of like fields.

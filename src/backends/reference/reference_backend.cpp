@@ -23,7 +23,7 @@ struct ReferenceWeights final : WeightSet {
       if (weight.is_stored) continue;
       std::vector<std::byte> bytes(weight.bytes());
       weight.read(0, bytes);
-      weight = owned_weight(weight.name, weight.format, weight.cols, std::move(bytes));
+      weight = owned_weight(weight.name, weight.encoding(), weight.cols, std::move(bytes));
     }
   }
 

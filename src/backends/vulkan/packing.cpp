@@ -43,8 +43,8 @@ constexpr Layout layout_of(Format format) {
     case Format::IQ4_NL: return {4, kNonLinearCodes, 0, kF16Scale};
     case Format::IQ4_XS: return {4, kNonLinearCodes, 0, kTwoScales};
     case Format::MXFP4: return {4, kMxfp4Codes, 0, kExponent};
+    default: __builtin_unreachable();
   }
-  __builtin_unreachable();
 }
 
 // Fills in one row's entries in a chunk's planes, from the first plane to the last.
@@ -149,8 +149,9 @@ int64_t band_bytes(Format format, int64_t columns) {
 
 void pack_row(Format format, std::span<const std::byte> row, int index, std::span<std::byte> band) {
   if (is_quantized(format)) {
-    return with_block_format(format,
-                             [&]<class Tag>(Tag) { pack_blocks<Tag>(row, index, band.data()); });
+    return with_block_format(format, [&]<class Tag>(Tag) {
+      if constexpr (Tag::kFormat <= Format::MXFP4) pack_blocks<Tag>(row, index, band.data());
+    });
   }
   for (size_t at = 0; at < row.size(); at += 16) {
     std::memcpy(&band[at * kBandRows + size_t{16} * index], &row[at],

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "backends/common/switches.h"
 #include "base/option_name.h"
 #include "base/progress.h"
 #include "base/sizes.h"
@@ -72,6 +73,11 @@ class Planner {
     }
     const int least = std::min(wanted, device_.page_tokens);
     if (!fits(least)) refuse(least);
+    // The faster, wider layouts of weights are used only if they cost no context.
+    compact_weights_ = is_switched_on("LANNER_COMPACT_WEIGHTS");
+    if (!fits(wanted) || options_.kv_memory_bytes > room(smallest_plan(wanted))) {
+      compact_weights_ = true;
+    }
     enlarge_batch(wanted);
     int context = largest_passing(least, wanted, [&](int tokens) { return fits(tokens); });
     if (context < wanted) {
@@ -140,7 +146,8 @@ class Planner {
         .sequences = sequences(),
         .outputs = std::max(sequences() + plan.draft_tokens, std::min(scoring_rows, rows)),
         .context = context,
-        .kv_type = always_f32 ? KvType::F32 : options_.kv_type.value_or(device_.kv_type)};
+        .kv_type = always_f32 ? KvType::F32 : options_.kv_type.value_or(device_.kv_type),
+        .compact_weights = compact_weights_};
     plan.footprint = footprint(plan.limits);
     if (placement_.offloaded) {
       plan.host = {placement_.offloaded->cpu_footprint(plan.limits), 0, host_free_bytes_};
@@ -337,6 +344,7 @@ class Planner {
   int64_t free_bytes_, host_free_bytes_;
   std::vector<CacheGroup> groups_;  // the model's, then the draft's
   int gpu_batch_ = kGpuBatch;
+  bool compact_weights_ = true;
 };
 
 }  // namespace

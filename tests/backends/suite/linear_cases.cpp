@@ -12,13 +12,12 @@ namespace {
 // A width that is not round, but is whole blocks.
 int awkward_width(Format format) {
   const int block = info(format).block_weights;
-  return block == 1 ? 203 : block == 32 ? 7 * 32 : 3 * 256;
+  return block == 1 ? 203 : block <= 64 ? 7 * block : 3 * block;
 }
 
-void add_format_cases(Cases& cases, Format format) {
-  const std::string_view name = info(format).name;
+void add_format_cases(Cases& cases, std::string_view name, Encoding format) {
   const Arithmetic arithmetic = product_of(format);
-  const int width = awkward_width(format);
+  const int width = awkward_width(format.format);
   cases.push_back(simple_case(str("linear_{}", name), kInvariance, arithmetic, 1, [=](Sketch& b) {
     b.output("awkward", b.project(b.input("x", width), format, 75, true));
     b.output("round", b.project(b.input("y", 512), format, 128));
@@ -69,10 +68,10 @@ void add_pattern_cases(Cases& cases, Format format) {
 }
 
 void add_large_cases(Cases& cases) {
-  const auto add = [&](Format format, int inputs, int outputs, int traits = 0) {
+  const auto add = [&](Encoding format, int inputs, int outputs, int traits = 0) {
     cases.push_back(
-        simple_case(str("linear_large_{}_{}x{}", info(format).name, outputs, inputs),
-                    kLarge | traits, product_of(format), 1, [=](Sketch& b) {
+        simple_case(str("linear_large_{}_{}x{}", format.name(), outputs, inputs), kLarge | traits,
+                    product_of(format), 1, [=](Sketch& b) {
                       b.output("y", b.project(b.rms_norm(b.input("x", inputs)), format, outputs));
                     }));
   };
@@ -82,6 +81,9 @@ void add_large_cases(Cases& cases) {
   add(Format::Q4_K, 2048, 1152);
   add(Format::Q6_K, 2304, 1000);
   add(Format::MXFP4, 2880, 1008);
+  add({Format::F8_E4M3, {.group = kWholeRow, .fp8_inputs = true}}, 2048, 1040);
+  add({Format::INT4, {128, Format::F16, true}}, 2112, 1001);
+  add(Format::IQ3_S, 2304, 1000);
   // Long sums, which a backend may split, and many outputs.
   add(Format::Q4_K, 14336, 80, kInvariance);
   add(Format::F16, 9000, 72, kInvariance);
@@ -105,7 +107,7 @@ void add_large_cases(Cases& cases) {
 }
 
 struct ExpertsShape {
-  Format format;
+  Encoding format;
   int width, hidden, experts, count;
   bool bias = false;
 };
@@ -166,7 +168,7 @@ void add_held_cases(Cases& cases) {
 }  // namespace
 
 void add_linear_cases(Cases& cases) {
-  for (const FormatInfo& format : kFormats) add_format_cases(cases, format.format);
+  for (const auto& [name, encoding] : every_encoding()) add_format_cases(cases, name, encoding);
   for (const Format format : {Format::BF16, Format::Q8_0, Format::Q4_K}) {
     add_pattern_cases(cases, format);
   }
@@ -209,12 +211,11 @@ void add_experts_cases(Cases& cases) {
                                   b.output("next", b.project(b.rms_norm(y), Format::Q8_0, 40));
                                 }));
   }
-  for (const FormatInfo& format : kFormats) {
-    const int block = format.block_weights;
-    const int width = block == 1 ? 75 : block == 32 ? 96 : 256;
-    const int hidden = block == 1 ? 139 : block == 32 ? 160 : 256;
-    cases.push_back(
-        experts_case(str("experts_{}", format.name), 0, {format.format, width, hidden, 5, 2}));
+  for (const auto& [name, encoding] : every_encoding()) {
+    const int block = info(encoding.format).block_weights;
+    const int width = block == 1 ? 75 : block <= 64 ? 3 * block : 256;
+    const int hidden = block == 1 ? 139 : block <= 64 ? 5 * block : 256;
+    cases.push_back(experts_case("experts_" + name, 0, {encoding, width, hidden, 5, 2}));
   }
   cases.push_back(
       experts_case("experts_4_of_32", kInvariance, {Format::MXFP4, 160, 96, 32, 4, true},

@@ -39,11 +39,12 @@ Case simple_case(std::string name, int traits, Arithmetic arithmetic, float dept
 namespace {
 
 void add_embed_cases(Cases& cases) {
-  for (const FormatInfo& format : kFormats) {
+  for (const NamedEncoding& format : every_encoding()) {
     cases.push_back({str("embed_{}", format.name), 0, [&format] {
-                       const int width = format.block_weights == 1 ? 77 : 3 * format.block_weights;
+                       const int block = info(format.encoding.format).block_weights;
+                       const int width = block == 1 ? 77 : block == 32 ? 5 * block : 3 * block;
                        Sketch b;
-                       const WeightId table = b.matrix(format.format, 101, width, 1);
+                       const WeightId table = b.matrix(format.encoding, 101, width, 1);
                        b.output("all", b.embed(table, 2.5F));
                        b.output("picked", b.embed(table, 1, Rows::Picked));
                        return Scenario{.program = std::move(b).finish(),
@@ -53,12 +54,12 @@ void add_embed_cases(Cases& cases) {
                      }});
     cases.push_back({str("embed_tied_{}", format.name), 0, [&format] {
                        Sketch b;
-                       const WeightId table = b.matrix(format.format, 101, 512, 0.05F);
+                       const WeightId table = b.matrix(format.encoding, 101, 512, 0.05F);
                        b.output("embedded", b.embed(table));
                        b.output("head", b.linear(b.pick_rows(b.input("x", 512)), {table}));
                        return Scenario{.program = std::move(b).finish(),
                                        .schedule = row_counts(),
-                                       .arithmetic = product_of(format.format),
+                                       .arithmetic = product_of(format.encoding),
                                        .vocabulary = 101};
                      }});
   }

@@ -263,8 +263,9 @@ Token Scenario::token_at(Place place) const {
 }
 
 Trace play(Device& device, const Program& program, const Scenario& scenario,
-           const Schedule& schedule, KvType kv_type, bool return_logits) {
-  const auto load = [&](const Limits& limits, std::span<const int> pages, ModelMemory& memory) {
+           const Schedule& schedule, KvType kv_type, bool return_logits, bool compact_weights) {
+  const auto load = [&](Limits limits, std::span<const int> pages, ModelMemory& memory) {
+    limits.compact_weights = compact_weights;
     return memory.load(device, device.size(program, limits), pages);
   };
   return play(load, device.info().page_tokens, program, scenario, schedule, kv_type, return_logits);

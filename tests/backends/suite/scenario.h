@@ -42,12 +42,14 @@ enum class Arithmetic : uint8_t {
   Lookup,
   FloatProduct,
   QuantizedProduct,
+  Fp8Product,  // whose inputs may be rounded to FP8
   Attention,
   Recurrence
 };
 
-constexpr Arithmetic product_of(Format format) {
-  return is_quantized(format) ? Arithmetic::QuantizedProduct : Arithmetic::FloatProduct;
+constexpr Arithmetic product_of(const Encoding& encoding) {
+  if (encoding.scaling.fp8_inputs) return Arithmetic::Fp8Product;
+  return is_quantized(encoding.format) ? Arithmetic::QuantizedProduct : Arithmetic::FloatProduct;
 }
 
 // A program and the steps to run it on.
@@ -91,7 +93,8 @@ struct Trace {
 // Runs `program`, which is the scenario's or a fusion of it, with two steps in flight, over
 // shuffled pages that are released behind their windows.
 Trace play(Device& device, const Program& program, const Scenario& scenario,
-           const Schedule& schedule, KvType kv_type, bool return_logits);
+           const Schedule& schedule, KvType kv_type, bool return_logits,
+           bool compact_weights = false);
 
 // The same, with an executor that the caller makes.
 using Loader = std::function<std::unique_ptr<Executor>(const Limits&, std::span<const int> pages,

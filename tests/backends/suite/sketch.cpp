@@ -1,5 +1,6 @@
 #include "backends/suite/sketch.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -33,6 +34,28 @@ void set_scale(Format format, std::byte* block, float scale, Random& random) {
     case Format::Q3_K: return half(108, signed_scale);
     case Format::Q6_K: return half(208, signed_scale);
     case Format::MXFP4: return store(block, static_cast<uint8_t>(128 + std::ilogb(scale * 1.4F)));
+    case Format::TQ1_0: return half(52, signed_scale);
+    case Format::TQ2_0: return half(64, signed_scale);
+    case Format::IQ1_M:
+      for (int i = 0; i < 4; ++i) {
+        const auto quarter =
+            static_cast<std::byte>((float_to_f16(signed_scale) >> 4 * i & 15) << 4);
+        block[49 + 2 * i] = (block[49 + 2 * i] & std::byte{15}) | quarter;
+      }
+      return;
+    // The scaled formats get no NaN, but some subnormals.
+    case Format::NVFP4:
+      for (int g = 0; g < 4; ++g) {
+        store<uint8_t>(block + g, random.below(16) ? 110 + random.below(17) : random.below(127));
+      }
+      return;
+    case Format::F8_E4M3:
+      for (std::byte& code : std::span(block, 32)) {
+        if ((code & std::byte{127}) == std::byte{127}) code ^= std::byte{1};
+      }
+      return;
+    case Format::INT4:
+    case Format::INT8: return;
     default: return half(0, signed_scale);
   }
 }
@@ -48,27 +71,76 @@ std::vector<std::byte> random_blocks(Format format, int64_t weights, float scale
   return bytes;
 }
 
-std::vector<std::byte> random_bytes(Format format, int64_t weights, float deviation, float mean,
-                                    Random& random) {
-  if (is_quantized(format)) {
-    std::vector<float> trial(8192);
-    decode(format, random_blocks(format, std::ssize(trial), 1, random), trial);
-    const float squares = std::inner_product(trial.begin(), trial.end(), trial.begin(), 0.0F);
-    return random_blocks(format, weights, deviation / std::sqrt(squares / 8192), random);
-  }
-  std::vector<std::byte> bytes(bytes_for(format, weights));
-  for (int64_t i = 0; i < weights; ++i) {
-    const float value = mean + deviation * random.normal();
-    if (format == Format::F32) {
-      store(&bytes[4 * i], value);
-    } else {
-      store(&bytes[2 * i], format == Format::F16 ? float_to_f16(value) : float_to_bf16(value));
+void store_float(Format format, std::byte* at, float value) {
+  if (format == Format::F32) return store(at, value);
+  store(at, format == Format::F16 ? float_to_f16(value) : float_to_bf16(value));
+}
+
+std::vector<std::byte> random_rows(const Encoding& encoding, int rows, int cols, float scale,
+                                   Random& random) {
+  const auto& [format, scaling] = encoding;
+  if (!is_scaled(format)) return random_blocks(format, int64_t{rows} * cols, scale, random);
+  const Planes planes = encoding.planes(cols);
+  std::vector<std::byte> bytes(rows * planes.row_bytes);
+  for (int r = 0; r < rows; ++r) {
+    std::byte* row = &bytes[r * planes.row_bytes];
+    std::ranges::copy(random_blocks(format, cols, 1, random), row);
+    for (int g = 0; g < planes.groups; ++g) {
+      const float sign = format >= Format::INT4 && random.below(4) == 0 ? -1 : 1;
+      store_float(scaling.type, row + planes.scales_at + bytes_for(scaling.type, g),
+                  sign * scale * random.uniform(0.5F, 1.5F));
+      if (!scaling.has_zeros) continue;
+      // Mostly near the middle. GPTQ's may be one more than the largest 4-bit code.
+      const int middle = planes.default_zero;
+      const int zero = random.below(8) ? middle * 3 / 4 + random.below(middle / 2 + 1)
+                                       : random.below(std::min(2 * middle + 1, 256));
+      store<uint8_t>(row + planes.zeros_at + g, zero);
     }
   }
   return bytes;
 }
 
+std::vector<std::byte> random_bytes(const Encoding& encoding, int rows, int cols, float deviation,
+                                    float mean, Random& random) {
+  const Format format = encoding.format;
+  if (is_quantized(format)) {
+    std::vector<float> trial(8192);
+    decode(encoding, 256, random_rows(encoding, 32, 256, 1, random), trial);
+    const float squares = std::inner_product(trial.begin(), trial.end(), trial.begin(), 0.0F);
+    return random_rows(encoding, rows, cols, deviation / std::sqrt(squares / 8192), random);
+  }
+  std::vector<std::byte> bytes(bytes_for(format, int64_t{rows} * cols));
+  for (size_t at = 0; at < bytes.size(); at += info(format).block_bytes) {
+    store_float(format, &bytes[at], mean + deviation * random.normal());
+  }
+  return bytes;
+}
+
 }  // namespace
+
+const std::vector<NamedEncoding>& every_encoding() {
+  static const std::vector<NamedEncoding> all = [] {
+    using enum Format;
+    std::vector<NamedEncoding> list = {
+        {"nvfp4", {NVFP4, {kWholeRow}}},
+        {"f8_row", {F8_E4M3, {kWholeRow}}},
+        {"f8_row_w8a8", {F8_E4M3, {.group = kWholeRow, .fp8_inputs = true}}},
+        {"f8_g128_w8a8", {F8_E4M3, {.group = 128, .fp8_inputs = true}}},
+        {"f8_g32", {F8_E4M3, {32, BF16}}},
+        {"int4_g128", {INT4, {128, BF16}}},
+        {"int4_g128z", {INT4, {128, F16, true}}},
+        {"int4_g32z", {INT4, {32, BF16, true}}},
+        {"int4_row", {INT4, {kWholeRow}}},
+        {"int8_row", {INT8, {kWholeRow, BF16}}},
+        {"int8_g64z", {INT8, {64, F16, true}}},
+    };
+    for (const FormatInfo& format : kFormats) {
+      if (!is_scaled(format.format)) list.push_back({std::string(format.name), format.format});
+    }
+    return list;
+  }();
+  return all;
+}
 
 Random::Random(uint64_t seed) : state_(mix_bits(seed)) {}
 
@@ -96,12 +168,12 @@ std::vector<int> Random::permutation(int size) {
   return order;
 }
 
-WeightId Sketch::matrix(Format format, int rows, int cols, float deviation) {
-  return add_weight(format, cols, random_bytes(format, int64_t{rows} * cols, deviation, 0, random));
+WeightId Sketch::matrix(Encoding encoding, int rows, int cols, float deviation) {
+  return add_weight(encoding, cols, random_bytes(encoding, rows, cols, deviation, 0, random));
 }
 
 WeightId Sketch::vector(int width, float deviation, float mean, Format format) {
-  return add_weight(format, width, random_bytes(format, width, deviation, mean, random));
+  return add_weight(format, width, random_bytes(format, 1, width, deviation, mean, random));
 }
 
 WeightId Sketch::floats(std::span<const float> values, int rows) {
@@ -110,28 +182,28 @@ WeightId Sketch::floats(std::span<const float> values, int rows) {
                     {bytes.begin(), bytes.end()});
 }
 
-Projection Sketch::projection(Format format, int outputs, int inputs, bool bias, int experts) {
+Projection Sketch::projection(Encoding encoding, int outputs, int inputs, bool bias, int experts) {
   const float deviation = 1 / std::sqrt(static_cast<float>(inputs));
-  Projection projection{matrix(format, experts * outputs, inputs, deviation)};
-  const Format bias_format = is_quantized(format) ? Format::F32 : format;
+  Projection projection{matrix(encoding, experts * outputs, inputs, deviation)};
+  const Format bias_format = is_quantized(encoding.format) ? Format::F32 : encoding.format;
   if (bias) projection.bias = matrix(bias_format, experts, outputs, 0.5F);
   return projection;
 }
 
-Value Sketch::project(Value x, Format format, int outputs, bool bias) {
-  return linear(x, projection(format, outputs, x.width, bias));
+Value Sketch::project(Value x, Encoding encoding, int outputs, bool bias) {
+  return linear(x, projection(encoding, outputs, x.width, bias));
 }
 
-Value Sketch::gated(Value x, Format format, int outputs, const Activation& activation) {
-  const Value gate = project(x, format, outputs), up = project(x, format, outputs);
+Value Sketch::gated(Value x, Encoding encoding, int outputs, const Activation& activation) {
+  const Value gate = project(x, encoding, outputs), up = project(x, encoding, outputs);
   return activate(gate, activation, up);
 }
 
-ExpertsSpec Sketch::experts_spec(Format format, int width, int hidden, int experts, int count,
+ExpertsSpec Sketch::experts_spec(Encoding encoding, int width, int hidden, int experts, int count,
                                  bool bias) {
-  return {.gate = projection(format, hidden, width, bias, experts),
-          .up = projection(format, hidden, width, bias, experts),
-          .down = projection(format, width, hidden, bias, experts),
+  return {.gate = projection(encoding, hidden, width, bias, experts),
+          .up = projection(encoding, hidden, width, bias, experts),
+          .down = projection(encoding, width, hidden, bias, experts),
           .count = count};
 }
 
@@ -148,8 +220,8 @@ RopeSpec Sketch::rope_spec(int pairs, float factor) {
 }
 
 // Every other weight can only be read, as a rearranged view of a checkpoint is.
-WeightId Sketch::add_weight(Format format, int cols, std::vector<std::byte> bytes) {
-  Weight made = owned_weight(str("w{}", weights_), format, cols, std::move(bytes));
+WeightId Sketch::add_weight(Encoding encoding, int cols, std::vector<std::byte> bytes) {
+  Weight made = owned_weight(str("w{}", weights_), encoding, cols, std::move(bytes));
   if (weights_++ % 2 == 1) made.is_stored = false;
   return weight(std::move(made));
 }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <span>
+#include <string>
+#include <vector>
 
 #include "program/builder.h"
 
@@ -22,19 +24,29 @@ class Random {
   uint64_t state_;
 };
 
+struct NamedEncoding {
+  std::string name;
+  Encoding encoding;
+};
+
+// Every format, and the scaled ones with each kind of scaling.
+const std::vector<NamedEncoding>& every_encoding();
+
 // A Builder that makes up its weights.
 class Sketch : public Builder {
  public:
   // Quantized blocks are random bytes, but for scales that give about this deviation.
-  WeightId matrix(Format format, int rows, int cols, float deviation);
+  WeightId matrix(Encoding encoding, int rows, int cols, float deviation);
   WeightId vector(int width, float deviation, float mean = 0, Format format = Format::F32);
   WeightId floats(std::span<const float> values, int rows = 1);
 
   // Keeps the size of its input. With `experts`, a stack of that many.
-  Projection projection(Format format, int outputs, int inputs, bool bias = false, int experts = 1);
-  Value project(Value x, Format format, int outputs, bool bias = false);
-  Value gated(Value x, Format format, int outputs, const Activation& activation = {});
-  ExpertsSpec experts_spec(Format format, int width, int hidden, int experts, int count, bool bias);
+  Projection projection(Encoding encoding, int outputs, int inputs, bool bias = false,
+                        int experts = 1);
+  Value project(Value x, Encoding encoding, int outputs, bool bias = false);
+  Value gated(Value x, Encoding encoding, int outputs, const Activation& activation = {});
+  ExpertsSpec experts_spec(Encoding encoding, int width, int hidden, int experts, int count,
+                           bool bias);
 
   NormSpec rms(int width);
   NormSpec layer_norm(int width);
@@ -44,7 +56,7 @@ class Sketch : public Builder {
   Random random{1};
 
  private:
-  WeightId add_weight(Format format, int cols, std::vector<std::byte> bytes);
+  WeightId add_weight(Encoding encoding, int cols, std::vector<std::byte> bytes);
 
   int weights_ = 0;
 };

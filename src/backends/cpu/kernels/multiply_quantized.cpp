@@ -225,16 +225,18 @@ void multiply_panel(const Strips& panel, Unpack* unpack_strip, const Inputs& inp
 void multiply_quantized(const Strips& panel, int strips, const Inputs& inputs, int first_row,
                         int rows, float* sums) {
   with_block_format(panel.format, [&]<Format F>(FormatTag<F>) {
-    constexpr int kMaxRows = kMaxStreamedRows<F>;
-    if (rows > kMaxRows) {
-      using Codes = Blocks<F>::Codes;
-      return multiply_panel<Codes>(panel, unpack<F>, inputs, first_row, rows, sums);
-    }
-    for (int s = 0; s < strips; ++s) {
-      with_count<kMaxRows>(rows, [&](auto count) {
-        stream_strip<F, count.kValue>(panel.data + s * panel.strip_bytes, panel.groups, inputs,
-                                      first_row, sums + s * kLanes);
-      });
+    if constexpr (F <= Format::MXFP4) {
+      constexpr int kMaxRows = kMaxStreamedRows<F>;
+      if (rows > kMaxRows) {
+        using Codes = Blocks<F>::Codes;
+        return multiply_panel<Codes>(panel, unpack<F>, inputs, first_row, rows, sums);
+      }
+      for (int s = 0; s < strips; ++s) {
+        with_count<kMaxRows>(rows, [&](auto count) {
+          stream_strip<F, count.kValue>(panel.data + s * panel.strip_bytes, panel.groups, inputs,
+                                        first_row, sums + s * kLanes);
+        });
+      }
     }
   });
 }

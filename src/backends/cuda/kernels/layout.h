@@ -63,9 +63,7 @@ constexpr Layout layout_for(Format format) {
     case Format::MXFP4: return Layout::Fp4;
     case Format::IQ4_NL:
     case Format::IQ4_XS: return Layout::Table4;
-    case Format::F32:
-    case Format::F16:
-    case Format::BF16: break;
+    default: break;
   }
   return Layout::Dense;
 }

@@ -116,7 +116,9 @@ __global__ void pack_blocks(const Pack p, Stamp stamp) {
 void launch_pack(Queue& queue, const Pack& pack) {
   auto* kernel = pack_floats;
   if (is_quantized(pack.format)) {
-    with_block_format(pack.format, [&](auto tag) { kernel = pack_blocks<decltype(tag)>; });
+    with_block_format(pack.format, [&](auto tag) {
+      if constexpr (decltype(tag)::kFormat <= Format::MXFP4) kernel = pack_blocks<decltype(tag)>;
+    });
   }
   queue.fence();
   queue.launch(kernel, {dim3(ceil_div(pack.tiles * pack.chunks, kWarps)), kWarps * 32}, pack,
