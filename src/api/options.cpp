@@ -36,21 +36,6 @@ double parse_size(const std::string& text) {
   return unit.empty() || unit == "b" ? bytes : 0;
 }
 
-// A number of bytes, a text with a unit, or "auto" for the default.
-OptionValue byte_size(int64_t& target) {
-  const auto read = [&target](const RequestField& value) {
-    target = 0;
-    if (value.is_string() && lower_case(value.string()) == "auto") return;
-    const double bytes = value.is_string()          ? parse_size(value.string())
-                         : value.json().is_number() ? value.json().get<double>()
-                                                    : 0;
-    if (!(bytes >= 1 && bytes <= kMaxSizeBytes))
-      value.reject("must be a size such as 512M or 4GiB");
-    target = static_cast<int64_t>(bytes);
-  };
-  return {FieldType::String, read, "auto"};
-}
-
 OptionValue device_name(std::string& target) {
   OptionValue value = text(target);
   value.suggestions = {"auto", "cpu", "cuda", "vulkan", "reference"};
@@ -118,6 +103,20 @@ OptionValue integer(int& target, int min, int max) {
     target = *RequestField(number, value.name()).integer(min, max);
   };
   return {FieldType::Integer, read, target >= min ? std::to_string(target) : ""};
+}
+
+OptionValue byte_size(int64_t& target) {
+  const auto read = [&target](const RequestField& value) {
+    target = 0;
+    if (value.is_string() && lower_case(value.string()) == "auto") return;
+    const double bytes = value.is_string()          ? parse_size(value.string())
+                         : value.json().is_number() ? value.json().get<double>()
+                                                    : 0;
+    if (!(bytes >= 1 && bytes <= kMaxSizeBytes))
+      value.reject("must be a size such as 512M or 4GiB");
+    target = static_cast<int64_t>(bytes);
+  };
+  return {FieldType::String, read, "auto"};
 }
 
 OptionValue text(std::string& target) {

@@ -19,6 +19,7 @@ struct OptionValue {
   std::function<void(const RequestField&)> read;
   std::string shown_default;
   std::vector<std::string> suggestions;  // for shell completion
+  bool repeats = false;                  // each use adds to the earlier ones
 };
 
 struct Option {
@@ -39,6 +40,8 @@ Json as_number(const std::string& word);
 OptionValue flag(bool& target, bool value = true);
 // Takes a number or its text, as a size does.
 OptionValue integer(int& target, int min, int max);
+// A number of bytes, a text with a unit, or "auto" for the default.
+OptionValue byte_size(int64_t& target);
 // Refuses an empty string, which usually comes from an unset shell variable.
 OptionValue text(std::string& target);
 // An option that takes one of `choices`, in upper or lower case, and passes it on to `value`.
