@@ -178,7 +178,9 @@ class Sharder {
     return false;
   }
   // These write no value, or are made only after sharding.
-  static bool narrow(OneOf<KvWrite, NormResidual, GatedNorm, PrepareAttention> auto&, Portion) {
+  static bool narrow(
+      OneOf<KvWrite, Keep, Recall, PickColumns, NormResidual, GatedNorm, PrepareAttention> auto&,
+      Portion) {
     return false;
   }
 

@@ -22,7 +22,11 @@ std::vector<Lifetime> buffer_lifetimes(const Program& program, int rows, int pic
     }
   }
   for (const NamedValue& output : program.outputs) lifetimes[output.value.buffer].last_op = end;
-  if (program.logits) lifetimes[program.logits->buffer].last_op = end;
+  const std::vector<OpRange> passes = pass_ranges(program);
+  for (int pass = 0; pass < program.passes(); ++pass) {
+    const std::optional<Value> logits = program.logits_of(pass);
+    if (logits) lifetimes[logits->buffer].last_op = passes[pass].end;
+  }
   return lifetimes;
 }
 

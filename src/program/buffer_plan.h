@@ -19,8 +19,8 @@ struct BufferPlan {
   int64_t bytes = 0;
 };
 
-// One for each buffer, as dense float32 rows. Inputs live from the first op, and outputs and logits
-// past the last.
+// One for each buffer, as dense float32 rows. Inputs live from the first op, outputs past the
+// last, and logits past the last of their pass.
 std::vector<Lifetime> buffer_lifetimes(const Program& program, int rows, int picked_rows);
 
 // Places lifetimes in one arena, so that those that overlap in time do not overlap in memory.

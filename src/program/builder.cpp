@@ -230,6 +230,36 @@ Value Builder::delta_rule(DeltaRule op) {
   return append(op, op.values.width, Rows::All);
 }
 
+void Builder::keep(Value x) {
+  expect_inside(x);
+  if (program_.kept_width == 0) program_.kept_width = x.width;
+  if (x.width != program_.kept_width) {
+    fail("{} is {} wide, but the rows kept are {}", origin(x), x.width, program_.kept_width);
+  }
+  program_.ops.emplace_back(Keep{x});
+}
+
+Value Builder::recall(std::optional<Value> x, Recall::From from, int width) {
+  if (x && rows(*x) != Rows::All) fail("a recall needs every row of {}", origin(*x));
+  const bool is_kept = from != Recall::From::Nowhere;
+  if (is_kept && program_.kept_width == 0) program_.kept_width = width;
+  if ((x && x->width != width) || (is_kept && width != program_.kept_width)) {
+    fail("the rows to recall are not {} wide", width);
+  }
+  return append(Recall{.in = x, .from = from}, width, Rows::All);
+}
+
+Value Builder::pick_columns(Value x, std::string name, std::span<const int> columns) {
+  constexpr int kExactInFloat = 1 << 24;
+  for (const int column : columns) {
+    if (column >= std::min(x.width, kExactInFloat)) fail("{} has no column {}", origin(x), column);
+  }
+  const auto width = static_cast<int>(columns.size());
+  const WeightId table = weight(
+      owned_weight(std::move(name), width, std::vector<float>(columns.begin(), columns.end())));
+  return append(PickColumns{.in = x, .columns = table}, width, rows(x));
+}
+
 Value Builder::hand_off(std::vector<Value> in, std::shared_ptr<Partner> partner, int width) {
   for (const Value value : in) expect_same_rows(value, in.front());
   const Rows kind = rows(in.front());
@@ -321,6 +351,7 @@ std::string Builder::origin(Value value) const {
     if (const auto* linear = std::get_if<Linear>(&*op)) source = linear->parts[0].weight;
     if (const auto* embed = std::get_if<Embed>(&*op)) source = embed->table;
     if (source) return str("the output of {}", (*this)[*source].name);
+    if (values_read(*op).empty()) break;
     value = values_read(*op).front();
   }
   for (const NamedValue& input : program_.inputs) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 
 #include "program/program.h"
@@ -24,6 +25,10 @@ struct ExpertsSpec {
 // the result has theirs.
 class Builder {
  public:
+  Builder() = default;
+  // Adds to a finished program.
+  explicit Builder(Program program) : program_(std::move(program)), layer_(program_.layers + 1) {}
+
   // To tie weights, or to share a rope table among layers, add it once and use the id again.
   WeightId weight(Weight weight);
   const Weight& operator[](WeightId id) const { return program_.weights[id]; }
@@ -65,10 +70,20 @@ class Builder {
   Value causal_conv(Value x, WeightId taps);
   Value delta_rule(DeltaRule op);
 
+  // Every Keep of a program has one width.
+  void keep(Value x);
+  // `width` is that of `x`, or of what is kept.
+  Value recall(std::optional<Value> x, Recall::From from, int width);
+  // A negative entry of `columns` gives kAbsentColumn.
+  Value pick_columns(Value x, std::string name, std::span<const int> columns);
+
   Value hand_off(std::vector<Value> in, std::shared_ptr<Partner> partner, int width);
 
   // `logits` are those of picked rows.
   Program finish(std::optional<Value> logits = std::nullopt) &&;
+
+ protected:
+  Program program_;
 
  private:
   template <class Kind>
@@ -85,7 +100,6 @@ class Builder {
   void expect_alike(Value value, Value model) const;
   std::string origin(Value value) const;
 
-  Program program_;
   int layer_ = 0;  // of the next buffer
 };
 

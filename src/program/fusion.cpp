@@ -26,6 +26,7 @@ class Graph {
     }
     for (const NamedValue& output : program.outputs) ++reads_[output.value.buffer];
     if (program.logits) ++reads_[program.logits->buffer];
+    for (const Value logits : program.draft_logits) ++reads_[logits.buffer];
   }
 
   int reads(Value value) const { return reads_[value.buffer]; }
@@ -251,7 +252,8 @@ void fuse_parts(Program& program) {
   for (Op& op : program.ops) {
     for (Value* value : fields_of(op).reads) follow(*value);
     auto* linear = std::get_if<Linear>(&op);
-    if (!is_plain(linear) || linear->out == program.logits) continue;
+    if (!is_plain(linear)) continue;
+    if (linear->out == program.logits_of(program.buffers[linear->out.buffer].pass)) continue;
     Linear*& first = first_reader[{linear->in.buffer, linear->in.offset, linear->in.width}];
     if (!first || std::ssize(first->parts) == kMaxLinearParts) {
       first = linear;

@@ -1,5 +1,7 @@
 #include "program/op_description.h"
 
+#include <utility>
+
 #include "base/error.h"
 
 namespace lanner {
@@ -119,6 +121,22 @@ class Describer {
     return {"delta_rule", Reach::Sequence};
   }
 
+  Identity describe(Keep& op) {
+    reads(op.in);
+    description.has_effect = true;
+    return {"keep", Reach::Sequence};
+  }
+
+  Identity describe(Recall& op) {
+    reads(op.in);
+    return {"recall", Reach::Sequence};
+  }
+
+  Identity describe(PickColumns& op) {
+    reads(op.in, op.columns);
+    return {"pick_columns", Reach::Row};
+  }
+
   // A partner may keep a cache of its own, and other ranks wait for this one's part of a sum.
   Identity describe(Handoff& op) {
     reads(op.in);
@@ -194,6 +212,22 @@ OpDescription describe_op(const Op& op) {
 }
 
 OpFields fields_of(Op& op) { return Describer(op).fields; }
+
+// A pass begins with an op that writes one of its own buffers.
+std::vector<OpRange> pass_ranges(const Program& program) {
+  std::vector<OpRange> ranges = {{0, static_cast<int>(program.ops.size())}};
+  for (int i = 0; i < ranges.back().end && std::ssize(ranges) < program.passes(); ++i) {
+    const std::optional<Value> out = value_written(program.ops[i]);
+    if (!out || program.buffers[out->buffer].pass < std::ssize(ranges)) continue;
+    ranges.push_back({i, std::exchange(ranges.back().end, i)});
+  }
+  return ranges;
+}
+
+std::span<const Op> ops_of_pass(const Program& program, int pass) {
+  const auto [first, end] = pass_ranges(program)[pass];
+  return std::span(program.ops).subspan(first, end - first);
+}
 
 void lacks_op(const Op& op) { fail("this backend lacks the op {}", op_name(op)); }
 

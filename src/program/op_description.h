@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -66,6 +67,14 @@ struct OpFields {
   StateId* state = nullptr;
 };
 OpFields fields_of(Op& op);
+
+// The ops [first, end) of a program.
+struct OpRange {
+  int first, end;
+};
+// One for each pass.
+std::vector<OpRange> pass_ranges(const Program& program);
+std::span<const Op> ops_of_pass(const Program& program, int pass);
 
 // A backend's code for an op that its DeviceInfo rules out, as missing or as a fusion not taken.
 [[noreturn]] void lacks_op(const Op& op);

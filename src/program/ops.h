@@ -234,6 +234,32 @@ struct DeltaRule {
   Value out;  // [value_heads, value size]
 };
 
+inline constexpr int kKeptPositions = 32;
+
+// Stores each row under its position, for Recall in later steps. A sequence's slot has its newest
+// kKeptPositions, and each page its last one. All of a program's Keeps share those places.
+struct Keep {
+  Value in;
+};
+
+// The row of `in` before each row. For a sequence's first row in the step, or with no `in`, it is
+// what was kept at the position that `from` names; zeros if that is nowhere, or before position 0.
+struct Recall {
+  enum class From : uint8_t { Before, Here, Nowhere };
+  std::optional<Value> in;
+  From from = From::Before;
+  Value out;
+};
+
+inline constexpr float kAbsentColumn = -1e30F;  // as a logit, it is never sampled
+
+// out[c] = in[columns[c]], or kAbsentColumn where that is negative.
+struct PickColumns {
+  Value in;
+  WeightId columns;  // f32 [1, width], of whole numbers
+  Value out;
+};
+
 class Partner;
 
 // Work that is done elsewhere in the middle of a pass: a sum over ranks, or another device's part
@@ -277,8 +303,8 @@ struct PrepareAttention {
 };
 
 using Op = std::variant<Embed, Norm, Activate, Combine, Linear, Rope, KvWrite, Attend, Route,
-                        Experts, PickRows, Pool, CausalConv, DeltaRule, Handoff, NormResidual,
-                        GatedNorm, PrepareAttention>;
+                        Experts, PickRows, Pool, CausalConv, DeltaRule, Keep, Recall, PickColumns,
+                        Handoff, NormResidual, GatedNorm, PrepareAttention>;
 
 // A visitor that treats several ops alike lists them with this. None takes any op at all, so a new
 // op fails to compile in each place that must decide about it.

@@ -135,6 +135,14 @@ class Printer {
                  number("value_heads", op.value_heads), text(op.rates), text(op.decay_biases),
                  str("state {}", op.state)});
   }
+  std::string operands(const Keep& op) const { return text(op.in); }
+  std::string operands(const Recall& op) const {
+    constexpr const char* kPlaces[] = {"kept before", "kept here", "zeros"};
+    return list({op.in ? text(*op.in) : "", kPlaces[static_cast<int>(op.from)]});
+  }
+  std::string operands(const PickColumns& op) const {
+    return list({text(op.in), text(op.columns)});
+  }
   std::string operands(const Handoff& op) const {
     std::string values;
     for (const Value value : op.in) values = list({values, text(value)});
@@ -172,11 +180,16 @@ std::string print_program(const Program& program) {
   for (const NamedValue& input : program.inputs) {
     text += str("{} = input {}\n", printer.declare(input.value), input.name);
   }
-  for (const Op& op : program.ops) text += printer.line(op) + "\n";
+  for (int pass = 0; pass < program.passes(); ++pass) {
+    if (pass > 0) text += str("draft pass {}:\n", pass);
+    for (const Op& op : ops_of_pass(program, pass)) text += printer.line(op) + "\n";
+    if (const auto logits = program.logits_of(pass)) {
+      text += str("logits = {}\n", printer.text(*logits));
+    }
+  }
   for (const NamedValue& output : program.outputs) {
     text += str("output {} = {}\n", output.name, printer.text(output.value));
   }
-  if (program.logits) text += str("logits = {}\n", printer.text(*program.logits));
   return text;
 }
 

@@ -18,6 +18,8 @@ struct Buffer {
   // How many of the builder's marks came before it: 0 in the embeddings, 1 to Program::layers in
   // the layers, and one more in the head. Passes that add buffers leave it 0.
   int layer = 0;
+  int pass = 0;          // see Program::draft_logits; passes that add buffers leave it 0
+  bool in_head = false;  // it is a draft head's, whose ops follow all of the model's
 };
 
 // One layer's keys and values.
@@ -58,6 +60,16 @@ struct Program {
   std::vector<NamedValue> inputs, outputs;
   // What is sampled from: a whole buffer of picked rows, as wide as the vocabulary.
   std::optional<Value> logits;
+
+  // A step runs one pass, which is a stretch of the ops. Pass 0 is the model's, and any others are
+  // a draft head's, with these logits. Passes share weights, caches and kept rows, but no values.
+  std::vector<Value> draft_logits;
+  int kept_width = 0;  // of what Keep stores
+
+  int passes() const { return 1 + static_cast<int>(draft_logits.size()); }
+  std::optional<Value> logits_of(int pass) const {
+    return pass == 0 ? logits : draft_logits[pass - 1];
+  }
 };
 
 inline Value add_buffer(Program& program, int width, Rows rows) {

@@ -27,6 +27,7 @@ void prune(Program& program) {
   std::vector<BufferId*> buffers;
   for (NamedValue& output : program.outputs) buffers.push_back(&output.value.buffer);
   if (program.logits) buffers.push_back(&program.logits->buffer);
+  for (Value& logits : program.draft_logits) buffers.push_back(&logits.buffer);
 
   std::vector<bool> needed(program.buffers.size());
   for (const BufferId* buffer : buffers) needed[*buffer] = true;

@@ -200,7 +200,7 @@ void Sampler::run(const StepOutput& output, int slot, int position, TokenMask ma
   try {
     Slot& state = slots_[slot];
     const bool penalized = output.score == kNoToken && output.sampling.has_penalties();
-    if (penalized && (!output.history.empty() || state.counts.empty())) {
+    if (penalized && !output.provisional && (!output.history.empty() || state.counts.empty())) {
       state.reset(output, vocabulary_);
     }
     if (is_distribution(logits)) sample_or_score(output, state, position, mask, logits, result);
@@ -215,7 +215,10 @@ void Sampler::sample_or_score(const StepOutput& output, Slot& state, int positio
     result.token = output.score;
   } else {
     result.token = choose(output, state, position, mask, logits);
-    if (output.sampling.has_penalties()) state.count(result.token, 1);
+    if (output.sampling.has_penalties() && !output.provisional) {
+      for (const Token token : output.uncounted) state.count(token, 1);
+      state.count(result.token, 1);
+    }
   }
   if (output.score != kNoToken || output.top_logprobs >= 0) {
     report_logprobs(logits, output.top_logprobs, result);
@@ -231,7 +234,7 @@ Token Sampler::choose(const StepOutput& output, const Slot& slot, int position, 
   if (!output.logit_bias.empty() || sampling.has_penalties() || !mask.empty()) {
     std::ranges::copy(logits, adjusted.begin());
     for (const auto& [token, bias] : output.logit_bias) adjusted[token] += bias;
-    if (sampling.has_penalties()) slot.penalize(sampling, adjusted);
+    if (sampling.has_penalties()) slot.penalize(output, adjusted);
     if (!mask.empty()) apply_mask(mask, adjusted);
     logits = adjusted;
   }
@@ -259,15 +262,24 @@ void Sampler::Slot::count(Token token, int uses) {
   counts[token] += uses;
 }
 
-void Sampler::Slot::penalize(const Sampling& sampling, std::span<float> logits) const {
-  for (const Token token : seen) {
-    float& logit = logits[token];
-    logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
-    if (counts[token] > 0) {
-      logit -= sampling.presence_penalty +
-               sampling.frequency_penalty * static_cast<float>(counts[token]);
-    }
+void Sampler::Slot::penalize(const StepOutput& output, std::span<float> logits) const {
+  const Sampling& sampling = output.sampling;
+  const auto penalized = [&](Token token, int uses) {
+    const float logit = logits[token] > 0 ? logits[token] / sampling.repetition_penalty
+                                          : logits[token] * sampling.repetition_penalty;
+    if (uses == 0) return logit;
+    return logit -
+           (sampling.presence_penalty + sampling.frequency_penalty * static_cast<float>(uses));
+  };
+  const std::vector<Token>& uncounted = output.uncounted;
+  std::array<float, kMaxUncounted> of_uncounted;
+  for (size_t i = 0; i < uncounted.size(); ++i) {
+    const Token token = uncounted[i];
+    const int counted = counts.empty() ? 0 : std::max(counts[token], 0);
+    of_uncounted[i] = penalized(token, counted + int(std::ranges::count(uncounted, token)));
   }
+  for (const Token token : seen) logits[token] = penalized(token, counts[token]);
+  for (size_t i = 0; i < uncounted.size(); ++i) logits[uncounted[i]] = of_uncounted[i];
 }
 
 }  // namespace lanner

@@ -13,7 +13,8 @@ class Sampler {
   Sampler(int vocabulary, int slots);
 
   // Samples or scores one output of a sequence in `slot`, whose row is at `position`. Threads may
-  // call this at once for different outputs of a step.
+  // call this at once for different outputs of a step: first for the provisional ones, and then
+  // for the rest.
   void run(const StepOutput& output, int slot, int position, TokenMask mask,
            std::span<const float> logits, OutputResult& result);
 
@@ -24,7 +25,7 @@ class Sampler {
 
     void reset(const StepOutput& output, int vocabulary);
     void count(Token token, int uses);
-    void penalize(const Sampling& sampling, std::span<float> logits) const;
+    void penalize(const StepOutput& output, std::span<float> logits) const;
   };
 
   void sample_or_score(const StepOutput& output, Slot& state, int position, TokenMask mask,

@@ -17,6 +17,7 @@ inline constexpr int32_t kNoPage = -1;
 inline constexpr int32_t kNoState = -1;
 inline constexpr int kMaxTopLogprobs = 20;
 inline constexpr int kMaxLogitBiases = 1024;
+inline constexpr int kMaxUncounted = 64;
 
 // Applied in this order: logit bias; penalties; mask; temperature; top-k; top-p; min-p. The token
 // is the survivor with the largest logit / temperature + noise (see noise.h), the lowest id on a
@@ -48,8 +49,8 @@ struct StepSequence {
   int32_t state = kNoState;  // the state slot that it goes on from; none at position 0
 };
 
-// A row whose logits are wanted. Several rows of a sequence may sample, as when a draft is checked,
-// if it has no penalties; kLastSampled then has no meaning for its slot until one samples alone.
+// A row whose logits are wanted. Several rows of a sequence may sample, as when a draft is checked;
+// kLastSampled then has no meaning for its slot until one samples alone.
 struct StepOutput {
   int row;
   int sequence;            // index into Step::sequences
@@ -62,6 +63,11 @@ struct StepOutput {
   // `prompt_tokens` being the prompt. It replaces the slot's counts, which then follow each sample.
   std::vector<Token> history;
   int prompt_tokens = 0;
+  // Up to kMaxUncounted tokens of the output that the slot's counts lack, and that count for this
+  // row. They and the sample are then added to the counts, unless the row is `provisional`. All
+  // but the first of a sequence's rows that sample are provisional, and none of them has a history.
+  std::vector<Token> uncounted;
+  bool provisional = false;
 };
 
 // One forward pass over a ragged batch, which may mix prefill chunks and decodes.
@@ -77,6 +83,7 @@ struct Step {
   // kNoState. No slot is named twice. A slot that a sequence goes on from may be written only by
   // that sequence's last row, and only if no other sequence of the step reads it.
   std::vector<int32_t> saves;
+  int pass = 0;  // of the program; a draft pass has no states, so `saves` is then empty
 };
 
 // Bit t % 32 of word t / 32 allows token t. An empty mask allows all.

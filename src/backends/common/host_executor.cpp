@@ -20,11 +20,11 @@ HostExecutor::HostExecutor(const Program& program, const Limits& limits, ThreadP
     : buffers_(program.buffers),
       inputs_(program.inputs),
       outputs_(program.outputs),
-      logits_(program.logits),
       limits_(limits),
       pool_(pool),
-      sampler_(logits_ ? logits_->width : 0, limits.sequences),
+      sampler_(vocabulary_of(program), limits.sequences),
       last_sampled_(limits.sequences) {
+  for (int pass = 0; pass < program.passes(); ++pass) logits_.push_back(program.logits_of(pass));
   // An executor cannot recover from running out of memory in a step.
   rows_.all.reserve(limits.rows);
   rows_.picked.reserve(limits.outputs);
@@ -45,20 +45,34 @@ void HostExecutor::sample(std::span<const TokenMask> masks) {
 
   StepResult& result = results_.start();
   result.values.resize(outputs_.size());
-  for (size_t i = 0; i < outputs_.size(); ++i) read_value(outputs_[i].value, result.values[i]);
-  if (!logits_) return;
-  result.logits.clear();
-  if (step.return_logits) read_value(*logits_, result.logits);
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    result.values[i].clear();
+    const Value value = outputs_[i].value;
+    if (buffers_[value.buffer].pass == step.pass) read_value(value, result.values[i]);
+  }
+  if (logits_[step.pass]) sample_outputs(step, masks, result);
+}
 
-  const HostRows logits = buffer_rows(logits_->buffer);
+void HostExecutor::sample_outputs(const Step& step, std::span<const TokenMask> masks,
+                                  StepResult& result) {
+  const Value value = *logits_[step.pass];
+  result.logits.clear();
+  if (step.return_logits) read_value(value, result.logits);
+
+  const HostRows logits = buffer_rows(value.buffer);
   result.outputs.resize(step.outputs.size());
-  pool_.for_each(static_cast<int>(step.outputs.size()), [&](int i, int) {
-    const StepOutput& output = step.outputs[i];
-    sampler_.run(output, step.sequences[output.sequence].slot, rows_.picked[i].position,
-                 masks.empty() ? TokenMask{} : masks[i],
-                 {logits.data + i * logits.stride, static_cast<size_t>(logits_->width)},
-                 result.outputs[i]);
-  });
+  // Provisional rows read the penalty counts that the others then change.
+  for (const bool provisional : {true, false}) {
+    if (std::ranges::count(step.outputs, provisional, &StepOutput::provisional) == 0) continue;
+    pool_.for_each(static_cast<int>(step.outputs.size()), [&](int i, int) {
+      const StepOutput& output = step.outputs[i];
+      if (output.provisional != provisional) return;
+      sampler_.run(output, step.sequences[output.sequence].slot, rows_.picked[i].position,
+                   masks.empty() ? TokenMask{} : masks[i],
+                   {logits.data + i * logits.stride, static_cast<size_t>(value.width)},
+                   result.outputs[i]);
+    });
+  }
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     const StepOutput& output = step.outputs[i];
     if (output.score != kNoToken) continue;

@@ -58,17 +58,18 @@ class HostExecutor : public Executor {
 
   // Where a buffer lies. Inputs are written before forward(), and outputs and logits read after it.
   virtual HostRows buffer_rows(BufferId buffer) = 0;
-  // Runs every op. There may be no picked rows.
+  // Runs every op of the step's pass. There may be no picked rows.
   virtual void forward(const Step& step, const StepRows& rows) = 0;
 
  private:
   void locate_rows(const Step& step);
   void write_inputs(const Step& step);
   void read_value(Value value, std::vector<float>& out);
+  void sample_outputs(const Step& step, std::span<const TokenMask> masks, StepResult& result);
 
   std::vector<Buffer> buffers_;
   std::vector<NamedValue> inputs_, outputs_;
-  std::optional<Value> logits_;
+  std::vector<std::optional<Value>> logits_;  // of each pass
   Limits limits_;
   ThreadPool& pool_;
   Sampler sampler_;

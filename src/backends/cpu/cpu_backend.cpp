@@ -80,9 +80,10 @@ class CpuDevice final : public Device {
 
   std::unique_ptr<KvStore> new_kv_store(const SizedProgram& sized,
                                         std::span<const int> pages) override {
-    auto kv = std::make_unique<CpuKvStore>(sized.program, sized.limits.kv_type, set_);
+    auto kv = std::make_unique<CpuKvStore>(sized.program, sized.limits, set_);
     kv->cache.allocate(pages);
     kv->states.allocate(sized.limits.state_slots);
+    kv->kept.allocate(pages);
     return kv;
   }
 

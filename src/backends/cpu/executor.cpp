@@ -18,12 +18,15 @@ int64_t row_stride(int width) {
 // Where everything will lie. The arena has each buffer, then each op's shared temporaries.
 struct Plan {
   Setup setup;
+  std::vector<OpRange> passes;
   BufferPlan arena;
   int64_t thread_bytes = 0;
 
   Plan(const Program& program, const Limits& limits, const Weights& weights, const CpuKvStore& kv,
        const InstructionSet& set, int threads)
-      : setup{set, limits, threads, program.buffers, program.logits, weights, kv.cache, kv.states} {
+      : setup{set,     limits,   threads,   program.buffers, program.logits,
+              weights, kv.cache, kv.states, kv.kept},
+        passes(pass_ranges(program)) {
     const auto ops = static_cast<int>(program.ops.size());
     std::vector<Lifetime> lifetimes;
     for (BufferId id = 0; id < std::ssize(program.buffers); ++id) {
@@ -36,7 +39,9 @@ struct Plan {
     };
     for (const NamedValue& input : program.inputs) use(input.value, 0);
     for (const NamedValue& output : program.outputs) use(output.value, ops);
-    if (program.logits) use(*program.logits, ops);
+    for (int pass = 0; pass < program.passes(); ++pass) {
+      if (const auto logits = program.logits_of(pass)) use(*logits, passes[pass].end);
+    }
     for (int i = 0; i < ops; ++i) {
       const Op& op = program.ops[i];
       for (const Value value : values_read(op)) use(value, i);
@@ -113,7 +118,8 @@ class CpuExecutor final : public HostExecutor {
                  turns_,
                  scratch_ + plan_.arena.bytes,
                  plan_.thread_bytes};
-    for (size_t i = 0; i < ops_.size(); ++i) {
+    const auto [first, end] = plan_.passes[step.pass];
+    for (int i = first; i < end; ++i) {
       pass.shared_memory = scratch_ + plan_.arena.offsets[buffers_.size() + i];
       const auto run_op = [&] {
         return std::visit([&](const auto& op) { return run(op, pass); }, ops_[i]);
@@ -147,12 +153,15 @@ class CpuExecutor final : public HostExecutor {
 Footprint footprint_of(const Program& program, const Limits& limits, const InstructionSet& set,
                        int threads) {
   const Weights weights(program, set.kernels);
-  const CpuKvStore kv(program, limits.kv_type, set);
-  return {.weight_bytes = weights.bytes(),
-          .scratch = {{Plan(program, limits, weights, kv, set, threads).scratch_bytes()}},
-          .executor_bytes = kv.cache.slack_bytes() + kv.states.slack_bytes(),
-          .page_bytes = kv.cache.page_bytes(),
-          .state_bytes = kv.states.slot_bytes()};
+  const CpuKvStore kv(program, limits, set);
+  Footprint footprint{
+      .weight_bytes = weights.bytes(),
+      .scratch = {{Plan(program, limits, weights, kv, set, threads).scratch_bytes()}},
+      .executor_bytes = kv.cache.slack_bytes() + kv.states.slack_bytes(),
+      .page_bytes = kv.cache.page_bytes(),
+      .state_bytes = kv.states.slot_bytes()};
+  kv.kept.layout().add_to(footprint);
+  return footprint;
 }
 
 std::unique_ptr<Executor> make_executor(const SizedProgram& sized, const Weights& weights,

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "backends/common/host_moves.h"
 #include "backends/cpu/instruction_set.h"
 #include "backends/cpu/kv_cache.h"
 #include "backends/cpu/state_slots.h"
@@ -11,11 +12,14 @@ namespace lanner::cpu {
 
 // It has no memory until its members allocate theirs.
 struct CpuKvStore final : KvStore {
-  CpuKvStore(const Program& program, KvType type, const InstructionSet& set)
-      : cache(program, set.kv_form(type)), states(program, set.kernels) {}
+  CpuKvStore(const Program& program, const Limits& limits, const InstructionSet& set)
+      : cache(program, set.kv_form(limits.kv_type)),
+        states(program, set.kernels),
+        kept({program, limits, kPageTokens}) {}
 
   KvCache cache;
   StateSlots states;
+  HostKeptRows kept;
 };
 
 Footprint footprint_of(const Program& program, const Limits& limits, const InstructionSet& set,

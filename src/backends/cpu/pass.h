@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/common/host_executor.h"
+#include "backends/common/host_moves.h"
 #include "backends/cpu/costs.h"
 #include "backends/cpu/instruction_set.h"
 #include "backends/cpu/kv_cache.h"
@@ -19,7 +20,7 @@
 
 namespace lanner::cpu {
 
-// What is the same in every step. While a program is only being sized, the last three have their
+// What is the same in every step. While a program is only being sized, the last four have their
 // layouts but no memory.
 struct Setup {
   InstructionSet set;
@@ -30,6 +31,7 @@ struct Setup {
   const Weights& weights;
   const KvCache& cache;
   const StateSlots& states;
+  const HostKeptRows& kept;
 
   int max_rows(Value value) const {
     return buffers[value.buffer].rows == Rows::All ? limits.rows : limits.outputs;
@@ -122,6 +124,9 @@ Work run(const Route& op, const Pass& pass);
 Work run(const Experts& op, const Pass& pass);
 Work run(const PickRows& op, const Pass& pass);
 Work run(const Pool& op, const Pass& pass);
+Work run(const Keep& op, const Pass& pass);
+Work run(const Recall& op, const Pass& pass);
+Work run(const PickColumns& op, const Pass& pass);
 Work run(const Handoff& op, const Pass& pass);
 Work run(const NormResidual& op, const Pass& pass);
 Work run(const PrepareAttention& op, const Pass& pass);
@@ -134,8 +139,8 @@ Temporaries temporaries(const DeltaRule& op, const Setup& setup);
 Temporaries temporaries(const Experts& op, const Setup& setup);
 Temporaries temporaries(const Handoff& op, const Setup& setup);
 Temporaries temporaries(const PrepareAttention& op, const Setup& setup);
-template <OneOf<Embed, Norm, Activate, Combine, Rope, KvWrite, Route, PickRows, Pool, NormResidual,
-                GatedNorm>
+template <OneOf<Embed, Norm, Activate, Combine, Rope, KvWrite, Route, PickRows, Pool, Keep, Recall,
+                PickColumns, NormResidual, GatedNorm>
               Kind>
 Temporaries temporaries(const Kind&, const Setup&) {
   return {};

@@ -70,6 +70,25 @@ Work run(const PickRows& op, const Pass& pass) {
   });
 }
 
+Work run(const Keep& op, const Pass& pass) {
+  return fill_rows(pass, op.in, 2, [&](int row) {
+    pass.setup.kept.keep(pass.step, pass.rows(op.in)[row], pass[op.in][row]);
+  });
+}
+
+Work run(const Recall& op, const Pass& pass) {
+  return fill_rows(pass, op.out, 2, [&](int row) {
+    const float* before = op.in && row > 0 ? pass[op.in][row - 1] : nullptr;
+    pass.setup.kept.recall(op, pass.step, pass.rows(op.out)[row], before, pass[op.out][row]);
+  });
+}
+
+Work run(const PickColumns& op, const Pass& pass) {
+  const std::span<const float> columns(pass.setup.weights.floats(op.columns), op.out.width);
+  return fill_rows(pass, op.out, 2,
+                   [&](int row) { pick_columns(pass[op.in][row], columns, pass[op.out][row]); });
+}
+
 Work run(const Pool& op, const Pass& pass) {
   const int width = op.out.width;
   pass.pool.for_each(pass.row_count(op.out), [&](int row, int) {

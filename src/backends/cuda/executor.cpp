@@ -16,19 +16,19 @@ struct Port {
   Floats floats;
   int width;
   Rows kind;
+  int pass;
 };
 
 // What a step has to itself. The scratch is shared, since steps run one after another.
 struct Flight {
   explicit Flight(const SizedProgram& sized)
-      : data(sized.limits, sized.program.groups.size()),
-        transfers(sized.limits, vocabulary_of(sized.program)) {}
+      : data(sized.program, sized.limits), transfers(sized.limits, vocabulary_of(sized.program)) {}
 
   StepData data;
   Sampler::Transfers transfers;
   Event uploaded = make_event(), done = make_event();
-  // By the step's rows, sequences, runs, longest run and longest sequence.
-  ReplayCache<std::array<int, 5>, Graph> graphs;
+  // By the step's pass, rows, sequences, runs, longest run and longest sequence.
+  ReplayCache<std::array<int, 6>, Graph> graphs;
   Frame frame;
   StepResult result;
 };
@@ -52,13 +52,16 @@ class CudaExecutor final : public Executor {
                .scratch = scratch.arenas[CudaScratch::kValues].get(),
                .kv = kv.caches.get(),
                .states = kv.states.get(),
+               .kept = reinterpret_cast<float*>(kv.kept.get()),
                .pinned = reinterpret_cast<float*>(pinned_.get()),
                .last_sampled = sampler_.last_sampled(),
                .scratch_offsets = values.offsets,
                .pages = kv.pages});
     stages_ = std::move(plan.stages);
+    passes_ = plan.passes;
     const auto port = [&](Floats floats, const Value& value) {
-      return Port{floats, value.width, program.buffers[value.buffer].rows};
+      const Buffer& buffer = program.buffers[value.buffer];
+      return Port{floats, value.width, buffer.rows, buffer.pass};
     };
     for (size_t i = 0; i < plan.inputs.size(); ++i) {
       inputs_.push_back(port(plan.inputs[i], program.inputs[i].value));
@@ -66,7 +69,9 @@ class CudaExecutor final : public Executor {
     for (size_t i = 0; i < plan.outputs.size(); ++i) {
       outputs_.push_back(port(plan.outputs[i], program.outputs[i].value));
     }
-    if (program.logits) logits_ = port(plan.logits, *program.logits);
+    for (int pass = 0; program.logits && pass < program.passes(); ++pass) {
+      logits_.push_back(port(passes_[pass].logits, *program.logits_of(pass)));
+    }
   }
 
   ~CudaExecutor() override {
@@ -94,15 +99,17 @@ class CudaExecutor final : public Executor {
     for (size_t i = 0; i < outputs_.size(); ++i)
       read(outputs_[i], flight.frame, flight.result.values[i]);
     flight.result.logits.clear();
-    if (logits_ && step.return_logits) read(*logits_, flight.frame, flight.result.logits);
+    if (!logits_.empty() && step.return_logits)
+      read(logits_[step.pass], flight.frame, flight.result.logits);
   }
 
   void sample(std::span<const TokenMask> masks) override {
     choose_device();
     const Flight& flight = flights_.newest();
-    if (logits_ && flight.frame.picked.count > 0) {
+    if (!logits_.empty() && flight.frame.picked.count > 0) {
       queue_.fence();
-      sampler_.launch(queue_, flight.frame, logits_->floats, masks, flight.transfers);
+      sampler_.launch(queue_, flight.frame, logits_[flight.frame.step->pass].floats, masks,
+                      flight.transfers);
       if (stamps_) launch_marker(queue_);
     }
     check(cudaEventRecord(flight.done.get(), stream_.get()), "sampling");
@@ -111,7 +118,8 @@ class CudaExecutor final : public Executor {
   const StepResult& wait() override {
     Flight& flight = flights_.finish();
     check(cudaEventSynchronize(flight.done.get()), "running a step");
-    if (logits_) sampler_.collect(*flight.frame.step, flight.transfers, flight.result.outputs);
+    if (!logits_.empty())
+      sampler_.collect(*flight.frame.step, flight.transfers, flight.result.outputs);
     return flight.result;
   }
 
@@ -149,7 +157,8 @@ class CudaExecutor final : public Executor {
 
   void launch_stages(const Frame& frame) {
     queue_.fence();
-    for (const Stage& stage : stages_) {
+    const auto [first, end, logits] = passes_[frame.step->pass];
+    for (const Stage& stage : std::span(stages_).subspan(first, end - first)) {
       if (const int rows = frame.rows(stage.kind).count) stage.launch(queue_, frame, rows);
     }
     if (stamps_) launch_marker(queue_);
@@ -165,8 +174,9 @@ class CudaExecutor final : public Executor {
   cudaGraphExec_t graph_for(Flight& flight) {
     const Frame& frame = flight.frame;
     if (stamps_) flight.graphs.clear();  // each profiled step stamps places of its own
-    const std::array shape{frame.all.count, static_cast<int>(frame.step->sequences.size()),
-                           frame.runs.count, frame.runs.most_rows, frame.longest};
+    const std::array shape{
+        frame.step->pass, frame.all.count,      static_cast<int>(frame.step->sequences.size()),
+        frame.runs.count, frame.runs.most_rows, frame.longest};
     const auto record = [&] {
       Capture capture(stream_.get());
       launch_stages(frame);
@@ -181,7 +191,7 @@ class CudaExecutor final : public Executor {
   }
 
   void read(const Port& port, const Frame& frame, std::vector<float>& values) {
-    const int rows = frame.rows(port.kind).count;
+    const int rows = port.pass == frame.step->pass ? frame.rows(port.kind).count : 0;
     values.resize(size_t(rows) * port.width);
     if (rows > 0)
       copy_rows({values.data(), port.width}, port.floats, port.width, rows, stream_.get());
@@ -196,7 +206,8 @@ class CudaExecutor final : public Executor {
   PinnedMemory pinned_;
   std::vector<Stage> stages_;
   std::vector<Port> inputs_, outputs_;
-  std::optional<Port> logits_;
+  std::vector<Plan::Pass> passes_;
+  std::vector<Port> logits_;  // of each pass
 
   DeviceMemory stamps_;  // while profiling
   std::vector<Work> log_;

@@ -20,9 +20,14 @@ CudaWeights::CudaWeights(const SizedProgram& sized, const Card& card)
 
 CudaKvStore::CudaKvStore(const SizedProgram& sized, std::span<const int> page_counts)
     : pages(page_counts.begin(), page_counts.end()),
-      caches(allocate_device(sized.footprint.cache_bytes(pages, 0), "KV cache")),
       states(allocate_device(sized.footprint.state_bytes * sized.limits.state_slots,
-                             "recurrent state")) {}
+                             "recurrent state")) {
+  const KeptLayout layout(sized.program, sized.limits, kPageTokens);
+  const int64_t kept_bytes = layout.places(pages) * layout.row_bytes();
+  const int64_t kept_with_pages = kept_bytes - layout.ring_bytes();
+  caches = allocate_device(sized.footprint.cache_bytes(pages, 0) - kept_with_pages, "KV cache");
+  kept = allocate_device(kept_bytes, "a draft head's rows");
+}
 
 CudaScratch::CudaScratch(const ScratchSize& size) {
   for (const int64_t bytes : size.arenas) {
@@ -44,6 +49,7 @@ Footprint footprint_of(const Program& program, const Limits& limits) {
   for (const Cache& cache : program.caches) {
     footprint.page_bytes[cache.group] += page_bytes(cache, limits.kv_type);
   }
+  KeptLayout(program, limits, kPageTokens).add_to(footprint);
   return footprint;
 }
 

@@ -20,7 +20,7 @@ struct CudaKvStore final : KvStore {
   CudaKvStore(const SizedProgram& sized, std::span<const int> page_counts);
 
   std::vector<int> pages;  // in each cache group
-  DeviceMemory caches, states;
+  DeviceMemory caches, states, kept;
 };
 
 struct CudaScratch final : ScratchSpace {

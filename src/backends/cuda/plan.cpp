@@ -1,6 +1,7 @@
 #include "backends/cuda/plan.h"
 
 #include "base/error.h"
+#include "program/op_description.h"
 
 namespace lanner::cuda {
 
@@ -18,15 +19,18 @@ Plan::Plan(const Program& program, const Limits& limits, const Allocations& memo
       scratch_(program, limits, weights_, memory.scratch, memory.scratch_offsets) {
   place_caches();
   for (const NamedValue& input : program.inputs) inputs.push_back(scratch_.floats(input.value));
-  int index = 0;
-  for (const Op& op : program.ops) {
-    scratch_.move_to(index++);
-    next_op_ = &op == &program.ops.back() ? nullptr : &op + 1;
-    std::visit([this](const auto& typed) { add(typed); }, op);
+  for (const auto [first, end] : pass_ranges(program)) {
+    const size_t first_stage = stages.size();
+    for (int index = first; index < end; ++index) {
+      scratch_.move_to(index);
+      next_op_ = index + 1 == end ? nullptr : &program.ops[index + 1];
+      std::visit([this](const auto& typed) { add(typed); }, program.ops[index]);
+    }
+    scratch_.move_to(end);
+    const std::optional<Value> logits = program.logits_of(static_cast<int>(passes.size()));
+    passes.push_back({first_stage, stages.size(), scratch_.floats(logits)});
   }
-  scratch_.move_to(index);
   for (const NamedValue& output : program.outputs) outputs.push_back(scratch_.floats(output.value));
-  logits = scratch_.floats(program.logits);
 }
 
 void Plan::add(const Embed& op) {

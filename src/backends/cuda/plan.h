@@ -12,6 +12,7 @@ namespace lanner::cuda {
 // The device's allocations, and how the scratch is divided.
 struct Allocations {
   uint8_t *weights, *scratch, *kv, *states;
+  float* kept;
   float* pinned;  // for values on their way to a partner on the host
   Token* last_sampled;
   std::span<const int64_t> scratch_offsets;
@@ -37,9 +38,15 @@ class Plan {
   const WeightStore& weights() const { return weights_; }
   BufferPlan place_scratch() const { return plan_buffers(scratch_.lifetimes(), 1024); }
 
+  // The stages of a pass end where those of the next begin.
+  struct Pass {
+    size_t first_stage, end_stage;
+    Floats logits;
+  };
+
   std::vector<Stage> stages;
+  std::vector<Pass> passes;
   std::vector<Floats> inputs, outputs;
-  Floats logits;
   int64_t state_bytes = 0;    // of one slot
   int64_t pinned_floats = 0;  // if any, a step waits for the host and so cannot be a graph
 
@@ -75,6 +82,11 @@ class Plan {
   void add_delta(const DeltaRule& op, const std::optional<HeadGate>& gate);
   HeadGate head_gate(const GatedNorm& op);
   StatePool place_state(int64_t floats);
+
+  // In plan_moves.cpp.
+  void add(const Keep& op);
+  void add(const Recall& op);
+  void add(const PickColumns& op);
 
   // In plan_handoff.cpp.
   void add(const Handoff& op);

@@ -33,6 +33,7 @@ Scratch::Scratch(const Program& program, const Limits& limits, WeightStore& weig
   }
   for (const NamedValue& output : program.outputs) ++uses_[output.value.buffer].reads;
   if (program.logits) ++uses_[program.logits->buffer].reads;
+  for (const Value& logits : program.draft_logits) ++uses_[logits.buffer].reads;
 }
 
 int Scratch::reserve(int64_t bytes) {

@@ -6,7 +6,7 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int64_t kAlignment = 16;
-constexpr int kSections = 9;
+constexpr int kSections = 10;
 
 void append_runs(TableWriter& writer, const Step& step, bool deterministic, Runs& runs) {
   const auto list = writer.append(step.tokens.size(), runs.list);
@@ -53,36 +53,40 @@ void append_outputs(TableWriter& writer, const Step& step, std::span<const RowIn
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     const StepOutput& output = step.outputs[i];
     const auto biases = static_cast<int>(output.logit_bias.size());
+    const auto uncounted = static_cast<int>(output.uncounted.size());
     picked[i] = rows[output.row];
     outputs[i] = {output.sampling, picked[i].slot,      picked[i].position,
                   output.score,    output.top_logprobs, bias_count,
-                  biases};
-    bias_count += biases;
+                  biases,          uncounted,           output.provisional};
+    bias_count += biases + uncounted;
   }
 }
 
 void append_biases(TableWriter& writer, const Step& step, Frame& frame) {
   size_t count = 0;
-  for (const StepOutput& output : step.outputs) count += output.logit_bias.size();
+  for (const StepOutput& output : step.outputs)
+    count += output.logit_bias.size() + output.uncounted.size();
   auto bias = writer.append(count, frame.biases).begin();
   for (const StepOutput& output : step.outputs) {
     for (const auto& [token, value] : output.logit_bias) *bias++ = {token, value};
+    for (const Token token : output.uncounted) *bias++ = {token, 0};
   }
 }
 
 }  // namespace
 
 int64_t StepData::capacity(const Limits& limits, size_t groups) {
-  const int64_t for_row =
-      sizeof(RowInfo) + 2 * sizeof(QueryTile) + sizeof(DeltaRun) + sizeof(DeltaChunk);
+  const int64_t for_row = sizeof(RowInfo) + sizeof(RowPlaces) + 2 * sizeof(QueryTile) +
+                          sizeof(DeltaRun) + sizeof(DeltaChunk);
   const int64_t for_output =
-      sizeof(RowInfo) + sizeof(OutputInfo) + kMaxLogitBiases * sizeof(LogitBias);
+      sizeof(RowInfo) + sizeof(OutputInfo) + (kMaxLogitBiases + kMaxUncounted) * sizeof(LogitBias);
   return limits.rows * for_row + limits.outputs * for_output +
          4 * most_page_entries(limits, kPageTokens, groups) + kSections * kAlignment;
 }
 
-StepData::StepData(const Limits& limits, size_t groups)
-    : capacity_(capacity(limits, groups)),
+StepData::StepData(const Program& program, const Limits& limits)
+    : kept_(program, limits, kPageTokens),
+      capacity_(capacity(limits, program.groups.size())),
       host_(allocate_pinned(capacity_)),
       device_(allocate_device(capacity_, "step tables")) {}
 
@@ -110,6 +114,13 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
                  sequence.state,
                  step.saves.empty() ? kNoState : step.saves[row]};
   });
+
+  if (kept_.width() > 0) {
+    const auto places = writer.append(step.tokens.size(), frame.places);
+    for_each_row(step, [&](const StepSequence& sequence, int row, int position) {
+      places[row] = kept_.places_of(step, sequence, position);
+    });
+  }
 
   append_runs(writer, step, deterministic, frame.runs);
   const std::vector<PrefillTile> cut =

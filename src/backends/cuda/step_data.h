@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "backends/common/kept_rows.h"
 #include "backends/common/step_tables.h"
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/recurrent.h"
@@ -39,7 +40,8 @@ struct Frame {
   int tile_count = 0;
 
   DeltaRuns delta;
-  const int* pages = nullptr;  // see KvCache
+  const RowPlaces* places = nullptr;  // for each row, if the program keeps any
+  const int* pages = nullptr;         // see KvCache
   const OutputInfo* outputs = nullptr;
   const LogitBias* biases = nullptr;
 
@@ -56,13 +58,14 @@ constexpr bool goes_in_tiles(const StepSequence& sequence, bool deterministic) {
 // One step's description, on the host and on the device.
 class StepData {
  public:
-  StepData(const Limits& limits, size_t groups);
+  StepData(const Program& program, const Limits& limits);
   static int64_t capacity(const Limits& limits, size_t groups);
 
   // Starts the copy on `stream`.
   Frame upload(const Step& step, bool deterministic, cudaStream_t stream);
 
  private:
+  KeptLayout kept_;
   int64_t capacity_;
   PinnedMemory host_;
   DeviceMemory device_;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/common/host_executor.h"
+#include "backends/common/host_moves.h"
 #include "backends/reference/kv_cache.h"
 #include "program/op_description.h"
 
@@ -26,6 +27,7 @@ struct Pass {
   std::span<float* const> buffers;
   std::span<KvCache> caches;
   std::span<Slots> states;
+  const HostKeptRows& kept;
   ThreadPool& pool;
 
   std::span<const RowInfo> rows_of(Value value) const {
@@ -57,6 +59,9 @@ void run(const Pass& pass, const Activate& op);
 void run(const Pass& pass, const Combine& op);
 void run(const Pass& pass, const PickRows& op);
 void run(const Pass& pass, const Pool& op);
+void run(const Pass& pass, const Keep& op);
+void run(const Pass& pass, const Recall& op);
+void run(const Pass& pass, const PickColumns& op);
 
 void run(const Pass& pass, const Linear& op);
 void run(const Pass& pass, const Route& op);

@@ -31,13 +31,16 @@ struct ReferenceWeights final : WeightSet {
 };
 
 struct ReferenceKvStore final : KvStore {
-  ReferenceKvStore(const Program& program, std::span<const int> pages, int state_slots) {
+  ReferenceKvStore(const Program& program, std::span<const int> pages, const Limits& limits)
+      : kept({program, limits, kPageTokens}) {
+    kept.allocate(pages);
     for (const Cache& cache : program.caches) caches.emplace_back(cache, pages[cache.group]);
-    for (const State& state : program.states) states.emplace_back(state_slots, state.floats);
+    for (const State& state : program.states) states.emplace_back(limits.state_slots, state.floats);
   }
 
   std::vector<KvCache> caches;
   std::vector<Slots> states;
+  HostKeptRows kept;
 };
 
 class ReferenceExecutor final : public HostExecutor {
@@ -56,8 +59,8 @@ class ReferenceExecutor final : public HostExecutor {
   }
 
   void forward(const Step& step, const StepRows& rows) override {
-    const Pass pass{program_, step, rows, buffers_, kv_.caches, kv_.states, pool_};
-    for (const Op& op : program_.ops) {
+    const Pass pass{program_, step, rows, buffers_, kv_.caches, kv_.states, kv_.kept, pool_};
+    for (const Op& op : ops_of_pass(program_, step.pass)) {
       std::visit([&](const auto& kind) { run(pass, kind); }, op);
     }
   }
@@ -101,6 +104,7 @@ class ReferenceDevice final : public Device {
           kPageTokens * KvCache::token_floats(cache) * int64_t{sizeof(float)};
     }
     for (const State& state : program.states) footprint.state_bytes += 4 * state.floats;
+    KeptLayout(program, limits, kPageTokens).add_to(footprint);
     return footprint;
   }
 
@@ -110,7 +114,7 @@ class ReferenceDevice final : public Device {
 
   std::unique_ptr<KvStore> new_kv_store(const SizedProgram& sized,
                                         std::span<const int> pages) override {
-    return std::make_unique<ReferenceKvStore>(sized.program, pages, sized.limits.state_slots);
+    return std::make_unique<ReferenceKvStore>(sized.program, pages, sized.limits);
   }
 
   std::unique_ptr<ScratchSpace> new_scratch(const ScratchSize& size) override {

@@ -87,6 +87,25 @@ void run(const Pass& pass, const PickRows& op) {
   for (int r = 0; r < out.rows; ++r) std::ranges::copy(in[pass.rows.picked[r].row], out[r].begin());
 }
 
+void run(const Pass& pass, const Keep& op) {
+  const Matrix in = pass.matrix(op.in);
+  for (int r = 0; r < in.rows; ++r) pass.kept.keep(pass.step, pass.rows_of(op.in)[r], in[r].data());
+}
+
+void run(const Pass& pass, const Recall& op) {
+  const Matrix out = pass.matrix(op.out);
+  for (int r = 0; r < out.rows; ++r) {
+    const float* before = op.in && r > 0 ? pass.matrix(*op.in)[r - 1].data() : nullptr;
+    pass.kept.recall(op, pass.step, pass.rows.all[r], before, out[r].data());
+  }
+}
+
+void run(const Pass& pass, const PickColumns& op) {
+  const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
+  const std::vector<float> columns = pass.row_or(op.columns, out.width, 0);
+  for (int r = 0; r < out.rows; ++r) pick_columns(in[r].data(), columns, out[r].data());
+}
+
 void run(const Pass& pass, const Pool& op) {
   const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
   for (int r = 0; r < out.rows; ++r) {

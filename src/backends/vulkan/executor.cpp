@@ -17,8 +17,9 @@ constexpr int64_t kBytesForDriver = 128 << 20;
 
 // Whose rows an op works on.
 Rows rows_of(const Program& program, const Op& op) {
-  const std::optional<Value> out = value_written(op);
-  return out ? program.buffers[out->buffer].rows : Rows::All;
+  const OpDescription description = describe_op(op);
+  const Value value = description.written ? *description.written : description.reads.front();
+  return program.buffers[value.buffer].rows;
 }
 
 // How a program divides the memory that its steps work in.
@@ -48,8 +49,8 @@ struct Flight {
   explicit Flight(Context& context) : forward(context), sampling(context) {}
 
   Commands forward, sampling;
-  // Decode steps, by their rows, sequences, longest sequence and size of tables.
-  ReplayCache<std::array<int64_t, 4>, Commands> recordings;
+  // Decode steps, by their pass, rows, sequences, longest sequence and size of tables.
+  ReplayCache<std::array<int64_t, 5>, Commands> recordings;
   Memory description, inputs, outputs, logits;
   Sampler::Transfers transfers;
   const Step* step = nullptr;
@@ -67,6 +68,7 @@ class VulkanExecutor final : public Executor {
         weights_(weights),
         cache_(kv.cache),
         states_(kv.states),
+        kept_(kv.kept),
         scratch_(scratch.arenas),
         sampler_(context, limits_, vocabulary_of(program_), scratch_, VulkanScratch::kSampling),
         description_bytes_(description_capacity(limits_, program_.groups.size())),
@@ -94,7 +96,7 @@ class VulkanExecutor final : public Executor {
     Flight& flight = flights_.start();
     flight.step = &step;
     flight.frame =
-        describe(step, cache_, states_,
+        describe(step, cache_, states_, kept_,
                  attention_tiling(context_.device.abilities(), context_.options.deterministic),
                  {flight.description[0].mapped, static_cast<size_t>(description_bytes_)},
                  scratch_[VulkanScratch::kStepTables].address);
@@ -112,7 +114,7 @@ class VulkanExecutor final : public Executor {
     Commands& commands = flight.sampling;
     commands.begin(profiling_);
     if (program_.logits && flight.frame.picked.count > 0) {
-      const Place& logits = buffers_[program_.logits->buffer];
+      const Place& logits = buffers_[program_.logits_of(flight.step->pass)->buffer];
       if (flight.step->return_logits) {
         if (flight.logits.empty()) flight.logits = host_copies({{"logits", *program_.logits}});
         commands.copy(logits, flight.logits[0], buffer_bytes(*program_.logits, flight.frame));
@@ -129,7 +131,10 @@ class VulkanExecutor final : public Executor {
     flight.sampling.wait();
     result_.values.resize(program_.outputs.size());
     for (size_t i = 0; i < program_.outputs.size(); ++i) {
-      read(program_.outputs[i].value, flight.frame, flight.outputs[i], result_.values[i]);
+      const Value value = program_.outputs[i].value;
+      result_.values[i].clear();
+      if (is_written(value, flight))
+        read(value, flight.frame, flight.outputs[i], result_.values[i]);
     }
     result_.logits.clear();
     if (program_.logits) {
@@ -166,6 +171,10 @@ class VulkanExecutor final : public Executor {
     return {context_.device, Where::Host, sizes, "a step's inputs or results"};
   }
 
+  bool is_written(Value value, const Flight& flight) const {
+    return program_.buffers[value.buffer].pass == flight.step->pass;
+  }
+
   int64_t buffer_bytes(Value value, const Frame& frame) const {
     const Buffer& buffer = program_.buffers[value.buffer];
     return int64_t{4} * buffer.width * frame.rows(buffer.rows).count;
@@ -188,8 +197,8 @@ class VulkanExecutor final : public Executor {
       record_forward(flight, flight.forward);
       return flight.forward;
     }
-    const std::array<int64_t, 4> key = {frame.all.count, frame.runs.count, frame.longest,
-                                        frame.bytes};
+    const std::array<int64_t, 5> key = {flight.step->pass, frame.all.count, frame.runs.count,
+                                        frame.longest, frame.bytes};
     return flight.recordings.find(key, [&] {
       Commands commands(context_);
       record_forward(flight, commands);
@@ -217,12 +226,13 @@ class VulkanExecutor final : public Executor {
                     sampler_.last_sampled(),
                     frame,
                     commands};
-    for (const Op& op : program_.ops) {
+    for (const Op& op : ops_of_pass(program_, flight.step->pass)) {
       if (frame.rows(rows_of(program_, op)).count == 0) continue;
       std::visit([&](const auto& kind) { record(pass, kind); }, op);
     }
     for (size_t i = 0; i < program_.outputs.size(); ++i) {
       const Value value = program_.outputs[i].value;
+      if (!is_written(value, flight)) continue;
       commands.copy(buffers_[value.buffer], flight.outputs[i], buffer_bytes(value, frame));
     }
     commands.end();
@@ -234,6 +244,7 @@ class VulkanExecutor final : public Executor {
   const Weights& weights_;
   const KvCache& cache_;
   const StateSlots& states_;
+  const KeptMemory& kept_;
   const Memory& scratch_;
   Sampler sampler_;
   Memory exchange_;
@@ -250,17 +261,19 @@ class VulkanExecutor final : public Executor {
 
 Footprint footprint_of(const Program& program, const Limits& limits) {
   const ScratchPlan plan(program, limits);
-  const VulkanKvStore kv(program, limits.kv_type);
+  const VulkanKvStore kv(program, limits);
   ScratchSize scratch{{plan.buffers.bytes, plan.largest_workspace,
                        description_capacity(limits, program.groups.size())}};
   for (const int64_t bytes : Sampler::arena_sizes(limits, vocabulary_of(program))) {
     scratch.arenas.push_back(bytes);
   }
-  return {.weight_bytes = Weights(program).bytes(),
-          .scratch = std::move(scratch),
-          .executor_bytes = kBytesForDriver,
-          .page_bytes = kv.cache.page_bytes(),
-          .state_bytes = kv.states.slot_bytes()};
+  Footprint footprint{.weight_bytes = Weights(program).bytes(),
+                      .scratch = std::move(scratch),
+                      .executor_bytes = kBytesForDriver,
+                      .page_bytes = kv.cache.page_bytes(),
+                      .state_bytes = kv.states.slot_bytes()};
+  kv.kept.layout.add_to(footprint);
+  return footprint;
 }
 
 std::unique_ptr<Executor> make_executor(Context& context, const SizedProgram& sized,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/vulkan/kept_memory.h"
 #include "backends/vulkan/kv_cache.h"
 #include "backends/vulkan/state_slots.h"
 #include "backends/vulkan/weights.h"
@@ -8,10 +9,12 @@ namespace lanner::vulkan {
 
 // It has no memory until its members allocate theirs.
 struct VulkanKvStore final : KvStore {
-  VulkanKvStore(const Program& program, KvType type) : cache(program, type), states(program) {}
+  VulkanKvStore(const Program& program, const Limits& limits)
+      : cache(program, limits.kv_type), states(program), kept(program, limits) {}
 
   KvCache cache;
   StateSlots states;
+  KeptMemory kept;
 };
 
 struct VulkanScratch final : ScratchSpace {

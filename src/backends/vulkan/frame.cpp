@@ -1,6 +1,7 @@
 #include "backends/vulkan/frame.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <numeric>
 
@@ -30,7 +31,9 @@ OutputInfo info_of(const StepOutput& output, const RowInfo& row) {
           .top_logprobs = output.top_logprobs,
           .slot = row.slot,
           .score = output.score,
-          .penalized = sampling.has_penalties()};
+          .penalized = sampling.has_penalties(),
+          .provisional = output.provisional,
+          .uncounted = static_cast<uint>(output.uncounted.size())};
 }
 
 void share_attention(const Step& step, Tiling tiling, TableWriter& writer, Frame& frame) {
@@ -65,20 +68,28 @@ void describe_states(const Step& step, const StateSlots& states, TableWriter& wr
   }
 }
 
+void describe_places(const Step& step, const KeptMemory& kept, TableWriter& writer, Frame& frame) {
+  const auto rows = writer.append<std::array<Address, 2>>(step.tokens.size(), frame.places);
+  for_each_row(step, [&](const StepSequence& sequence, int row, int position) {
+    const RowPlaces places = kept.layout.places_of(step, sequence, position);
+    rows[row] = {kept.address(places.own), kept.address(places.before)};
+  });
+}
+
 }  // namespace
 
 int64_t description_capacity(const Limits& limits, size_t groups) {
-  const int64_t for_row =
-      sizeof(RowInfo) + 5 * sizeof(uint) + 2 * sizeof(QueryTile) + sizeof(RecurrentRow);
-  const int64_t for_output =
-      sizeof(RowInfo) + 2 * sizeof(uint) + sizeof(OutputInfo) + kMaxLogitBiases * sizeof(LogitBias);
+  const int64_t for_row = sizeof(RowInfo) + 5 * sizeof(uint) + 2 * sizeof(QueryTile) +
+                          sizeof(RecurrentRow) + 2 * sizeof(Address);
+  const int64_t for_output = sizeof(RowInfo) + 2 * sizeof(uint) + sizeof(OutputInfo) +
+                             (kMaxLogitBiases + kMaxUncounted) * sizeof(LogitBias);
   return limits.rows * for_row + limits.outputs * for_output +
          int64_t{sizeof(Address)} * most_page_entries(limits, kPageTokens, groups);
 }
 
 // What varies in length between decode steps comes last, and is found through the rest.
-Frame describe(const Step& step, const KvCache& cache, const StateSlots& states, Tiling tiling,
-               std::span<std::byte> out, Address target) {
+Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
+               const KeptMemory& kept, Tiling tiling, std::span<std::byte> out, Address target) {
   TableWriter writer(out, target, sizeof(Address));
   Frame frame{.all = {static_cast<uint32_t>(step.tokens.size())},
               .picked = {static_cast<uint32_t>(step.outputs.size())},
@@ -88,7 +99,8 @@ Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
   const auto picked = writer.append<RowInfo>(frame.picked.count, frame.picked.infos);
   const auto outputs = writer.append<OutputInfo>(frame.picked.count, frame.outputs);
   share_attention(step, tiling, writer, frame);
-  if (states.slot_bytes() > 0) describe_states(step, states, writer, frame);
+  if (!step.saves.empty()) describe_states(step, states, writer, frame);
+  if (kept.layout.width() > 0) describe_places(step, kept, writer, frame);
 
   Address tables = 0;
   interleave_pages(step, writer.append<Address>(page_entries(step), tables),
@@ -109,8 +121,10 @@ Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
     const StepOutput& output = step.outputs[i];
     picked[i] = rows[output.row];
     outputs[i] = info_of(output, picked[i]);
-    const auto biases = writer.append<LogitBias>(output.logit_bias.size(), outputs[i].biases);
-    std::ranges::copy(output.logit_bias, biases.begin());
+    const auto biases = writer.append<LogitBias>(output.logit_bias.size() + output.uncounted.size(),
+                                                 outputs[i].biases);
+    auto next = std::ranges::copy(output.logit_bias, biases.begin()).out;
+    for (const Token token : output.uncounted) *next++ = {token, 0};
   }
   frame.bytes = std::min<int64_t>(
       std::bit_ceil<uint64_t>(std::max(writer.used_bytes(), kLeastBytes)), std::ssize(out));

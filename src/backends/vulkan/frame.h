@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/vulkan/kept_memory.h"
 #include "backends/vulkan/kv_cache.h"
 #include "backends/vulkan/state_slots.h"
 
@@ -23,6 +24,7 @@ struct Frame {
   // If the program has states: a RecurrentRow for each row, and the index of each sequence's first.
   Address recurrent_rows = 0;
   RowSet first_rows;
+  Address places = 0;  // if the program keeps rows: each row's RowPlaces, as two Addresses
   Address outputs = 0;
   uint32_t longest = 0;  // a power of two that no sequence's length exceeds
   int64_t bytes = 0;     // of the description, rounded up
@@ -40,7 +42,7 @@ struct Tiling {
 int64_t description_capacity(const Limits& limits, size_t groups);
 
 // Describes `step` in `out`, which will be copied to `target`.
-Frame describe(const Step& step, const KvCache& cache, const StateSlots& states, Tiling tiling,
-               std::span<std::byte> out, Address target);
+Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
+               const KeptMemory& kept, Tiling tiling, std::span<std::byte> out, Address target);
 
 }  // namespace lanner::vulkan

@@ -154,6 +154,27 @@ void add_vocabulary(Cases& cases, int vocabulary) {
         masked(scenario);
         scenario.schedule = {{{0, 5, 5}, {1, 1}, {2, 16, 16}}, {{1, 3, 3}, {4, 2, 2}}};
       });
+  // Rows from position 2 to 7 and from 9 to 12 are those of drafts, which leave the counts alone.
+  add(
+      "penalized_drafts",
+      [=](Place place, StepOutput& output) {
+        output.score = kNoToken;
+        penalize(place, vocabulary, output);
+        output.provisional = place.position > 1 && place.position != 8 && place.position < 13;
+        Random favourites(place.sequence);
+        for (int i = 0; i < std::min(place.position, 6); ++i) {
+          output.uncounted.insert(output.uncounted.end(), 1 + 9 * (i % 2),
+                                  i == 0 ? vocabulary - 1 : favourites.below(vocabulary));
+        }
+        if (place.position % 3 == 0) bias(place, vocabulary, output);
+      },
+      [](Scenario& scenario) {
+        scenario.schedule = {decodes(0, 8), {}, {}, decodes(0, 8), decodes(0, 8)};
+        for (int sequence = 0; sequence < 8; ++sequence) {
+          scenario.schedule[1].push_back({sequence, 7, 7});
+          scenario.schedule[2].push_back({sequence, 5, 5});
+        }
+      });
   // Every third row has a NaN or an infinity, and gives no token. It counts for no penalty, and
   // leaves the other rows alone.
   add(

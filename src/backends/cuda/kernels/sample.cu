@@ -68,6 +68,9 @@ struct Output {
   static LANNER_DEVICE Token token_at(int run, int i) {
     return run * kRunTokens + i * 32 + lane_id();
   }
+  LANNER_DEVICE Token uncounted(const Sample& p, int i) const {
+    return p.biases[info.first_bias + info.biases + i].token;
+  }
   LANNER_DEVICE float score(float logit, Token token) const {
     return logit / info.sampling.temperature + gumbel_noise(key, token);
   }
@@ -113,9 +116,10 @@ LANNER_DEVICE void adjust(const Sample& p, const Output& out, int run, float (&x
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const Token token = out.token_at(run, i);
-    const TokenCount count = out.penalized && token < p.vocabulary
-                                 ? p.counts[int64_t{out.info.slot} * p.vocabulary + token]
-                                 : 0;
+    TokenCount count = out.penalized && token < p.vocabulary
+                           ? p.counts[int64_t{out.info.slot} * p.vocabulary + token]
+                           : 0;
+    for (int j = 0; j < out.info.uncounted; ++j) count += out.uncounted(p, j) == token;
     if (count) x[i] = x[i] > 0 ? x[i] / s.repetition_penalty : x[i] * s.repetition_penalty;
     if (const TokenCount uses = count & ~kInPrompt) {
       x[i] -= s.presence_penalty + s.frequency_penalty * static_cast<float>(uses);
@@ -392,8 +396,10 @@ __global__ void __launch_bounds__(kPickThreads) pick_kernel(const Sample p, Stam
     if (samples) p.last_sampled[out.info.slot] = max(token, 0);
   }
   if (token == kNoToken) return;
-  if (threadIdx.x == 0 && samples && out.penalized) {
-    ++p.counts[int64_t{out.info.slot} * p.vocabulary + token];
+  if (threadIdx.x == 0 && samples && out.penalized && !out.info.provisional) {
+    TokenCount* counts = p.counts + int64_t{out.info.slot} * p.vocabulary;
+    for (int i = 0; i < out.info.uncounted; ++i) ++counts[out.uncounted(p, i)];
+    ++counts[token];
   }
   if (!samples || out.info.top_logprobs >= 0) picker.report_logprobs(token, p.results[blockIdx.x]);
 }

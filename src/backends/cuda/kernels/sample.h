@@ -18,6 +18,8 @@ struct OutputInfo {
   Token score;
   int top_logprobs;
   int first_bias, biases;
+  int uncounted;  // these tokens follow its biases
+  bool provisional;
 };
 
 struct SampledOutput {

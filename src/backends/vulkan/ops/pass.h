@@ -44,9 +44,10 @@ Tiling attention_tiling(const Abilities& abilities, bool deterministic);
 int64_t workspace_bytes(const Program& program, const Linear& op, int64_t rows, int context);
 int64_t workspace_bytes(const Program& program, const Experts& op, int64_t rows, int context);
 int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context);
-template <OneOf<Embed, Norm, Activate, Combine, Rope, KvWrite, Route, PickRows, Pool, CausalConv,
-                DeltaRule, Handoff, NormResidual, GatedNorm, PrepareAttention>
-              Kind>
+template <
+    OneOf<Embed, Norm, Activate, Combine, Rope, KvWrite, Route, PickRows, Pool, Keep, Recall,
+          PickColumns, CausalConv, DeltaRule, Handoff, NormResidual, GatedNorm, PrepareAttention>
+        Kind>
 int64_t workspace_bytes(const Program&, const Kind&, int64_t, int) {
   return 0;
 }
@@ -63,6 +64,10 @@ void record(const Pass& pass, const Combine& op);
 void record(const Pass& pass, const PickRows& op);
 void record(const Pass& pass, const Pool& op);
 void record(const Pass& pass, const Handoff& op);
+
+void record(const Pass& pass, const Keep& op);
+void record(const Pass& pass, const Recall& op);
+void record(const Pass& pass, const PickColumns& op);
 
 void record(const Pass& pass, const Linear& op);
 void record(const Pass& pass, const Route& op);

@@ -83,6 +83,15 @@ struct PoolArguments {
   uint source_stride, width;
 };
 
+// With `columns`, a PickColumns; else with a result, a Recall; else a Keep.
+struct MoveArguments {
+  Address source, result, rows;
+  Address places;  // every other Address, by the step's rows
+  Address columns;
+  uint source_stride, width;
+  float absent;
+};
+
 // Products.
 
 const float kNoNorm = -1;  // as an epsilon
@@ -196,7 +205,8 @@ struct OutputInfo {
   uint bias_count;
   float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
   int top_k, top_logprobs, slot, score;
-  uint penalized;
+  uint penalized, provisional;
+  uint uncounted;  // these tokens follow its biases, as pairs too
 };
 
 struct RunSummary {

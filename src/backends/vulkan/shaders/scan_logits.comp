@@ -7,7 +7,9 @@
 
 shared float biases[kRunTokens];
 
-float penalize(float logit, uint count) {
+float penalize(float logit, uint token) {
+  uint count = own_counts().at[token];
+  for (uint i = 0; i < INFO.uncounted; ++i) count += uint(uncounted_token(i) == token);
   if (count == 0) return logit;
   logit = logit > 0 ? logit / INFO.repetition_penalty : logit * INFO.repetition_penalty;
   const uint uses = count & ~kInPrompt;
@@ -37,7 +39,7 @@ void main() {
     if ((floatBitsToUint(logit) & 0x7fffffffu) > 0x7f800000u) logit = INFINITY;
     raw_largest = max(raw_largest, logit);
     if (biased) logit += biases[token % kRunTokens];
-    if (penalized) logit = penalize(logit, own_counts().at[token]);
+    if (penalized) logit = penalize(logit, token);
     if (p.masks != 0 && (mask.at[token / 32] >> token % 32 & 1) == 0) logit = -INFINITY;
     if (noisy) adjusted_logits().at[token] = logit;
     largest = max(largest, logit);
