@@ -20,7 +20,7 @@ class Quantize final : public Command {
     add({
         model_argument(model_),
         {"OUT", "", "The GGUF file to write", text(path_)},
-        choice_option("--to", "FORMAT", "The format", mix_names(), text(mix_)),
+        choice_option("--to", "FORMAT", "The format", gguf_mix_names(), text(mix_)),
         loading_option("threads", options_),
         json_flag(json_),
     });

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "quant/e4m3.h"
 #include "quant/scale_search.h"
 
 namespace lanner {
@@ -201,24 +202,54 @@ void encode_portably(Format format, const Input& input, uint8_t* bytes) {
   }
 }
 
+uint32_t largest_bits(std::span<const float> values) {
+  int32_t largest = 0;
+  for (const float value : values) {
+    largest = std::max(largest, std::bit_cast<int32_t>(value) & INT32_MAX);
+  }
+  return largest;
+}
+
+void encode_fp8_row(std::span<const float> values, uint8_t* __restrict bytes) {
+  const float scale =
+      std::max(std::bit_cast<float>(largest_bits(values)) / kLargestE4m3, 0x1p-100F);
+  for (size_t i = 0; i < values.size(); ++i) bytes[i] = float_to_e4m3(values[i] / scale);
+  std::memcpy(bytes + values.size(), &scale, sizeof scale);
+}
+
 #ifdef __x86_64__
 // The same code, inlined whole and so compiled again with wider vectors.
-[[gnu::target("avx2"), gnu::flatten]] void encode_with_avx2(Format format, const Input& input,
-                                                            uint8_t* bytes) {
-  encode_portably(format, input, bytes);
+template <class Work>
+[[gnu::target("avx2"), gnu::flatten]] auto with_avx2(const Work& work) {
+  return work();
 }
 #endif
+
+template <class Work>
+auto with_widest_vectors(const Work& work) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return with_avx2(work);
+#endif
+  return work();
+}
 
 }  // namespace
 
 void encode(Format format, std::span<const float> values, std::span<std::byte> blocks,
             std::span<const float> emphasis) {
-  const Input input{values, emphasis};
   auto* bytes = reinterpret_cast<uint8_t*>(blocks.data());
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return encode_with_avx2(format, input, bytes);
-#endif
-  encode_portably(format, input, bytes);
+  with_widest_vectors([&] { encode_portably(format, {values, emphasis}, bytes); });
+}
+
+void encode_fp8_rows(std::span<const float> values, int64_t cols, std::span<std::byte> rows) {
+  auto* row = reinterpret_cast<uint8_t*>(rows.data());
+  for (; !values.empty(); values = values.subspan(cols), row += cols + sizeof(float)) {
+    with_widest_vectors([&] { encode_fp8_row(values.first(cols), row); });
+  }
+}
+
+float largest_magnitude(std::span<const float> values) {
+  return std::bit_cast<float>(with_widest_vectors([&] { return largest_bits(values); }));
 }
 
 }  // namespace lanner

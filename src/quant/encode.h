@@ -17,4 +17,10 @@ inline constexpr float kLargestEncodable = 65504;
 void encode(Format format, std::span<const float> values, std::span<std::byte> blocks,
             std::span<const float> emphasis = {});
 
+// Rows of `cols` as F8_E4M3, each with one f32 scale, which makes its largest value 448.
+void encode_fp8_rows(std::span<const float> values, int64_t cols, std::span<std::byte> rows);
+
+// NaN if any value is.
+float largest_magnitude(std::span<const float> values);
+
 }  // namespace lanner

@@ -9,10 +9,10 @@ namespace lanner {
 namespace {
 
 template <class Tag>
-void decode_blocks(const uint8_t* block, std::span<float> out) {
+void decode_blocks(const uint8_t* __restrict block, float* __restrict out, size_t count) {
   using T = Traits<Tag::kFormat>;
   [[maybe_unused]] const int8_t* grid = grid_of(Tag::kFormat).data();
-  for (size_t first = 0; first < out.size(); first += Tag::kBlockWeights) {
+  for (size_t first = 0; first < count; first += Tag::kBlockWeights) {
     for (int g = 0; g < Tag::kBlockWeights / T::kGroup; ++g) {
       const float scale = T::scale(block, g), offset = T::offset(block, g);
       [[maybe_unused]] uint64_t run = 0;
@@ -49,7 +49,8 @@ void decode(Format format, std::span<const std::byte> blocks, std::span<float> o
   } else if (format == Format::BF16) {
     decode_halves<bf16_to_float>(bytes, out);
   } else {
-    with_block_format(format, [&]<class Tag>(Tag) { decode_blocks<Tag>(bytes, out); });
+    with_block_format(format,
+                      [&]<class Tag>(Tag) { decode_blocks<Tag>(bytes, out.data(), out.size()); });
   }
 }
 

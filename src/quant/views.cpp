@@ -30,7 +30,8 @@ Weight view_of(const Weight& source, int64_t rows, int64_t cols) {
           .format = source.format,
           .scaling = source.scaling,
           .rows = rows,
-          .cols = cols};
+          .cols = cols,
+          .order = source.order};
 }
 
 template <class Element>
@@ -105,6 +106,67 @@ class Transposer {
   std::map<int64_t, std::shared_ptr<Matrix>> held_;
 };
 
+// The runs of `length` columns that begin at `starts`, side by side. A cut inside a group makes
+// smaller groups, which repeat their scales and zeros.
+Weight gather_col_runs(const Weight& source, const std::vector<int64_t>& starts, int64_t length) {
+  Weight view = view_of(source, source.rows, std::ssize(starts) * length);
+  if (int64_t group = source.scaling.group; group > 0 && group < source.cols) {
+    if (starts.size() > 1) group = std::gcd(group, length);
+    for (const int64_t start : starts) group = std::gcd(group, start);
+    view.scaling.group = static_cast<int>(group);
+  }
+  const Planes from = source.encoding().planes(source.cols), to = view.encoding().planes(view.cols);
+  std::vector<int64_t> groups(to.groups);
+  for (int64_t g = 0; g < to.groups; ++g) {
+    const int64_t column = g * to.scaling.group;
+    groups[g] = (starts[column / length] + column % length) / from.scaling.group;
+  }
+  const auto copy_row = [=, format = source.format](const std::byte* in, std::byte* out) {
+    const int64_t run_bytes = bytes_for(format, length),
+                  scale_bytes = bytes_for(to.scaling.type, 1);
+    for (size_t run = 0; run < starts.size(); ++run) {
+      std::memcpy(out + run * run_bytes, in + bytes_for(format, starts[run]), run_bytes);
+    }
+    std::fill(out + to.scales_at, out + to.row_bytes, std::byte{});
+    for (int64_t g = 0; g < to.groups; ++g) {
+      std::copy_n(in + from.scales_at + groups[g] * scale_bytes, scale_bytes,
+                  out + to.scales_at + g * scale_bytes);
+      if (to.scaling.has_zeros) out[to.zeros_at + g] = in[from.zeros_at + groups[g]];
+    }
+  };
+  view.read = [=](int64_t first, Bytes out) {
+    std::vector<std::byte> piece;
+    while (!out.empty()) {
+      const int64_t rows =
+          std::min(std::ssize(out) / to.row_bytes, ceil_div(kPieceBytes, from.row_bytes));
+      piece.resize(rows * from.row_bytes);
+      source.read(first, piece);
+      for (int64_t r = 0; r < rows; ++r)
+        copy_row(&piece[r * from.row_bytes], &out[r * to.row_bytes]);
+      first += rows;
+      out = out.subspan(rows * to.row_bytes);
+    }
+  };
+  return view;
+}
+
+template <int Bits>
+void sort_codes(const std::vector<int32_t>& order, std::vector<uint8_t>& codes, uint8_t* row) {
+  const int32_t* input = order.data();
+  uint8_t* __restrict code = codes.data();
+  const size_t bytes = codes.size() * Bits / 8;
+  if constexpr (Bits == 8) {
+    std::memcpy(code, row, bytes);
+    for (size_t i = 0; i < bytes; ++i) row[i] = code[input[i]];
+  } else {
+    for (size_t i = 0; i < bytes; ++i) {
+      code[2 * i] = row[i] & 15;
+      code[2 * i + 1] = row[i] >> 4;
+    }
+    for (size_t i = 0; i < bytes; ++i) row[i] = code[input[2 * i]] | code[input[2 * i + 1]] << 4;
+  }
+}
+
 }  // namespace
 
 Weight slice_rows(const Weight& source, int64_t first, int64_t rows) {
@@ -116,39 +178,11 @@ Weight slice_rows(const Weight& source, int64_t first, int64_t rows) {
 }
 
 Weight slice_cols(const Weight& source, int64_t first, int64_t cols) {
+  if (source.order) return slice_cols(map_values(source, std::identity{}), first, cols);
   const int block = info(source.format).block_weights;
   require(first >= 0 && cols > 0 && cols <= source.cols - first, source);
   require(first % block == 0 && cols % block == 0, source);
-  Weight view = view_of(source, source.rows, cols);
-  // A cut inside a group makes smaller groups, which repeat their scales and zeros.
-  const int64_t group = source.scaling.group;
-  if (group > 0 && first / group != (first + cols - 1) / group) {
-    view.scaling.group = static_cast<int>(std::gcd(group, first));
-  }
-  view.read = [source, first, from = source.encoding().planes(source.cols),
-               to = view.encoding().planes(cols)](int64_t row, Bytes out) {
-    const int64_t total = std::ssize(out) / to.row_bytes, skip = bytes_for(source.format, first);
-    const int64_t scale_bytes = bytes_for(to.scaling.type, 1);
-    std::vector<std::byte> piece;
-    for (int64_t done = 0; done < total;) {
-      const int64_t rows = std::min(total - done, ceil_div(kPieceBytes, from.row_bytes));
-      piece.resize(rows * from.row_bytes);
-      source.read(row + done, piece);
-      for (int64_t r = 0; r < rows; ++r, ++done) {
-        const std::byte* whole = &piece[r * from.row_bytes];
-        std::byte* cut = &out[done * to.row_bytes];
-        std::memcpy(cut, whole + skip, to.scales_at);
-        std::fill(cut + to.scales_at, cut + to.row_bytes, std::byte{});
-        for (int64_t g = 0; g < to.groups; ++g) {
-          const int64_t own = (first + g * to.scaling.group) / from.scaling.group;
-          std::copy_n(whole + from.scales_at + own * scale_bytes, scale_bytes,
-                      cut + to.scales_at + g * scale_bytes);
-          if (to.scaling.has_zeros) cut[to.zeros_at + g] = whole[from.zeros_at + own];
-        }
-      }
-    }
-  };
-  return view;
+  return gather_col_runs(source, {first}, cols);
 }
 
 Weight gather_rows(const Weight& source, int64_t rows, std::function<int64_t(int64_t)> source_row) {
@@ -179,36 +213,50 @@ Weight swap_output_axes(const Weight& weight, int64_t a, int64_t b, int64_t inne
 }
 
 Weight swap_input_axes(const Weight& weight, int64_t a, int64_t b, int64_t inner) {
-  if (is_quantized(weight.format) || weight.cols != a * b * inner) {
+  if (weight.cols != a * b * inner) {
     fail("{} has {} inputs, which do not fit the config's heads", weight.name, weight.cols);
   }
-  Weight swapped = weight;
-  swapped.is_stored = false;
-  swapped.read = [=](int64_t first, std::span<std::byte> out) {
-    weight.read(first, out);
-    const int64_t run = bytes_for(weight.format, inner);
-    std::vector<std::byte> row(weight.row_bytes());
-    for (; !out.empty(); out = out.subspan(row.size())) {
-      std::ranges::copy(out.first(row.size()), row.begin());
-      for (int64_t at = 0; at < a * b; ++at) {
-        std::copy_n(&row[(at % a * b + at / a) * run], run, &out[at * run]);
-      }
+  if (weight.order) {
+    std::vector<int32_t> order = *weight.order;
+    for (int32_t& input : order) {
+      const int64_t at = input / inner;
+      input = static_cast<int32_t>((at % b * a + at / b) * inner + input % inner);
+    }
+    Weight swapped = weight;
+    swapped.order = std::make_shared<const std::vector<int32_t>>(std::move(order));
+    return swapped;
+  }
+  std::vector<int64_t> starts(a * b);
+  for (int64_t at = 0; at < a * b; ++at) starts[at] = (at % a * b + at / a) * inner;
+  const bool cuts_blocks = inner % info(weight.format).block_weights != 0;
+  return gather_col_runs(cuts_blocks ? map_values(weight, std::identity{}) : weight, starts, inner);
+}
+
+Weight sort_cols(const Weight& source, std::vector<int32_t> order) {
+  Weight view = view_of(source, source.rows, source.cols);
+  view.order = std::make_shared<const std::vector<int32_t>>(std::move(order));
+  view.read = [source, order = view.order](int64_t first, Bytes out) {
+    source.read(first, out);
+    const auto sort = source.format == Format::INT4 ? sort_codes<4> : sort_codes<8>;
+    std::vector<uint8_t> codes(source.cols);
+    for (const int64_t stride = source.row_bytes(); !out.empty(); out = out.subspan(stride)) {
+      sort(*order, codes, reinterpret_cast<uint8_t*>(out.data()));
     }
   };
-  return swapped;
+  return view;
 }
 
 Weight concat_rows(std::string name, std::vector<Weight> parts) {
-  const Encoding encoding = parts.at(0).encoding();
-  const bool mixed =
-      std::ranges::any_of(parts, [&](auto& part) { return part.encoding() != encoding; });
+  const bool mixed = std::ranges::any_of(parts, [&](const Weight& part) {
+    return part.encoding() != parts[0].encoding() || !same_order(part.order, parts[0].order);
+  });
   std::vector<int64_t> ends;
   for (Weight& part : parts) {
     require(part.cols == parts[0].cols, part);
     if (mixed) part = map_values(part, std::identity{});
     ends.push_back((ends.empty() ? 0 : ends.back()) + part.rows);
   }
-  Weight view = view_of(parts[0], ends.back(), parts[0].cols);
+  Weight view = view_of(parts.at(0), ends.back(), parts[0].cols);
   view.name = std::move(name);
   view.read = [parts = std::make_shared<const std::vector<Weight>>(std::move(parts)),
                ends = std::move(ends)](int64_t first, Bytes out) {
@@ -243,7 +291,11 @@ Weight reshape(const Weight& source, int64_t cols) {
 }
 
 Weight transpose(const Weight& source, int64_t matrices) {
-  require(!is_quantized(source.format) && matrices > 0 && source.rows % matrices == 0, source);
+  if (is_quantized(source.format)) {
+    fail("{} is stored transposed, which lanner cannot undo in {}", source.name,
+         info(source.format).name);
+  }
+  require(matrices > 0 && source.rows % matrices == 0, source);
   Weight view = view_of(source, matrices * source.cols, source.rows / matrices);
   view.read = [transposer = std::make_shared<Transposer>(source, matrices)](
                   int64_t first, Bytes out) { transposer->read(first, out); };
@@ -254,6 +306,7 @@ Weight map_values(const Weight& source, std::function<float(float)> map) {
   Weight view = view_of(source, source.rows, source.cols);
   view.format = Format::F32;
   view.scaling = {};
+  view.order = nullptr;
   view.read = [source, map = std::move(map)](int64_t first, Bytes out) {
     std::vector<float> values(out.size() / sizeof(float));  // `out` may be unaligned
     source.decode_rows(first, values);

@@ -22,10 +22,15 @@ Weight gather_rows(const Weight& source, int64_t rows, std::function<int64_t(int
 // matrix are its rows, and those of a bias lie along its one row.
 Weight swap_output_axes(const Weight& weight, int64_t a, int64_t b, int64_t inner);
 
-// Columns that are ordered [a, b, inner] become [b, a, inner]. The weight is unquantized.
+// Columns that are ordered [a, b, inner] become [b, a, inner]. If that cuts blocks, the result is
+// f32.
 Weight swap_input_axes(const Weight& weight, int64_t a, int64_t b, int64_t inner);
 
-// Parts of one width, one after another. If their encodings differ, the result is f32.
+// For INT4 and INT8: code c becomes the source's code order[c], and the scales stay as they are.
+// The result has that order.
+Weight sort_cols(const Weight& source, std::vector<int32_t> order);
+
+// Parts of one width, one after another. If their encodings or orders differ, the result is f32.
 Weight concat_rows(std::string name, std::vector<Weight> parts);
 
 // The same values in the same order, in rows of `cols`, which is a whole number of blocks. A scaled

@@ -1,14 +1,25 @@
 #include "quant/weight.h"
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
 
 namespace lanner {
 
+bool same_order(const ColumnOrder& a, const ColumnOrder& b) {
+  return a == b || (a && b && *a == *b);
+}
+
 void Weight::decode_rows(int64_t first, std::span<float> out) const {
   std::vector<std::byte> blocks(std::ssize(out) / cols * row_bytes());
   read(first, blocks);
   decode(encoding(), cols, blocks, out);
+  if (!order) return;
+  std::vector<float> sorted(cols);
+  for (; !out.empty(); out = out.subspan(cols)) {
+    std::ranges::copy(out.first(cols), sorted.begin());
+    for (int64_t c = 0; c < cols; ++c) out[(*order)[c]] = sorted[c];
+  }
 }
 
 std::vector<float> Weight::floats() const {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -9,6 +10,11 @@
 #include "quant/encoding.h"
 
 namespace lanner {
+
+// Entry c is the input that stored column c multiplies. Null if that is input c.
+using ColumnOrder = std::shared_ptr<const std::vector<int32_t>>;
+
+bool same_order(const ColumnOrder& a, const ColumnOrder& b);
 
 // A lazy matrix of [rows, cols] weights: nothing is read until a backend asks. A vector is one row,
 // and a stack of experts is their rows one after another. Copies are cheap and keep the source
@@ -26,10 +32,15 @@ struct Weight {
   // Whether memory or a file holds the rows as they are, so that `read` has nothing to work out.
   bool is_stored = false;
 
+  // For a checkpoint whose groups are scattered over the inputs: `read` gives the columns sorted by
+  // group. A program's weights have no order, since its builder reorders their inputs.
+  ColumnOrder order;
+
   Encoding encoding() const { return {format, scaling}; }
   int64_t row_bytes() const { return encoding().row_bytes(cols); }
   int64_t bytes() const { return rows * row_bytes(); }
 
+  // Whole rows, in the order of the inputs.
   void decode_rows(int64_t first, std::span<float> out) const;
   std::vector<float> floats() const;
 };

@@ -25,7 +25,7 @@ void dump(const ModelFiles& files, const Checkpoint& checkpoint, const std::stri
   std::ofstream floats(floats_path, std::ios::binary);
   Json tensors = Json::array();
   for (const auto& [name, weight] : checkpoint.tensors()) {
-    tensors.push_back({name, info(weight.format).name, weight.rows, weight.cols});
+    tensors.push_back({name, weight.encoding().name(), weight.rows, weight.cols});
     const std::vector<float> values = weight.floats();
     floats.write(reinterpret_cast<const char*>(values.data()), std::ssize(values) * 4);
   }

@@ -65,6 +65,24 @@ def test_the_file_holds_what_loading_gives(mix, folder, driver, tmp_path):
     assert not written
 
 
+@pytest.mark.parametrize("source", [None, "q8_0", "q4_0"])
+def test_fp8_rounds_rows_as_torch_does(source, folder, driver, tmp_path):
+    import torch
+
+    if source:
+        driver.run("quantize", folder, tmp_path / "m.gguf", source)
+        folder = tmp_path / "m.gguf"
+    before, after = driver.load(folder), driver.load(folder, "fp8")
+    changed = [name for name, kind in after["formats"].items() if kind == "f8_e4m3"]
+    assert changed == sorted(n for n in SHAPES if n.startswith("layers") and "up_proj" not in n)
+    assert_array_equal(after["values"]["lm_head.weight"], before["values"]["lm_head.weight"])
+    for name in changed:
+        values = torch.from_numpy(before["values"][name])
+        scales = values.abs().amax(1, keepdim=True) / 448
+        rounded = (values / scales).to(torch.float8_e4m3fn).float() * scales
+        assert_array_equal(after["values"][name], rounded.numpy())
+
+
 @pytest.mark.parametrize("mix", ["q8_0", "q4_0", "q4_k_m", "q5_k_m"])
 def test_the_search_beats_plain_rounding(mix, folder, driver):
     name = "layers.0.self_attn.o_proj.weight"

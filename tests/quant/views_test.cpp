@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
+
 #include <numeric>
 
 #include "base/error.h"
@@ -47,6 +49,40 @@ TEST(Views, GiveTheRightValuesFromAnyRow) {
 TEST(Views, JoinUnlikeFormatsAsFloats) {
   const Weight two = owned_weight("h", Format::F16, 1, {std::byte{0}, std::byte{0x40}});
   expect_values(concat_rows("c", {two, counting(1, 1, 5)}), 1, {2, 5});
+}
+
+// Two rows of 320, in groups of 128, with every byte different from its neighbours.
+Weight scaled_integers(Format format) {
+  const Encoding encoding{format, {128, Format::BF16, true}};
+  std::vector<std::byte> bytes(2 * encoding.row_bytes(320));
+  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>(i * 37 % 113);
+  return owned_weight("q", encoding, 320, std::move(bytes));
+}
+
+TEST(Views, ColumnsTakeTheirScalesWithThem) {
+  const Weight whole = scaled_integers(Format::INT4), plain = map_values(whole, std::identity{});
+  for (const auto [first, cols, group] :
+       {std::array{128, 192, 128}, {64, 128, 64}, {96, 224, 32}}) {
+    const Weight cut = slice_cols(whole, first, cols);
+    EXPECT_EQ(cut.scaling.group, group);
+    expect_values(cut, cols, slice_cols(plain, first, cols).floats());
+  }
+  for (const auto [a, inner] : {std::pair{2, 32}, {4, 16}}) {
+    const Weight swapped = swap_input_axes(whole, a, 5, inner);
+    EXPECT_EQ(swapped.format, inner == 32 ? Format::INT4 : Format::F32);
+    expect_values(swapped, 320, swap_input_axes(plain, a, 5, inner).floats());
+  }
+}
+
+TEST(Views, SortedColumnsKeepTheirInputs) {
+  std::vector<int32_t> order(320);
+  for (int c = 0; c < 320; ++c) order[c] = c * 7 % 320;
+  const Weight sorted = sort_cols(scaled_integers(Format::INT8), order);
+  const Weight plain = map_values(sorted, std::identity{});
+  expect_values(swap_input_axes(sorted, 2, 5, 32), 320, swap_input_axes(plain, 2, 5, 32).floats());
+  expect_values(slice_cols(sorted, 32, 64), 64, slice_cols(plain, 32, 64).floats());
+  EXPECT_EQ(concat_rows("c", {sorted, sorted}).format, Format::INT8);
+  EXPECT_EQ(concat_rows("c", {sorted, scaled_integers(Format::INT8)}).format, Format::F32);
 }
 
 TEST(Views, TransposeReadsItsSourceOnce) {

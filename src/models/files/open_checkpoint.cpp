@@ -38,7 +38,9 @@ Config with_pooling(const Config& config, const std::optional<RetrievalConfig>& 
 }
 
 bool same_weights(const Weight& a, const Weight& b) {
-  if (a.format != b.format || a.rows != b.rows || a.cols != b.cols) return false;
+  if (a.encoding() != b.encoding() || !same_order(a.order, b.order) || a.rows != b.rows ||
+      a.cols != b.cols)
+    return false;
   const int64_t piece_rows = ceil_div<int64_t>(256 << 10, a.row_bytes());
   std::vector<std::byte> of_a, of_b;
   for (int64_t first = 0; first < a.rows; first += piece_rows) {

@@ -52,9 +52,12 @@ Format Mix::format_for(std::string_view gguf_name, const Weight& weight, const C
       has_any_role(gguf_name, family.keep_precise.as_stored) || weight.format == Format::MXFP4) {
     return weight.format;
   }
+  if (!head && (gguf_name == "output.weight" || has_role(gguf_name, "_embd."))) {
+    return weight.format;
+  }
   Format format = body;
   if (gguf_name == "output.weight" || (embedding_is_head && has_role(gguf_name, "token_embd."))) {
-    format = head;
+    format = *head;
   } else if (is_sensitive(*this, gguf_name, config)) {
     format = sensitive;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 
 #include "models/family.h"
@@ -9,10 +10,10 @@ namespace lanner {
 // Which format each tensor gets. Names and sizes agree with the files that others publish.
 struct Mix {
   std::string_view name;
-  int gguf_file_type;
-  Format body;       // most matrices
-  Format sensitive;  // V and the MLP's output, in some layers
-  Format head;
+  int gguf_file_type;          // or -1, if a GGUF cannot hold the mix
+  Format body;                 // most matrices
+  Format sensitive;            // V and the MLP's output, in some layers
+  std::optional<Format> head;  // none to leave it, and the embeddings, as they are
 
   // `weight.format` for a tensor that is to stay as it is.
   Format format_for(std::string_view gguf_name, const Weight& weight, const Config& config,
@@ -26,6 +27,7 @@ inline constexpr Mix kMixes[] = {
     {"q4_k_m", 15, Format::Q4_K, Format::Q6_K, Format::Q6_K},
     {"q4_0", 2, Format::Q4_0, Format::Q4_0, Format::Q6_K},
     {"iq4_xs", 30, Format::IQ4_XS, Format::Q5_K, Format::Q6_K},
+    {"fp8", -1, Format::F8_E4M3, Format::F8_E4M3, std::nullopt},
 };
 
 // In any case. Throws, listing the mixes, if there is none of that name.

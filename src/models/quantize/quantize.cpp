@@ -17,10 +17,12 @@ namespace {
 
 constexpr int64_t kTaskWeights = 16 << 10;  // a few hundred microseconds of work
 
+constexpr Scaling kFp8Scaling{.group = kWholeRow, .fp8_inputs = true};
+
 // How one matrix is to be encoded.
 struct Recipe {
   Weight source;
-  Format format;
+  Encoding encoding;
   std::vector<float> column_emphasis;  // or empty
 };
 
@@ -50,7 +52,7 @@ class Encoder {
       : pool_(threads), progress_(std::move(label), total_bytes) {}
 
   void read(const Recipe& recipe, int64_t first, std::span<std::byte> out) {
-    const int64_t row_bytes = bytes_for(recipe.format, recipe.source.cols),
+    const int64_t row_bytes = recipe.encoding.row_bytes(recipe.source.cols),
                   rows = std::ssize(out) / row_bytes;
     const int64_t task_rows = ceil_div(kTaskWeights, recipe.source.cols);
     const auto run_task = [&](int task, int) {
@@ -72,19 +74,23 @@ class Encoder {
   };
 
   void encode_rows(const Recipe& recipe, int64_t first, std::span<std::byte> out) {
-    const auto& [source, format, columns] = recipe;
-    std::vector<float> values(std::ssize(out) / bytes_for(format, source.cols) * source.cols);
+    const auto& [source, encoding, columns] = recipe;
+    std::vector<float> values(std::ssize(out) / encoding.row_bytes(source.cols) * source.cols);
     source.decode_rows(first, values);
-    for (const float value : values) {
-      if (!(std::abs(value) <= kLargestEncodable)) {
-        fail("cannot quantize {}: it holds the value {}", source.name, value);
-      }
+    if (!(largest_magnitude(values) <= kLargestEncodable)) {
+      const auto is_too_large = [](float value) { return !(std::abs(value) <= kLargestEncodable); };
+      fail("cannot quantize {}: it holds the value {}", source.name,
+           *std::ranges::find_if(values, is_too_large));
     }
     std::vector<float> emphasis;
     while (!columns.empty() && emphasis.size() < values.size()) {
       emphasis.insert(emphasis.end(), columns.begin(), columns.end());
     }
-    encode(format, values, out, emphasis);
+    if (encoding.format == Format::F8_E4M3) {
+      encode_fp8_rows(values, source.cols, out);
+    } else {
+      encode(encoding.format, values, out, emphasis);
+    }
     progress_.advance(std::ssize(out));
   }
 
@@ -101,6 +107,12 @@ std::vector<std::string> mix_names() {
   return names;
 }
 
+std::vector<std::string> gguf_mix_names() {
+  std::vector<std::string> names = mix_names();
+  std::erase_if(names, [](const std::string& name) { return find_mix(name).gguf_file_type < 0; });
+  return names;
+}
+
 Checkpoint quantized(const Checkpoint& checkpoint, std::string_view mix_name, int threads) {
   const Mix& mix = find_mix(mix_name);
   const Config& config = checkpoint.config();
@@ -109,23 +121,28 @@ Checkpoint quantized(const Checkpoint& checkpoint, std::string_view mix_name, in
   const bool tied = !checkpoint.has("lm_head.weight");
   int64_t total_bytes = 0;
   for (const auto& [name, source] : checkpoint.tensors()) {
-    if (is_quantized(source.format) && source.format != Format::Q8_0 &&
-        source.format != Format::MXFP4) {
+    const FormatInfo& stored = info(source.format);
+    if (stored.block_bytes < stored.block_weights && source.format != Format::MXFP4 &&
+        mix.body != Format::F8_E4M3) {
       fail(
           "{} is quantized already ({} is {}), and doing so twice loses much; start from the "
           "16-bit model",
-          checkpoint.source(), source.name, info(source.format).name);
+          checkpoint.source(), source.name, stored.name);
     }
     const auto gguf_name = family_of(config).gguf.gguf_name(name);
     Weight& weight = tensors[name] = source;
     if (!gguf_name) continue;
     const Format format = mix.format_for(*gguf_name, weight, config, tied);
-    if (format == weight.format) continue;
+    if (format == weight.format) {
+      if (format == Format::F8_E4M3) weight.scaling.fp8_inputs |= mix.body == format;
+      continue;
+    }
+    const Encoding encoding{format, format == Format::F8_E4M3 ? kFp8Scaling : Scaling{}};
     const bool is_head = gguf_name == (tied ? "token_embd.weight" : "output.weight");
     changes.emplace_back(
-        &weight, Recipe{source, format,
+        &weight, Recipe{source, encoding,
                         is_head ? head_emphasis(checkpoint, source.cols) : std::vector<float>()});
-    total_bytes += weight.rows * bytes_for(format, weight.cols);
+    total_bytes += weight.rows * encoding.row_bytes(weight.cols);
   }
 
   const auto encoder =
@@ -134,7 +151,9 @@ Checkpoint quantized(const Checkpoint& checkpoint, std::string_view mix_name, in
     weight->read = [encoder, recipe](int64_t first, std::span<std::byte> out) {
       encoder->read(recipe, first, out);
     };
-    weight->format = recipe.format;
+    weight->format = recipe.encoding.format;
+    weight->scaling = recipe.encoding.scaling;
+    weight->order = nullptr;
     weight->is_stored = false;
   }
   return checkpoint.with_tensors(std::move(tensors));

@@ -57,6 +57,7 @@ MetadataWriter metadata_for(const ModelFiles& files, const Config& config, Tenso
 
 void write_quantized_gguf(const ModelFiles& files, std::string_view mix, int threads,
                           const fs::path& path) {
+  if (find_mix(mix).gguf_file_type < 0) fail("a GGUF cannot hold {}", mix);
   check_destination(files, path);
   const Checkpoint original = open_checkpoint(files);
   const Config& config = original.config();
@@ -72,9 +73,10 @@ void write_quantized_gguf(const ModelFiles& files, std::string_view mix, int thr
   for (const auto& [name, weight] : encoded.tensors()) {
     const auto gguf_name = family.gguf.gguf_name(name);
     if (!gguf_name) continue;
-    tensors[*gguf_name] = keeps_full_precision(*gguf_name, weight, family)
-                              ? map_values(weight, std::identity{})
-                              : weight;
+    tensors[*gguf_name] =
+        keeps_full_precision(*gguf_name, weight, family) || is_scaled(weight.format)
+            ? map_values(weight, std::identity{})
+            : weight;
   }
 
   MetadataWriter metadata = metadata_for(files, config, tensors);
