@@ -96,6 +96,10 @@ ReplyFormat::ReplyFormat(std::string_view chat_template, const Tokenizer& tokeni
 
 std::string_view ReplyFormat::name() const { return syntax_->name; }
 
+bool ReplyFormat::has_reasoning() const {
+  return !syntax_->calls || !syntax_->reasoning.open.empty();
+}
+
 bool ReplyFormat::is_markup(Token token) const {
   return std::ranges::find(markup_tokens_, token) != markup_tokens_.end();
 }

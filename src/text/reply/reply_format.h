@@ -38,6 +38,7 @@ class ReplyFormat {
 
   // Such as "hermes" or "harmony"; "plain" if no form of tool call was recognized.
   std::string_view name() const;
+  bool has_reasoning() const;
 
   // Whether this is a special token that the parser needs spelled out. Drop the other ones.
   bool is_markup(Token token) const;
