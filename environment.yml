@@ -21,6 +21,7 @@ dependencies:
   - zlib=1.3.2
   - libwebp-base=1.6.0
   - cli11=2.7.2
+  - tomlplusplus=3.3.0
   - fmt=12.1.0
   - spdlog=1.17.0
   - patchelf=0.19.2
