@@ -22,15 +22,22 @@ SAME_BITS = (
     "causal_conv_3x*:delta_rule_3x*:linear_q4_k:linear_bf16:experts_4_of_32:last_sampled_random:"
     "attend_plain_kv_f16:attend_all_variants_kv_f16:attend_long_head_128:handoff_chain"
 )
+# Every run decodes every format, in the cases of `embed`. The products of these formats run only
+# at 4 lanes, and at 8 for one of each kind that turns into f16 in a way of its own.
+RARE_FORMATS = "iq1 iq2 iq3 q1_0 q2_0 tq1 tq2 nvfp4 f8 int4 int8".split()
+PRODUCTS = ["linear*", "experts", "embed_tied"]
+RARE = ":".join(f"{case}_{name}*" for case in PRODUCTS for name in RARE_FORMATS)
+LIKE_OTHERS = "*_w8a8:*_int4_g128:*_int4_row:linear_large_f8*:linear_large_iq3*"
 # Lanes, backend, cases and exceptions; the longest first.
 RUNS = [
-    (4, "vulkan", "*", ""),
+    (4, "vulkan", "*", LIKE_OTHERS),
     (16, "vulkan_plain", ATTENTION, ""),
-    (16, "vulkan_plain", "*", ATTENTION),
-    (8, "vulkan", "*", ATTENTION),
+    (16, "vulkan_plain", "*", f"{ATTENTION}:{RARE}"),
+    (8, "vulkan", "*", f"{ATTENTION}:{RARE}"),
     (8, "vulkan", ATTENTION, OTHER_CACHES),
     (8, "vulkan_deterministic", SAME_BITS, ""),
     (8, "vulkan", "attend_plain_*:attend_head_25_13_*", "*_kv_f16"),
+    (8, "vulkan", "linear_f8_g32:linear_int4_g128z:linear_iq3_s", ""),
 ]
 
 
@@ -58,7 +65,8 @@ def test_op_suite(bin_dir):
 @pytest.mark.long
 @pytest.mark.usefixtures("lavapipe")
 @pytest.mark.parametrize(
-    ("backend", "cases"), [("vulkan", OTHER_CACHES), ("vulkan_deterministic", "*")]
+    ("backend", "cases"),
+    [("vulkan", OTHER_CACHES), ("vulkan", RARE), ("vulkan_deterministic", "*")],
 )
 def test_the_rest_of_the_op_suite(backend, cases, bin_dir):
     run_suite(bin_dir, 8, backend, cases)
@@ -136,10 +144,11 @@ def spirv_cross():
     return program
 
 
-# Two need cooperative matrices: attend_plain and multiply_rows take their places.
-@pytest.mark.parametrize(
-    "name", sorted({s.stem for s in SHADERS.glob("*.comp")} - {"attend_tiles", "multiply_slices"})
-)
+# These need cooperative matrices: attend_plain and multiply_rows take their places.
+COOPERATIVE = {"attend_tiles", "multiply_direct", "multiply_slices", "probe_layout"}
+
+
+@pytest.mark.parametrize("name", sorted({s.stem for s in SHADERS.glob("*.comp")} - COOPERATIVE))
 def test_plain_shader_translates_to_metal(name, spirv_cross, bin_dir, tmp_path):
     listing = (bin_dir.parent / f"src/backends/vulkan/{name}.words").read_text()
     words = [int(word, 16) for word in re.findall(r"0x\w+", listing)]

@@ -1,9 +1,10 @@
 # Each shader, and for those with a fast path, the macro that selects it.
 file(GLOB shaders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shaders shaders/*.comp)
 list(TRANSFORM shaders REPLACE "\\.comp$" "")
-list(REMOVE_ITEM shaders attend_tiles multiply_slices)
+list(REMOVE_ITEM shaders attend_tiles multiply_direct multiply_slices probe_layout)
 list(APPEND shaders attend_tiles.COOPERATIVE multiply_slices.COOPERATIVE
-  multiply_tiles.COOPERATIVE probe.COOPERATIVE multiply_rows.INTEGER_DOT)
+  multiply_direct.COOPERATIVE multiply_tiles.COOPERATIVE probe.COOPERATIVE probe_layout.COOPERATIVE
+  multiply_rows.INTEGER_DOT)
 
 foreach(shader IN LISTS shaders)
   string(REPLACE "." ";-D" arguments ${shader})

@@ -32,6 +32,7 @@ class VulkanDevice final : public Device {
  public:
   explicit VulkanDevice(const DeviceOptions& options)
       : context_(device_at(options.device_index), is_switched_on("LANNER_VULKAN_PLAIN"), options) {
+    context_.device.set_known_layout(abilities().narrow_fragments && layout_is_known());
     const bool is_large = system_free_bytes() > kCosts.large_card_bytes;
     step_rows_ = abilities().fragment != 16 ? kCosts.plain_step_rows
                  : is_large                 ? kCosts.large_card_step_rows
@@ -42,8 +43,9 @@ class VulkanDevice final : public Device {
     const bool on_matrices = abilities().fragment != 0 && !context_.options.deterministic;
     return {.name = str("vulkan:{}", context_.options.device_index),
             .description =
-                str("{}, subgroups of {}{}{}", context_.device.properties().deviceName,
+                str("{}, subgroups of {}{}{}{}", context_.device.properties().deviceName,
                     abilities().lanes, abilities().fragment != 0 ? ", cooperative matrices" : "",
+                    abilities().known_layout ? " of a known layout" : "",
                     abilities().integer_dot ? ", integer dot products" : ""),
             .host_memory = false,
             .page_tokens = kPageTokens,
@@ -51,10 +53,7 @@ class VulkanDevice final : public Device {
             .kv_type = KvType::F16,
             .fusions = Fusions::all(),
             .speeds = on_matrices ? kCosts.matrix_speeds : kCosts.plain_speeds,
-            .missing_formats = {Format::Q1_0, Format::Q2_0, Format::TQ1_0, Format::TQ2_0,
-                                Format::IQ1_S, Format::IQ1_M, Format::IQ2_XXS, Format::IQ2_XS,
-                                Format::IQ2_S, Format::IQ3_XXS, Format::IQ3_S, Format::NVFP4,
-                                Format::F8_E4M3, Format::INT4, Format::INT8}};
+            .integrated = abilities().integrated};
   }
 
   int64_t system_free_bytes() const override { return context_.device.free_bytes(); }
@@ -108,6 +107,18 @@ class VulkanDevice final : public Device {
   }
 
   const Abilities& abilities() const { return context_.device.abilities(); }
+
+  bool layout_is_known() {
+    const Memory answer(context_.device, Where::Host, sizeof(uint32_t), "a probe");
+    Commands commands(context_);
+    commands.begin();
+    commands.dispatch({"probe_layout.COOPERATIVE", abilities().lanes}, {},
+                      ProbeArguments{answer[0].address}, {"probe the layout"});
+    commands.end();
+    commands.submit_to_wait();
+    commands.wait();
+    return *answer[0].mapped == std::byte{1};
+  }
 
   // The seconds of the fastest of a few probes. Memory that was never written may not be real yet.
   double fastest(const Kernel& kernel, Grid grid, const ProbeArguments& arguments,

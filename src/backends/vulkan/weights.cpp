@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/vulkan/packing.h"
+#include "backends/vulkan/shaders/product_interface.h"
 #include "base/sizes.h"
 #include "base/thread_pool.h"
 #include "program/op_description.h"
@@ -79,7 +80,7 @@ std::vector<float> biases_of(const Program& program, const Matrix& matrix) {
 void pack_bands(const Program& program, const Matrix& matrix, int64_t first_band,
                 std::span<std::byte> out) {
   const Weight& shape = matrix.first(program);
-  const int64_t bytes = band_bytes(shape.format, shape.cols), row_bytes = shape.row_bytes();
+  const int64_t bytes = band_bytes(shape.encoding(), shape.cols), row_bytes = shape.row_bytes();
   const int64_t begin = first_band * kBandRows, end = begin + std::ssize(out) / bytes * kBandRows;
   std::ranges::fill(out, std::byte{});
   std::vector<std::byte> stored;
@@ -88,7 +89,7 @@ void pack_bands(const Program& program, const Matrix& matrix, int64_t first_band
     program.weights[run.part.weight].read(run.first, stored);
     for (int64_t i = 0; i < run.rows; ++i) {
       const int64_t row = run.first_target + i * run.step - begin;
-      pack_row(shape.format, std::span(stored).subspan(i * row_bytes, row_bytes),
+      pack_row(shape.encoding(), shape.cols, std::span(stored).subspan(i * row_bytes, row_bytes),
                static_cast<int>(row % kBandRows), out.subspan(row / kBandRows * bytes, bytes));
     }
   });
@@ -114,8 +115,7 @@ class Uploader {
     return {source.mapped, static_cast<size_t>(bytes)};
   }
 
-  void write(const Place& target, std::span<const float> floats) {
-    const auto bytes = std::as_bytes(floats);
+  void write(const Place& target, std::span<const std::byte> bytes) {
     for (int64_t at = 0; at < std::ssize(bytes); at += capacity_) {
       const auto piece = bytes.subspan(at, std::min(capacity_, std::ssize(bytes) - at));
       std::ranges::copy(piece, write(target + at, std::ssize(piece)).begin());
@@ -138,7 +138,7 @@ class Uploader {
 
 void upload_matrix(const Program& program, const Matrix& matrix, const Place& target,
                    Uploader& uploader, ThreadPool& pool) {
-  const int64_t bytes = band_bytes(matrix.first(program).format, matrix.first(program).cols);
+  const int64_t bytes = band_bytes(matrix.first(program).encoding(), matrix.first(program).cols);
   const int64_t bands = matrix.experts * padded_outputs(program, matrix) / kBandRows;
   const int64_t at_once = uploader.capacity() / bytes;
   if (at_once == 0) fail("the rows of {} are too long", matrix.first(program).name);
@@ -167,7 +167,7 @@ std::vector<Matrix> matrices_of(const Program& program, const Linear& op) {
   std::vector<Matrix> matrices;
   for (const Projection& part : op.parts) {
     if (matrices.empty() ||
-        matrices.back().first(program).format != program.weights[part.weight].format) {
+        matrices.back().first(program).encoding() != program.weights[part.weight].encoding()) {
       matrices.push_back({.gated = op.gated});
     }
     matrices.back().parts.push_back(part);
@@ -184,7 +184,10 @@ Weights::Weights(const Program& program) {
       const Weight& shape = matrix.first(program);
       const int64_t rows = matrix.experts * padded_outputs(program, matrix);
       add(key_of(Kind::Packed, matrix), matrix,
-          rows / kBandRows * band_bytes(shape.format, shape.cols));
+          rows / kBandRows * band_bytes(shape.encoding(), shape.cols));
+      if (uses_grid(shape.format)) {
+        add(key_of(shape.format), matrix, 4 * std::ssize(packed_grid(shape.format)));
+      }
       for (const Projection& part : matrix.parts) {
         if (part.bias) add(key_of(Kind::Bias, matrix), matrix, 4 * rows);
       }
@@ -208,10 +211,15 @@ void Weights::upload(Context& context, const Program& program) {
       upload_matrix(program, entry.matrix, target, uploader, pool);
       continue;
     }
+    if (key.first == Kind::Grid) {
+      const std::vector<uint32_t> grid = packed_grid(entry.matrix.first(program).format);
+      uploader.write(target, std::as_bytes(std::span(grid)));
+      continue;
+    }
     std::vector<float> floats = key.first == Kind::Bias ? biases_of(program, entry.matrix)
                                                         : program.weights[key.second[0]].floats();
     floats.resize(sizes_[entry.piece] / 4);
-    uploader.write(target, floats);
+    uploader.write(target, std::as_bytes(std::span(floats)));
   }
   uploader.flush();
 }

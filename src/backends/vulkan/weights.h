@@ -36,12 +36,13 @@ class Weights final : public WeightSet {
   // 0 for what is absent.
   Address packed(const Matrix& matrix) const { return find(key_of(Kind::Packed, matrix)); }
   Address bias(const Matrix& matrix) const { return find(key_of(Kind::Bias, matrix)); }
+  Address grid(Format format) const { return find(key_of(format)); }
   Address floats(std::optional<WeightId> id) const {
     return find({Kind::Floats, {id.value_or(-1)}});
   }
 
  private:
-  enum class Kind : uint8_t { Packed, Bias, Floats };
+  enum class Kind : uint8_t { Packed, Bias, Floats, Grid };
   using Key = std::pair<Kind, std::vector<int>>;
   struct Entry {
     size_t piece;
@@ -49,6 +50,7 @@ class Weights final : public WeightSet {
   };
 
   static Key key_of(Kind kind, const Matrix& matrix);
+  static Key key_of(Format format) { return {Kind::Grid, {static_cast<int>(format)}}; }
   void add(const Key& key, const Matrix& matrix, int64_t bytes);
   Address find(const Key& key) const;
 

@@ -65,9 +65,10 @@ ActivationArguments arguments_of(const std::optional<Activation>& activation) {
 
 void record(const Pass& pass, const Embed& op) {
   pass.commands.dispatch(
-      {"embed", 2 * kThreads, format_constants(pass.program.weights[op.table].format)},
+      {"embed", 2 * kThreads, format_constants(pass.program.weights[op.table].encoding())},
       {pass.rows(op.out).count},
       EmbedArguments{.table = pass.weights.packed(matrix_of(op)),
+                     .grid = pass.weights.grid(pass.program.weights[op.table].format),
                      .rows = pass.rows(op.out).infos,
                      .last_sampled = pass.last_sampled,
                      .result = pass.address(op.out),

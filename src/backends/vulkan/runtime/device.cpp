@@ -31,21 +31,18 @@ void chain(Head& head, Link& link) {
   head.pNext = &link;
 }
 
-// The side of square matrices that multiply in f16 and add in f32, or 0. Our tiles suit 16, and
-// for lavapipe 8.
-uint32_t fragment_side(VkPhysicalDevice device, uint32_t lanes) {
-  const uint32_t side = lanes == 8 ? 8 : 16;
-  for (const auto& shape : enumerate(
-           VkCooperativeMatrixPropertiesKHR{VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR},
-           vk().GetPhysicalDeviceCooperativeMatrixPropertiesKHR, device)) {
-    if (shape.MSize == side && shape.NSize == side && shape.KSize == side &&
-        shape.scope == VK_SCOPE_SUBGROUP_KHR && shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR &&
-        shape.BType == shape.AType && shape.CType == VK_COMPONENT_TYPE_FLOAT32_KHR &&
-        shape.ResultType == shape.CType) {
-      return side;
-    }
-  }
-  return 0;
+// Whether it multiplies `side` by `side` by `columns` in f16, and adds in f32.
+bool has_matrices(VkPhysicalDevice device, uint32_t side, uint32_t columns) {
+  return std::ranges::any_of(
+      enumerate(
+          VkCooperativeMatrixPropertiesKHR{VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR},
+          vk().GetPhysicalDeviceCooperativeMatrixPropertiesKHR, device),
+      [&](const auto& shape) {
+        return shape.MSize == side && shape.NSize == columns && shape.KSize == side &&
+               shape.scope == VK_SCOPE_SUBGROUP_KHR &&
+               shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR && shape.BType == shape.AType &&
+               shape.CType == VK_COMPONENT_TYPE_FLOAT32_KHR && shape.ResultType == shape.CType;
+      });
 }
 
 // A queue with no graphics runs beside the desktop's drawing, which then need not wait for a step.
@@ -128,6 +125,7 @@ void LogicalDevice::read_properties() {
   if ((properties_.vendorID == kNvidia || properties_.vendorID == kAmd) &&
       limits.maxComputeSharedMemorySize >= kLargeSharedBytes) {
     abilities_.large_workgroup = std::min(1024U, limits.maxComputeWorkGroupInvocations);
+    abilities_.shared_bytes = kLargeSharedBytes;
   }
   abilities_.cores = nvidia.shaderSMCount + amd.activeComputeUnitCount;
   if (abilities_.cores == 0) abilities_.cores = abilities_.emulated ? usable_cores() : 128;
@@ -171,7 +169,10 @@ void LogicalDevice::open(bool plain) {
                                 properties_.limits.maxComputeSharedMemorySize >= kLargeSharedBytes);
   if (tiles_fit && matrices.cooperativeMatrix && core.shaderFloat16 && core.vulkanMemoryModel &&
       abilities_.sets_lanes) {
-    abilities_.fragment = fragment_side(physical_, abilities_.lanes);
+    const uint32_t side = abilities_.lanes == 8 ? kEmulatedFragment : 16;
+    abilities_.fragment = has_matrices(physical_, side, side) ? side : 0;
+    abilities_.narrow_fragments =
+        abilities_.fragment == 16 && abilities_.lanes == 32 && has_matrices(physical_, 16, 8);
   }
 
   // Only what we use is turned on, since some features, such as bounds checks, cost time.

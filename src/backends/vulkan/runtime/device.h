@@ -17,13 +17,16 @@ inline constexpr uint32_t kEmulatedFragment = 8;
 
 // What the choice and shape of shaders depend on.
 struct Abilities {
-  uint32_t lanes = 0;       // in a subgroup
-  bool sets_lanes = false;  // a pipeline can insist on full subgroups of that many
-  bool lanes_vary = false;  // if it does not
-  uint32_t fragment = 0;    // the side of its square cooperative matrices, or 0 for none
+  uint32_t lanes = 0;             // in a subgroup
+  bool sets_lanes = false;        // a pipeline can insist on full subgroups of that many
+  bool lanes_vary = false;        // if it does not
+  uint32_t fragment = 0;          // the side of its square cooperative matrices, or 0 for none
+  bool narrow_fragments = false;  // it also multiplies 16 by 16 by 8
+  bool known_layout = false;      // and lays those out as multiply_direct expects
   bool integer_dot = false;
-  uint32_t large_workgroup = 256;  // threads that any of our shaders can have
-  uint32_t cores = 0;              // how many such workgroups keep it busy
+  uint32_t large_workgroup = 256;    // threads that any of our shaders can have
+  uint32_t shared_bytes = 32 << 10;  // that such a workgroup can have
+  uint32_t cores = 0;                // how many such workgroups keep it busy
   int64_t largest_buffer_bytes = 0;
   bool integrated = false, emulated = false;  // either way, its memory is the host's
 };
@@ -37,6 +40,7 @@ class LogicalDevice {
   VkDevice handle() const { return device_.get(); }
   const VkPhysicalDeviceProperties& properties() const { return properties_; }
   const Abilities& abilities() const { return abilities_; }
+  void set_known_layout(bool known) { abilities_.known_layout = known; }
   uint32_t queue_family() const { return queue_family_; }
   const VkPhysicalDeviceMemoryProperties& memory() const { return memory_; }
   int64_t free_bytes() const;

@@ -7,6 +7,7 @@
 layout(push_constant) uniform Arguments { EmbedArguments p; };
 
 void main() {
+  share_grid(p.grid);
   const uint row = gl_WorkGroupID.x, chunks = ceil_div(p.width, kChunkColumns);
   RowInfos rows = RowInfos(p.rows);
   int index = rows.at[row].token;
@@ -17,7 +18,7 @@ void main() {
   for (uint c = THREAD; c < chunks; c += kThreads) {
     Chunk chunk;
     load_chunk(weights, c, chunk);
-    const Scales scales = scales_of(chunk, weights);
+    const Scales scales = scales_of(chunk);
     UNROLLED for (uint i = 0; i < 4; ++i) {
       store_piece(row_at(p.result, row, p.width), c * kChunkColumns + 8 * i, p.width,
                   floats_of(chunk, scales, i) * p.scale);

@@ -30,22 +30,12 @@ struct QueryTile {
   uint place;  // of a run's first row, among the rows that are in no tile
 };
 
-// Weights: see weights.glsl.
-
-const uint kBandRows = 16, kChunkColumns = 32;
-
-const uint kLinearCodes = 0, kMxfp4Codes = 1, kNonLinearCodes = 2;
-const uint kF16Codes = 3, kBf16Codes = 4, kF32Codes = 5;
-
-// What a chunk of one row has. From kScaleAndOffset on, these are integers that multiply the f16
-// scale and offset of a block of eight chunks.
-const uint kNoScales = 0, kF16Scale = 1, kF16ScaleAndMinimum = 2, kExponent = 3;
-const uint kScaleAndOffset = 4, kTwoScales = 5, kTwoScalesAndOffsets = 6;
-
 // Ops on rows.
 
 const uint kSilu = 0, kGeluTanh = 1, kGeluErf = 2, kSoftcap = 3, kClampedSwiglu = 4;
 const uint kSigmoid = 5, kIdentity = 6;
+
+const float kNoNorm = -1;  // as an epsilon
 
 struct ActivationArguments {
   uint kind;
@@ -55,7 +45,7 @@ struct ActivationArguments {
 const uint kByToken = 0, kByPosition = 1, kByType = 2;
 
 struct EmbedArguments {
-  Address table, rows, last_sampled, result;
+  Address table, grid, rows, last_sampled, result;
   uint width, by;
   float scale;
 };
@@ -92,25 +82,7 @@ struct MoveArguments {
   float absent;
 };
 
-// Products.
-
-const float kNoNorm = -1;  // as an epsilon
-// How a product ends. Otherwise, an operand is the `up` of its activation.
-const uint kGated = 1, kPlusOperand = 2;
-
-struct ProductArguments {
-  Address source, gain, weights, bias, operand, result;
-  Address routing;  // for experts: Route's output, or for tiles, sort_choices' output
-  Address factors;  // for tiles and slices, whose source is stage_rows' output
-  uint source_stride, operand_stride, result_stride;
-  uint rows, inputs, outputs;  // of the source; the weights' columns; their rows, for one expert
-  uint ending;                 // 0, kGated or kPlusOperand
-  uint experts_per_row;
-  uint source_repeats;  // how many rows of the result come from each of the source
-  uint height, slices;  // for multiply_rows and multiply_slices
-  float epsilon;
-  ActivationArguments activation;
-};
+// Experts. product_interface.h has their products.
 
 const uint kMaxExperts = 2048;
 const uint kAbsentExpert = kMaxExperts;  // one that another rank holds

@@ -3,10 +3,11 @@
 // outputs, and `slices` threads for each, which take its chunks in turns and keep kDepth of them
 // in flight. The first are asked for before anything else, and arrive while the rows are staged in
 // shared memory: times the norm's gain, and with kInBytes, as int8 with a scale for each
-// chunk. The norm's factor is applied to the sums.
+// chunk. The norm's factor is applied to the sums. The rows are staged, added up and finished side
+// by side, since each of those steps takes little but a load's latency.
 //
 // A thread adds its chunks in order, then the slices are added in order. Neither depends on kRows,
-// so a row has the same bits in any batch.
+// nor does the order of the norm's sum, so a row has the same bits in any batch.
 
 #ifdef INTEGER_DOT
 #extension GL_EXT_integer_dot_product : require
@@ -14,17 +15,21 @@
 #include "common.glsl"
 #include "product.glsl"
 
-layout(constant_id = 7) const uint kRows = 1;  // at most 4
-layout(constant_id = 8) const uint kDepth = 2;  // at most 2: on an H200, 4 was slower
-layout(constant_id = 9) const uint kStagedChunks = 128;  // of each row; at least kDepth * slices
-layout(constant_id = 10) const bool kInBytes = true;       // only for quantized weights
+layout(constant_id = 10) const uint kRows = 1;
+layout(constant_id = 11) const uint kStagedChunks = 128;  // of each row; at least kDepth * slices
+layout(constant_id = 12) const bool kInBytes = true;      // only for weights that are integers
 
-const uint kQuadsInChunk = kInBytes ? 2 : 8;
-shared uvec4 staged[kRows * kStagedChunks * kQuadsInChunk];
-// The scale of a chunk's integers, and the sums of its halves.
-shared vec4 staged_scales[kInBytes ? kRows * kStagedChunks : 1];
-shared vec4 subgroup_squares[kSubgroups];
-shared float partial_sums[kThreads], totals[kThreads];
+const uint kDepth = kInBytes ? 2 : 1;  // on an H200, 4 was slower
+const uint kQuads = kInBytes ? kQuadsOfBytes : kQuadsOfFloats, kFours = (kRows + 3) / 4;
+const uint kStagedQuads = kStagedChunks * kRows * kQuads, kSumQuads = kFours * kThreads;
+
+// [chunk][row]: a quad of the integers' scale, their sums and the sum of squares, then the values.
+// In the end it holds the threads' sums instead: [four rows][thread].
+shared uvec4 pool[kStagedQuads > kSumQuads ? kStagedQuads : kSumQuads];
+shared float shares_of_squares[kRows * kSquareSharers];
+
+uint first_row;
+vec4 sums[kFours];
 
 int add_byte_dot(int sum, uint a, uint b) {
 #ifdef INTEGER_DOT
@@ -35,12 +40,17 @@ int add_byte_dot(int sum, uint a, uint b) {
 #endif
 }
 
-// Four neighbouring threads stage one chunk, which is the `place`-th in shared memory.
-void stage(Piece x, uint place) {
+// Four neighbouring threads stage one chunk, which starts at the quad `at`.
+void stage(Piece raw, Piece gain, uint at) {
   const uint piece = THREAD % 4;
+  precise float squares = add_dot(0, raw, raw);
+  squares += subgroupShuffleXor(squares, 1);
+  squares += subgroupShuffleXor(squares, 2);
+  precise const Piece x = matrixCompMult(raw, gain);
   if (!kInBytes) {
-    staged[8 * place + 2 * piece] = floatBitsToUint(x[0]);
-    staged[8 * place + 2 * piece + 1] = floatBitsToUint(x[1]);
+    if (piece == 0) pool[at] = floatBitsToUint(vec4(squares));
+    pool[at + 1 + 2 * piece] = floatBitsToUint(x[0]);
+    pool[at + 2 + 2 * piece] = floatBitsToUint(x[1]);
     return;
   }
   float largest = largest_magnitude(x);
@@ -55,54 +65,117 @@ void stage(Piece x, uint place) {
   int sum = add_byte_dot(add_byte_dot(0, bytes.x, 0x01010101u), bytes.y, 0x01010101u);
   sum += subgroupShuffleXor(sum, 1);
   const int other_sum = subgroupShuffleXor(sum, 2);
-  if (piece % 2 == 0) staged[2 * place + piece / 2] = uvec4(bytes, next);
-  if (piece == 0) staged_scales[place] = vec4(scale, scale * vec2(sum, other_sum), 0);
+  if (piece % 2 == 0) pool[at + 1 + piece / 2] = uvec4(bytes, next);
+  if (!kScalesByHalves) sum += other_sum;
+  if (piece == 0) pool[at] = floatBitsToUint(vec4(scale, scale * vec2(sum, other_sum), squares));
 }
 
-void add_floats(Chunk chunk, Scales scales, uint index, inout vec4 sums) {
+uint column_at(uint start, uint place) {
+  return (start + place / kRows) * kChunkColumns + THREAD % 4 * 8;
+}
+
+// Rows past the last repeat it.
+Piece load_input(uint start, uint place) {
+  const uint row =
+      kRows == 1 ? first_row / p.source_repeats : min(first_row + place % kRows, p.rows - 1);
+  return load_piece(row_at(p.source, row, p.source_stride), column_at(start, place), p.inputs);
+}
+
+void stage_chunks(uint start, uint end) {
+  const uint places = (end - start) * kRows;
+  uint place = THREAD / 4;
+  Piece next = kZeros;
+  if (kInBytes && place < places) next = load_input(start, place);
+  ROLLED for (; place < places; place += kThreads / 4) {
+    // Float weights leave no registers for loading ahead.
+    const Piece x = kInBytes ? next : load_input(start, place);
+    const Piece gain = load_gain(p.gain, column_at(start, place));
+    if (kInBytes && place + kThreads / 4 < places) next = load_input(start, place + kThreads / 4);
+    stage(x, gain, place * kQuads);
+  }
+}
+
+// Each of a row's sharers adds the squares of every kSquareSharers-th chunk.
+void add_squares(uint start, uint end) {
+  const uint row = THREAD / kSquareSharers;
+  precise float sum = start == 0 ? 0 : shares_of_squares[THREAD];
+  for (uint c = (THREAD - start) % kSquareSharers; c < end - start; c += kSquareSharers) {
+    sum += uintBitsToFloat(pool[(c * kRows + row) * kQuads].w);
+  }
+  shares_of_squares[THREAD] = sum;
+}
+
+void add_floats(Chunk chunk, uint first) {
+  const Scales scales = scales_of(chunk);
   UNROLLED for (uint i = 0; i < 4; ++i) {
     const Piece weights = floats_of(chunk, scales, i);
     UNROLLED for (uint r = 0; r < kRows; ++r) {
-      const uint at = 8 * (r * kStagedChunks + index) + 2 * i;
-      const Piece x = Piece(uintBitsToFloat(staged[at]), uintBitsToFloat(staged[at + 1]));
-      sums[r] = add_dot(sums[r], weights, x);
+      const uint at = first + r * kQuads + 1 + 2 * i;
+      const Piece x = Piece(uintBitsToFloat(pool[at]), uintBitsToFloat(pool[at + 1]));
+      sums[r / 4][r % 4] = add_dot(sums[r / 4][r % 4], weights, x);
     }
   }
 }
 
-void add_bytes(Chunk chunk, Scales scales, uint index, inout vec4 sums) {
+void add_bytes(Chunk chunk, uint first) {
+  const Scales scales = scales_of(chunk);
   const uvec4 bytes[2] = {uvec4(bytes_of(chunk, 0), bytes_of(chunk, 1)),
                           uvec4(bytes_of(chunk, 2), bytes_of(chunk, 3))};
-  precise const vec2 offset = fma(scales.scale, vec2(float(kZero)), scales.offset);
-  const bool has_offset = kZero != 0 || kScales == kF16ScaleAndMinimum || kTwoLevels;
+  precise const vec2 offset = fma(scales.scale, vec2(scales.zero), scales.offset);
   UNROLLED for (uint r = 0; r < kRows; ++r) {
-    const uint place = r * kStagedChunks + index;
-    const vec4 x_scales = staged_scales[place];
-    precise float sum = sums[r];
+    const uint at = first + r * kQuads;
+    const vec4 x_scales = uintBitsToFloat(pool[at]);
+    precise float sum = sums[r / 4][r % 4];
     int products = 0;
     UNROLLED for (uint side = 0; side < 2; ++side) {
-      const uvec4 x = staged[2 * place + side];
+      const uvec4 x = pool[at + 1 + side];
       UNROLLED for (uint i = 0; i < 4; ++i) products = add_byte_dot(products, bytes[side][i], x[i]);
       if (kScalesByHalves || side == 1) {
         sum = fma(float(products), scales.scale[side] * x_scales.x, sum);
+        if (kHasOffsets) sum = fma(-offset[side], x_scales[kScalesByHalves ? 1 + side : 1], sum);
         products = 0;
       }
-      if (has_offset) sum = fma(-offset[side], x_scales[1 + side], sum);
     }
-    sums[r] = sum;
+    sums[r / 4][r % 4] = sum;
   }
 }
 
+// Leaves each output's total where its first slice's sum was.
+void add_slices() {
+  barrier();
+  UNROLLED for (uint f = 0; f < kFours; ++f) pool[f * kThreads + THREAD] = floatBitsToUint(sums[f]);
+  barrier();
+  for (uint i = THREAD; i < kFours * p.height; i += kThreads) {
+    const uint at = kFours == 1 ? i : i / p.height * kThreads + i % p.height;
+    precise vec4 total = vec4(0);
+    for (uint s = 0; s < p.slices; ++s) total += uintBitsToFloat(pool[at + s * p.height]);
+    pool[at] = floatBitsToUint(total);
+  }
+  barrier();
+}
+
+void finish_piece(uint r, uint expert, uint column) {
+  precise Piece y;
+  UNROLLED for (uint i = 0; i < 8; ++i) {
+    y[i / 4][i % 4] = uintBitsToFloat(pool[r / 4 * kThreads + column + i][r % 4]);
+  }
+  if (p.epsilon != kNoNorm) {
+    precise float squares = 0;
+    for (uint i = 0; i < kSquareSharers; ++i) squares += shares_of_squares[r * kSquareSharers + i];
+    y *= inversesqrt(squares / float(p.inputs) + p.epsilon);
+  }
+  finish(first_row + r, expert, gl_WorkGroupID.y * p.height + column, y);
+}
+
 void main() {
-  const uint first_row = gl_WorkGroupID.x * kRows, first_output = gl_WorkGroupID.y * p.height;
-  const uint rows = kRows == 1 ? 1 : min(kRows, p.rows - first_row);
+  first_row = gl_WorkGroupID.x * kRows;
   uint expert = 0;
-  if (p.routing != 0) {
+  if (kRows == 1 && p.routing != 0) {
     expert = Words(p.routing).at[first_row + first_row / p.experts_per_row * p.experts_per_row];
     if (expert == kAbsentExpert) return;
   }
   const uint chunks = chunk_count(), slice = THREAD / p.height;
-  const uint own_output = first_output + THREAD % p.height;
+  const uint own_output = gl_WorkGroupID.y * p.height + THREAD % p.height;
   const WeightRow weights = output_row(expert, own_output);
 
   uint next = slice < p.slices && own_output < p.outputs ? slice : chunks;
@@ -110,33 +183,24 @@ void main() {
   UNROLLED for (uint d = 0; d < kDepth; ++d) {
     if (next + d * p.slices < chunks) load_chunk(weights, next + d * p.slices, in_flight[d]);
   }
+  share_grid(p.grid);
 
   const uint turn = kDepth * p.slices, segment = kStagedChunks / turn * turn;
-  vec4 sums = vec4(0), squares = vec4(0);
-  uint piece = THREAD;
+  UNROLLED for (uint f = 0; f < kFours; ++f) sums[f] = vec4(0);
   for (uint start = 0; start < chunks; start += segment) {
     const uint end = min(start + segment, chunks);
     if (start != 0) barrier();
-    for (; piece < 4 * end; piece += kThreads) {
-      const Piece gain = load_gain(p.gain, 8 * piece);
-      ROLLED for (uint r = 0; r < rows; ++r) {
-        const uint row = (first_row + r) / p.source_repeats;
-        const Piece x = load_piece(row_at(p.source, row, p.source_stride), 8 * piece, p.inputs);
-        squares += mix(vec4(0), vec4(add_dot(0, x, x)), equal(uvec4(r), uvec4(0, 1, 2, 3)));
-        precise const Piece scaled = matrixCompMult(x, gain);
-        stage(scaled, r * kStagedChunks + piece / 4 - start);
-      }
-    }
+    stage_chunks(start, end);
     barrier();
+    if (p.epsilon != kNoNorm && THREAD < kRows * kSquareSharers) add_squares(start, end);
     for (; next < end; next += turn) {
       UNROLLED for (uint d = 0; d < kDepth; ++d) {
-        const uint index = next + d * p.slices;
+        const uint index = next + d * p.slices, first = (index - start) * kRows * kQuads;
         if (index < chunks) {
-          const Scales scales = scales_of(in_flight[d], weights);
           if (kInBytes) {
-            add_bytes(in_flight[d], scales, index - start, sums);
+            add_bytes(in_flight[d], first);
           } else {
-            add_floats(in_flight[d], scales, index - start, sums);
+            add_floats(in_flight[d], first);
           }
         }
         if (index + turn < chunks) load_chunk(weights, index + turn, in_flight[d]);
@@ -144,29 +208,10 @@ void main() {
     }
   }
 
-  if (p.epsilon != kNoNorm) {
-    UNROLLED for (uint r = 0; r < kRows; ++r) squares[r] = subgroupAdd(squares[r]);
-    if (gl_SubgroupInvocationID == 0) subgroup_squares[gl_SubgroupID] = squares;
-  }
-  ROLLED for (uint r = 0; r < rows; ++r) {
-    partial_sums[THREAD] = sums[r];
-    barrier();
-    if (gl_SubgroupID * kLanes < p.height) {
-      precise float total = 0, square = 0;
-      for (uint s = 0; s < p.slices; ++s) total += partial_sums[s * p.height + THREAD % p.height];
-      if (p.epsilon != kNoNorm) {
-        for (uint i = gl_SubgroupInvocationID; i < kSubgroups; i += kLanes) {
-          square += subgroup_squares[i][r];
-        }
-        total *= inversesqrt(subgroupAdd(square) / float(p.inputs) + p.epsilon);
-      }
-      totals[THREAD] = total;
-    }
-    barrier();
-    if (8 * THREAD < p.height) {
-      Piece y;
-      UNROLLED for (uint i = 0; i < 8; ++i) y[i / 4][i % 4] = totals[8 * THREAD + i];
-      finish(first_row + r, expert, first_output + 8 * THREAD, y);
-    }
+  add_slices();
+  const uint rows = kRows == 1 ? 1 : min(kRows, p.rows - first_row), pieces = p.height / 8;
+  if (THREAD < rows * pieces) {
+    const uint r = kRows == 1 ? 0 : THREAD / pieces;
+    finish_piece(r, expert, 8 * (THREAD - r * pieces));
   }
 }

@@ -2,16 +2,16 @@
 // Products for too few rows to fill the device with tiles, bound by decoding the weights. A
 // subgroup has an output for each thread, and a slice of the chunks; a workgroup has `slices` of
 // those for each of its `height` outputs. Weights pass through a subgroup's own part of shared
-// memory, so none waits for another until the slices are added. They cannot be decoded in
-// registers, since Vulkan hides a matrix's layout there. That trip costs 60% over a product of one
-// row, and more workgroups, earlier loads or lighter barriers do not shorten it.
+// memory, so none waits for another until the slices are added. That trip costs 60% over a
+// product of one row, and more workgroups, earlier loads or lighter barriers do not shorten it.
+// multiply_direct avoids it, where the layout of a matrix in registers is known.
 
 #include "common.glsl"
 #include "product.glsl"
 
-layout(constant_id = 7) const uint kFragment = 16;
-layout(constant_id = 8) const uint kDown = 1;   // fragments of rows
-layout(constant_id = 9) const uint kDepth = 2;  // chunks that are loaded together, at most 4
+layout(constant_id = 10) const uint kFragment = 16;
+layout(constant_id = 11) const uint kDown = 1;   // fragments of rows
+layout(constant_id = 12) const uint kDepth = 2;  // chunks that are loaded together, at most 4
 
 const uint kAcross = kLanes / kFragment, kSteps = kChunkColumns / kFragment;
 // Each line is a chunk of an output. A fifth quad spreads the lines over the banks.
@@ -33,8 +33,8 @@ void fetch_inputs(uint index, uint d) {
   }
 }
 
-void share(Chunk chunk, WeightRow weights) {
-  const Scales scales = scales_of(chunk, weights);
+void share(Chunk chunk) {
+  const Scales scales = scales_of(chunk);
   uvec4 decoded[4];
   UNROLLED for (uint i = 0; i < 4; ++i) decoded[i] = f16_of(chunk, scales, i);
   sync_subgroup();
@@ -61,7 +61,7 @@ void add_slices(uint first_row) {
   const uint pieces = p.height / 8, count = min(kFragment, p.rows - first_row) * pieces;
   for (uint i = THREAD; i < count; i += kThreads) {
     const uint row = i / pieces, column = i % pieces * 8;
-    const float factor = Floats(p.factors).at[first_row + row];
+    const float factor = row_factor(first_row + row);
     uint at = column / kLanes * p.slices * kLanes * kLine + (row * kLanes + column % kLanes) / 4;
     Piece total = kZeros;
     for (uint slice = 0; slice < p.slices; ++slice, at += kLanes * kLine) {
@@ -72,6 +72,7 @@ void add_slices(uint first_row) {
 }
 
 void main() {
+  share_grid(p.grid);
   const uint team = gl_SubgroupID / p.slices, slice = gl_SubgroupID % p.slices;
   const uint first_output = gl_WorkGroupID.y * p.height + team * kLanes;
   const bool works = team * kLanes < p.height && first_output < p.outputs;
@@ -89,7 +90,7 @@ void main() {
     }
     UNROLLED for (uint d = 0; d < kDepth; ++d) {
       if (d == 0 || next + d < end) {
-        share(chunks[d], weights);
+        share(chunks[d]);
         multiply(d);
       }
     }

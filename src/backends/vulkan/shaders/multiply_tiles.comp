@@ -7,8 +7,8 @@
 #include "common.glsl"
 #include "product.glsl"
 
-layout(constant_id = 7) const uint kTileRows = 32;  // at most half of kThreads
-layout(constant_id = 8) const uint kTileOutputs = 64;  // at most kThreads
+layout(constant_id = 10) const uint kTileRows = 32;  // at most half of kThreads
+layout(constant_id = 11) const uint kTileOutputs = 64;  // at most kThreads
 
 POINTER(ExpertTiles, ExpertTile, 8);
 
@@ -26,8 +26,8 @@ void finish_piece(uint row, uint column, Piece sums) {
 
 #ifdef COOPERATIVE
 
-layout(constant_id = 9) const uint kFragment = 16;
-layout(constant_id = 10) const uint kSubgroupsAcross = 2;
+layout(constant_id = 12) const uint kFragment = 16;
+layout(constant_id = 13) const uint kSubgroupsAcross = 2;
 const uint kDown = kTileRows / kFragment / (kSubgroups / kSubgroupsAcross);
 const uint kAcross = kTileOutputs / kFragment / kSubgroupsAcross;
 
@@ -130,7 +130,7 @@ bool find_rows() {
     const uint row =
         choices != 0 ? Words(choices).at[min(i, rows - 1)] : first_row + min(i, rows - 1);
     result_rows[i] = row;
-    row_factors[i] = Floats(p.factors).at[row / p.source_repeats];
+    row_factors[i] = row_factor(row / p.source_repeats);
   }
   return true;
 }
@@ -149,8 +149,8 @@ void fetch(WeightRow weights, Address source, uint index) {
   }
 }
 
-void share(WeightRow weights) {
-  const Scales scales = scales_of(chunk, weights);
+void share() {
+  const Scales scales = scales_of(chunk);
   uvec4 decoded[4];
   UNROLLED for (uint i = 0; i < 4; ++i) decoded[i] = f16_of(chunk, scales, i);
   barrier();
@@ -167,6 +167,7 @@ void share(WeightRow weights) {
 
 void main() {
   if (!find_rows()) return;
+  share_grid(p.grid);
   barrier();
   first_output = gl_WorkGroupID.x * kTileOutputs;
   const uint last = chunk_count() - 1, source_row = result_rows[row_to_copy()] / p.source_repeats;
@@ -176,7 +177,7 @@ void main() {
   fetch(weights, source, 0);
   clear();
   ROLLED for (uint index = 0; index <= last; ++index) {
-    share(weights);
+    share();
     // After the barriers: on an H200, prefill was a fifth slower with the loads just before one.
     fetch(weights, source, min(index + 1, last));
     multiply();

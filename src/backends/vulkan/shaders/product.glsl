@@ -8,6 +8,12 @@ layout(push_constant) uniform Arguments { ProductArguments p; };
 uint chunk_count() { return ceil_div(p.inputs, kChunkColumns); }
 uint padded_outputs() { return ceil_div(p.outputs, kBandRows) * kBandRows; }
 
+// Of a source that stage_rows wrote.
+float row_factor(uint row) {
+  const uint columns = ceil_div(p.inputs, kStepColumns) * kStepColumns;
+  return Floats(row_at(p.source, p.rows, columns / 2)).at[row];
+}
+
 WeightRow output_row(uint expert, uint index) {
   return weight_row(p.weights, chunk_count(), expert * padded_outputs() + index);
 }

@@ -1,0 +1,276 @@
+#include "backends/vulkan/ops/products.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "backends/vulkan/costs.h"
+#include "backends/vulkan/packing.h"
+
+namespace lanner::vulkan {
+namespace {
+
+// Of multiply_rows. An emulated device compiles slowly, so it has one shader for several rows.
+constexpr uint32_t kMostRowsAtOnce = 8, kEmulatedRowsAtOnce = 5;
+constexpr uint32_t kMostDirectRows = 64;    // in a workgroup
+constexpr int64_t kMostPartSums = 2 << 20;  // of all the parts of a product
+constexpr uint32_t kMostParts = 8, kPartThreads = 64;
+
+Encoding encoding_of(const Pass& pass, const Matrix& matrix) {
+  return matrix.first(pass.program).encoding();
+}
+
+Kernel product_kernel(const Pass& pass, const Matrix& matrix, std::string_view shader,
+                      uint32_t threads, std::initializer_list<uint32_t> more) {
+  Kernel kernel{shader, threads, format_constants(encoding_of(pass, matrix))};
+  kernel.constants.insert(kernel.constants.end(), more);
+  return kernel;
+}
+
+Work prepare(const Pass& pass, const Matrix& matrix, std::string_view name,
+             ProductArguments& product) {
+  product.weights = pass.weights.packed(matrix);
+  product.grid = pass.weights.grid(encoding_of(pass, matrix).format);
+  product.bias = pass.weights.bias(matrix);
+  product.outputs = matrix.outputs(pass.program);
+  if (matrix.gated) product.ending = kGated;
+  const double rows = 1.0 * product.rows * product.source_repeats;
+  const auto row_bytes = static_cast<double>(matrix.first(pass.program).row_bytes());
+  return {name, std::min<double>(rows, matrix.experts) * product.outputs * row_bytes,
+          2 * rows * product.outputs * product.inputs, true};
+}
+
+// The chunks that multiply_rows can stage, of all its rows together.
+uint32_t staging_room(const Abilities& abilities, Format format, bool in_bytes) {
+  const uint32_t others = 4 * kMostRowsAtOnce * kSquareSharers + (uses_grid(format) ? 8192 : 16);
+  return (abilities.shared_bytes - others) / 16 / (in_bytes ? kQuadsOfBytes : kQuadsOfFloats);
+}
+
+// Each workgroup stages whole rows, so there are only enough of them to give each core one.
+// `all_outputs` are those of the matrices that run side by side. In a deterministic run the shape
+// never depends on the rows.
+void multiply_rows(const Pass& pass, const Matrix& matrix, ProductArguments product,
+                   uint32_t all_outputs, std::string_view name, bool may_round = true) {
+  const Work work = prepare(pass, matrix, name, product);
+  const Abilities& abilities = pass.abilities;
+  const uint32_t rows = product.rows * product.source_repeats;
+  const uint32_t at_once = rows == 1 || product.routing != 0 ? 1
+                           : abilities.emulated ? kEmulatedRowsAtOnce
+                                                : ceil_div(rows, ceil_div(rows, kMostRowsAtOnce));
+  const uint32_t row_groups = ceil_div(rows, at_once);
+  const uint32_t copies_for_a_row = product.routing != 0 ? product.experts_per_row : 1;
+  const uint32_t copies = pass.deterministic ? copies_for_a_row : row_groups;
+  const uint32_t threads = abilities.large_workgroup, cores = abilities.cores;
+  const uint32_t waves = ceil_div(copies * ceil_div(all_outputs, threads), cores);
+  product.height = round_up(ceil_div(all_outputs, cores * waves / copies), kBandRows);
+
+  const Format format = encoding_of(pass, matrix).format;
+  const bool in_bytes = is_quantized(format) && format != Format::F8_E4M3 && may_round;
+  const uint32_t room = staging_room(abilities, format, in_bytes), depth = in_bytes ? 2 : 1;
+  product.slices = std::min({threads / product.height, ceil_div(product.inputs, kChunkColumns),
+                             room / depth / (pass.deterministic ? kMostRowsAtOnce : at_once)});
+  const Kernel kernel = product_kernel(
+      pass, matrix, abilities.integer_dot ? "multiply_rows.INTEGER_DOT" : "multiply_rows", threads,
+      {at_once, std::min(room / at_once, 512U), in_bytes});
+  pass.commands.dispatch(kernel, {row_groups, ceil_div(product.outputs, product.height)}, product,
+                         work);
+}
+
+// As in multiply_rows, a workgroup for each core. Subgroups with the same outputs form a set.
+void share_subgroups(const Abilities& abilities, uint32_t threads, uint32_t set_outputs,
+                     uint32_t all_sets, uint32_t most_slices, ProductArguments& product) {
+  const uint32_t subgroups = threads / abilities.lanes, cores = abilities.cores;
+  const uint32_t sets = ceil_div(all_sets, cores * ceil_div(all_sets, cores * subgroups));
+  product.slices = std::min(subgroups / sets, most_slices);
+  product.height = (product.slices == 1 ? subgroups : sets) * set_outputs;
+}
+
+void multiply_slices(const Pass& pass, const Matrix& matrix, ProductArguments product,
+                     uint32_t all_outputs, std::string_view name) {
+  const Work work = prepare(pass, matrix, name, product);
+  const Abilities& abilities = pass.abilities;
+  const bool quantized = is_quantized(encoding_of(pass, matrix).format);
+  const bool emulated = abilities.fragment == kEmulatedFragment;
+  const uint32_t down = emulated || product.rows > abilities.fragment ? 2 : 1;
+  const uint32_t depth = emulated ? 1 : (quantized ? 4 : 2) / down;
+  const uint32_t row_groups = ceil_div(product.rows, down * abilities.fragment);
+  const uint32_t threads = std::min(abilities.large_workgroup, 512U);
+  share_subgroups(abilities, threads, abilities.lanes,
+                  ceil_div(all_outputs, abilities.lanes) * row_groups,
+                  ceil_div(product.inputs, kChunkColumns), product);
+  pass.commands.dispatch(product_kernel(pass, matrix, "multiply_slices.COOPERATIVE", threads,
+                                        {abilities.fragment, down, depth}),
+                         {row_groups, ceil_div(product.outputs, product.height)}, product, work);
+}
+
+struct DirectShape {
+  uint32_t threads, bands, down, ahead, row_groups;
+};
+
+// Also sets the product's height, slices and parts.
+DirectShape direct_shape(const Abilities& abilities, bool quantized, uint32_t all_outputs,
+                         ProductArguments& product) {
+  DirectShape shape{.bands = quantized ? 2U : 1U,
+                    .row_groups = ceil_div(product.rows, kMostDirectRows)};
+  shape.down = std::bit_ceil(ceil_div(product.rows, shape.row_groups * kDirectRows));
+  // The sums of many rows take half the threads' registers.
+  shape.threads = shape.down <= 2 ? 512 : 256;
+  shape.ahead = shape.down == 1 ? 4 : 2;
+
+  // A workgroup of few outputs reads more bytes of inputs than of weights.
+  const uint32_t set_outputs = shape.bands * kBandRows;
+  const uint32_t all_sets = ceil_div(all_outputs, set_outputs) * shape.row_groups;
+  const uint32_t steps = ceil_div(product.inputs, kStepColumns);
+  const int64_t sums = int64_t{product.rows} * all_outputs;
+  product.parts = 1;
+  if (product.rows * product.inputs >= kCosts.parted_inputs) {
+    const int64_t wanted = abilities.cores * kCosts.parted_outputs / (all_sets * set_outputs);
+    product.parts = std::clamp<int64_t>(std::min(wanted, kMostPartSums / sums), 1, kMostParts);
+  }
+  share_subgroups(abilities, shape.threads, set_outputs, all_sets * product.parts,
+                  ceil_div(steps, product.parts), product);
+  return shape;
+}
+
+void multiply_direct(const Pass& pass, const std::vector<Matrix>& matrices,
+                     ProductArguments product, const ProductMemory& memory, uint32_t all_outputs,
+                     std::string_view name) {
+  const bool quantized = std::ranges::all_of(matrices, [&](const Matrix& matrix) {
+    return is_quantized(encoding_of(pass, matrix).format);
+  });
+  stage(pass, memory.staged, product, true);
+  const DirectShape shape = direct_shape(pass.abilities, quantized, all_outputs, product);
+  std::vector<ProductArguments> endings;
+  Address sums = memory.parts;
+  for (const Matrix& matrix : matrices) {
+    ProductArguments own = product;
+    const Work work = prepare(pass, matrix, name, own);
+    product.result += sizeof(float) * own.outputs;
+    if (product.parts > 1) {
+      ProductArguments& ending = endings.emplace_back(own);
+      ending.source = own.result = sums;
+      ending.source_stride = own.result_stride = round_up(own.outputs, kBandRows);
+      own.bias = own.operand = own.ending = 0;
+      own.activation.kind = kIdentity;
+      sums += sizeof(float) * own.parts * own.rows * own.result_stride;
+    }
+    if (&matrix != matrices.data()) pass.commands.overlap();
+    pass.commands.dispatch(product_kernel(pass, matrix, "multiply_direct.COOPERATIVE",
+                                          shape.threads, {shape.bands, shape.down, shape.ahead}),
+                           {shape.row_groups, ceil_div(own.outputs, own.height), own.parts}, own,
+                           work);
+  }
+  for (const ProductArguments& ending : endings) {
+    if (&ending != endings.data()) pass.commands.overlap();
+    pass.commands.dispatch({"add_parts", kPartThreads},
+                           {ending.rows, ceil_div(ending.outputs, 8 * kPartThreads)}, ending,
+                           {"add parts", 4.0 * (ending.parts + 1) * ending.rows * ending.outputs});
+  }
+}
+
+// Large tiles load the least for each product, if there are enough of them to fill the device.
+bool suits_large_tiles(const Abilities& abilities, uint32_t rows, uint32_t outputs) {
+  return rows > kCosts.small_tile_rows &&
+         ceil_div(rows, 128) * ceil_div(outputs, 128) >= abilities.cores / 2;
+}
+
+enum class Method : uint8_t { Rows, Direct, Slices, Tiles };
+
+Method method_for(const Pass& pass, const std::vector<Matrix>& matrices, uint32_t rows,
+                  uint32_t all_outputs) {
+  const Abilities& abilities = pass.abilities;
+  if (pass.deterministic) return Method::Rows;
+  if (abilities.fragment == 0) return rows > kCosts.untiled_rows ? Method::Tiles : Method::Rows;
+  if (rows <= kCosts.unstaged_rows) return Method::Rows;
+  // Two chunks of float32 weights for each of two rows would fill a thread's registers.
+  const bool direct =
+      abilities.known_layout && std::ranges::none_of(matrices, [&](const Matrix& matrix) {
+        return encoding_of(pass, matrix).format == Format::F32;
+      });
+  if (direct && rows <= kCosts.direct_rows) return Method::Direct;
+  if (suits_large_tiles(abilities, rows, all_outputs)) return Method::Tiles;
+  return direct ? Method::Direct : Method::Slices;
+}
+
+}  // namespace
+
+// Whole matrices of rows are read, and so past the last row.
+Address take_staging(Workspace& workspace, int64_t rows, int64_t width) {
+  return workspace.take(rows * (2 * round_up(width, kStepColumns) + 4) + 64 * kMostDirectRows);
+}
+
+ProductMemory::ProductMemory(Workspace& workspace, int64_t rows, int64_t inputs)
+    : staged(take_staging(workspace, rows, inputs)),
+      parts(rows * inputs >= kCosts.parted_inputs ? workspace.take(4 * kMostPartSums) : 0) {}
+
+ProductArguments reading(const Pass& pass, Value in, const std::optional<NormSpec>& norm) {
+  return {.source = pass.address(in),
+          .gain = norm ? pass.weights.floats(norm->gain) : 0,
+          .source_stride = pass.stride(in),
+          .rows = pass.rows(in).count,
+          .inputs = static_cast<uint>(in.width),
+          .experts_per_row = 1,
+          .source_repeats = 1,
+          .epsilon = epsilon_of(norm),
+          .activation = {kIdentity}};
+}
+
+void stage(const Pass& pass, Address staged, ProductArguments& product, bool for_direct) {
+  ProductArguments staging = product;
+  staging.result = product.source = staged;
+  const Abilities& abilities = pass.abilities;
+  const uint32_t threads = product.rows < abilities.cores ? abilities.large_workgroup
+                                                          : std::min(256U, 8 * abilities.lanes);
+  pass.commands.dispatch({"stage_rows", threads, {for_direct}}, {product.rows}, staging,
+                         {"stage rows", 6.0 * product.rows * product.inputs});
+}
+
+TileShape tile_shape(const Abilities& abilities, uint32_t rows, uint32_t outputs) {
+  const bool large = suits_large_tiles(abilities, rows, outputs);
+  if (abilities.fragment == 16) {
+    return large ? TileShape{256, 128, 256, 4} : TileShape{128, kLeastTileRows, 64, 2};
+  }
+  return large && abilities.lanes > 16 ? TileShape{128, 64, 128}
+                                       : TileShape{64, kLeastTileRows, 64, 2};
+}
+
+void multiply_tiles(const Pass& pass, const Matrix& matrix, ProductArguments product,
+                    const TileShape& shape, uint32_t tiles, std::string_view name) {
+  const Work work = prepare(pass, matrix, name, product);
+  const uint32_t fragment = pass.abilities.fragment;
+  const Kernel kernel =
+      product_kernel(pass, matrix, fragment != 0 ? "multiply_tiles.COOPERATIVE" : "multiply_tiles",
+                     shape.threads, {shape.rows, shape.outputs, fragment, shape.subgroups_across});
+  pass.commands.dispatch(kernel, {ceil_div(product.outputs, shape.outputs), tiles}, product, work);
+}
+
+void multiply_choices(const Pass& pass, const Matrix& matrix, const ProductArguments& product,
+                      std::string_view name) {
+  multiply_rows(pass, matrix, product, matrix.outputs(pass.program), name);
+}
+
+void multiply(const Pass& pass, const std::vector<Matrix>& matrices, ProductArguments product,
+              const ProductMemory& memory, std::string_view name, bool may_round) {
+  uint32_t all_outputs = 0;
+  for (const Matrix& matrix : matrices) {
+    all_outputs += round_up(matrix.outputs(pass.program), kBandRows);
+  }
+  const Method method = method_for(pass, matrices, product.rows, all_outputs);
+  if (method == Method::Direct) {
+    return multiply_direct(pass, matrices, product, memory, all_outputs, name);
+  }
+  if (method != Method::Rows) stage(pass, memory.staged, product);
+  const TileShape shape = tile_shape(pass.abilities, product.rows, all_outputs);
+  for (const Matrix& matrix : matrices) {
+    if (&matrix != matrices.data()) pass.commands.overlap();
+    if (method == Method::Slices) {
+      multiply_slices(pass, matrix, product, all_outputs, name);
+    } else if (method == Method::Tiles) {
+      multiply_tiles(pass, matrix, product, shape, ceil_div(product.rows, shape.rows), name);
+    } else {
+      multiply_rows(pass, matrix, product, all_outputs, name, may_round);
+    }
+    product.result += sizeof(float) * matrix.outputs(pass.program);
+  }
+}
+
+}  // namespace lanner::vulkan

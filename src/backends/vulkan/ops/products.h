@@ -1,0 +1,56 @@
+#pragma once
+
+#include <utility>
+
+#include "backends/vulkan/ops/pass.h"
+#include "backends/vulkan/shaders/product_interface.h"
+#include "base/sizes.h"
+
+// Chooses the shader and the shape of each product with packed weights.
+
+namespace lanner::vulkan {
+
+// Consecutive parts of the workspace.
+struct Workspace {
+  Address next;
+
+  Address take(int64_t bytes) { return std::exchange(next, next + round_up<int64_t>(bytes, 256)); }
+};
+
+// Room for what stage_rows writes.
+Address take_staging(Workspace& workspace, int64_t rows, int64_t width);
+
+// What multiply() works in.
+struct ProductMemory {
+  Address staged, parts;
+
+  ProductMemory(Workspace& workspace, int64_t rows, int64_t inputs);
+};
+
+// A product of `in` with no result yet.
+ProductArguments reading(const Pass& pass, Value in, const std::optional<NormSpec>& norm);
+
+// In the functions below, `product` lacks only what depends on the matrix and the shape.
+
+// Each matrix's outputs follow the last one's. With `may_round`, inputs may be rounded to int8.
+void multiply(const Pass& pass, const std::vector<Matrix>& matrices, ProductArguments product,
+              const ProductMemory& memory, std::string_view name, bool may_round = true);
+
+// Takes each of the experts' choices alone. The routing is Route's output.
+void multiply_choices(const Pass& pass, const Matrix& matrix, const ProductArguments& product,
+                      std::string_view name);
+
+inline constexpr uint32_t kLeastTileRows = 32;
+
+struct TileShape {
+  uint32_t threads, rows, outputs, subgroups_across;
+};
+
+TileShape tile_shape(const Abilities& abilities, uint32_t rows, uint32_t outputs);
+
+// Replaces the product's source by the form that multiply_tiles reads.
+void stage(const Pass& pass, Address staged, ProductArguments& product, bool for_direct = false);
+void multiply_tiles(const Pass& pass, const Matrix& matrix, ProductArguments product,
+                    const TileShape& shape, uint32_t tiles, std::string_view name);
+
+}  // namespace lanner::vulkan

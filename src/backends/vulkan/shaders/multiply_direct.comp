@@ -1,0 +1,139 @@
+#version 460
+// Products whose weights are decoded straight into cooperative matrices, with no trip through
+// shared memory. That takes knowing which thread holds which element. This is for NVIDIA's layout,
+// which probe_layout confirms: four neighbouring threads share rows g and g + 8 of the weights, and
+// row g of the inputs, and each has the same four columns in all three.
+//
+// A sum may take its columns in any order, so each of those four threads loads whole chunks of its
+// own, and a step is four chunks. A subgroup has kBands bands of outputs and a slice of the steps,
+// and a workgroup has `slices` subgroups for each of its `height` outputs. Narrow matrices would
+// have every workgroup read all the inputs, so their steps are cut in `parts` too, for add_parts.
+
+#include "common.glsl"
+#include "product.glsl"
+
+layout(constant_id = 10) const uint kBands = 2;
+layout(constant_id = 11) const uint kDown = 1;   // matrices of inputs
+layout(constant_id = 12) const uint kAhead = 4;  // pieces of the inputs in flight; divides 4
+
+#define Weights coopmat<float16_t, gl_ScopeSubgroup, kBandRows, 16, gl_MatrixUseA>
+#define Inputs coopmat<float16_t, gl_ScopeSubgroup, 16, kDirectRows, gl_MatrixUseB>
+#define Sums coopmat<float, gl_ScopeSubgroup, kBandRows, kDirectRows, gl_MatrixUseAccumulator>
+#define LANE gl_SubgroupInvocationID
+#define EACH_ROW(w) UNROLLED for (uint w = 0; w < 2 * kBands; ++w)
+
+// A line is a subgroup's sums for one row. One more vector spreads the lines over the banks.
+const uint kOwnOutputs = kBands * kBandRows, kLine = kOwnOutputs / 4 + 1;
+const uint kFitting = 2304 / (kSubgroups * kDirectRows * kLine);  // matrices of each, in 36 KiB
+const uint kAtOnce = kFitting < kDown ? kFitting : kDown, kOwnLines = kAtOnce * kDirectRows;
+shared vec4 lines[kSubgroups * kOwnLines * kLine];
+
+Sums sums[kDown * kBands];
+uvec4 inputs[kAhead * kDown];
+
+uint first_row() { return gl_WorkGroupID.x * kDown * kDirectRows; }
+
+// Pieces count from the row's start. Rows past the last are whatever lies next in memory, and their
+// sums are dropped.
+uvec4 load_inputs(uint piece, uint down) {
+  return Quads(p.source + (64 * (piece * p.rows + first_row()) + 16 * LANE)).at[down * kLanes];
+}
+
+Weights as_weights(uvec2 upper, uvec2 lower) {
+  const uvec4 pairs = uvec4(upper.x, lower.x, upper.y, lower.y);
+  Weights matrix;
+  UNROLLED for (int e = 0; e < 8; ++e) matrix[e] = unpackFloat2x16(pairs[e / 2])[e % 2];
+  return matrix;
+}
+
+Inputs as_inputs(uvec2 pairs) {
+  Inputs matrix;
+  UNROLLED for (int e = 0; e < 4; ++e) matrix[e] = unpackFloat2x16(pairs[e / 2])[e % 2];
+  return matrix;
+}
+
+void multiply(uint first_output, uint first_step, uint end_step) {
+  WeightRow rows[2 * kBands];
+  Chunk next[2 * kBands];
+  // A step's chunks past the last repeat it, and meet inputs of 0.
+  const uint last_chunk = chunk_count() - 1, last_piece = 4 * end_step - 1;
+  UNROLLED for (uint b = 0; b < kBands; ++b) {
+    const uint band = min(first_output + b * kBandRows, padded_outputs() - kBandRows);
+    rows[2 * b] = rows[2 * b + 1] = output_row(0, band);
+    rows[2 * b].row = LANE / 4;
+    rows[2 * b + 1].row = LANE / 4 + 8;
+  }
+  EACH_ROW(w) load_chunk(rows[w], min(first_step * kStepChunks + LANE % 4, last_chunk), next[w]);
+  UNROLLED for (uint i = 0; i < kAhead * kDown; ++i) {
+    inputs[i] = load_inputs(4 * first_step + i / kDown, i % kDown);
+  }
+
+  ROLLED for (uint step = first_step; step < end_step; ++step) {
+    Chunk chunks[2 * kBands];
+    Scales scales[2 * kBands];
+    EACH_ROW(w) {
+      chunks[w] = next[w];
+      scales[w] = scales_of(chunks[w]);
+    }
+    const uint next_chunk = min(min(step + 1, end_step - 1) * kStepChunks + LANE % 4, last_chunk);
+    EACH_ROW(w) load_chunk(rows[w], next_chunk, next[w]);
+    UNROLLED for (uint i = 0; i < 4; ++i) {
+      uvec4 decoded[2 * kBands];
+      EACH_ROW(w) decoded[w] = f16_of(chunks[w], scales[w], i);
+      UNROLLED for (uint down = 0; down < kDown; ++down) {
+        const uint slot = i % kAhead * kDown + down;
+        UNROLLED for (uint b = 0; b < kBands; ++b) {
+          const uvec4 upper = decoded[2 * b], lower = decoded[2 * b + 1];
+          Sums sum = sums[down * kBands + b];
+          sum = coopMatMulAdd(as_weights(upper.xy, lower.xy), as_inputs(inputs[slot].xy), sum);
+          sum = coopMatMulAdd(as_weights(upper.zw, lower.zw), as_inputs(inputs[slot].zw), sum);
+          sums[down * kBands + b] = sum;
+        }
+        inputs[slot] = load_inputs(min(4 * step + i + kAhead, last_piece), down);
+      }
+    }
+  }
+}
+
+// Of the rows from `first`, whose sums are in `lines`.
+void add_slices(uint first, uint count) {
+  const uint pieces = p.height / 8;
+  for (uint i = THREAD; i < count * pieces; i += kThreads) {
+    const uint line = i / pieces, column = i % pieces * 8;
+    const float factor = row_factor(first + line);
+    uint at = (column / kOwnOutputs * p.slices * kOwnLines + line) * kLine;
+    at += column % kOwnOutputs / 4;
+    Piece total = kZeros;
+    for (uint slice = 0; slice < p.slices; ++slice, at += kOwnLines * kLine) {
+      total += Piece(lines[at], lines[at + 1]);
+    }
+    finish(gl_WorkGroupID.z * p.rows + first + line, 0, gl_WorkGroupID.y * p.height + column,
+           total * factor);
+  }
+}
+
+void main() {
+  share_grid(p.grid);
+  const uint column = gl_SubgroupID / p.slices * kOwnOutputs;
+  const uint first_output = gl_WorkGroupID.y * p.height + column;
+  const uint steps = ceil_div(p.inputs, kStepColumns), cuts = p.parts * p.slices;
+  const uint cut = gl_WorkGroupID.z * p.slices + gl_SubgroupID % p.slices;
+  const uint first_step = steps * cut / cuts, end_step = steps * (cut + 1) / cuts;
+  UNROLLED for (uint i = 0; i < kDown * kBands; ++i) sums[i] = Sums(0);
+  if (column < p.height && first_output < p.outputs && first_step < end_step) {
+    multiply(first_output, first_step, end_step);
+  }
+
+  const uint rows = min(kDown * kDirectRows, p.rows - first_row());
+  ROLLED for (uint round = 0; round * kOwnLines < rows; ++round) {
+    if (round != 0) barrier();
+    UNROLLED for (uint i = 0; i < kDown * kBands; ++i) {  // a variable index would leave registers
+      const uint down = i / kBands, line = gl_SubgroupID * kOwnLines + down % kAtOnce * kDirectRows;
+      if (down / kAtOnce == round) {
+        coopMatStore(sums[i], lines, line * kLine + i % kBands * kBandRows / 4, kLine, kByColumns);
+      }
+    }
+    barrier();
+    add_slices(first_row() + round * kOwnLines, min(kOwnLines, rows - round * kOwnLines));
+  }
+}
