@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -23,15 +24,26 @@ inline std::string to_base64(std::string_view bytes) {
   return text.append(-text.size() % 4, '=');
 }
 
-// `what` names the text in an error.
+// Also takes the alphabet for URLs, and skips white space. `what` names the text in an error.
 inline std::string from_base64(std::string_view text, std::string_view what) {
+  static constexpr int8_t kInvalid = -1, kSkipped = -2;
+  static constexpr auto kValues = [] {
+    std::array<int8_t, 256> values;
+    values.fill(kInvalid);
+    for (int8_t value = 0; const char digit : kBase64Digits) values[digit] = value++;
+    values['-'] = values['+'];
+    values['_'] = values['/'];
+    for (const char space : {' ', '\t', '\r', '\n'}) values[space] = kSkipped;
+    return values;
+  }();
   std::string bytes;
+  bytes.reserve(text.size() / 4 * 3 + 2);
   uint32_t bits = 0;
   int held = 0;
-  for (const char digit : text.substr(0, text.find_last_not_of('=') + 1)) {
-    const size_t value = kBase64Digits.find(digit);
-    if (value == kBase64Digits.npos) fail("{} is not base64", what);
-    bits = bits << 6 | value;
+  for (const uint8_t digit : text.substr(0, text.find_last_not_of("= \t\r\n") + 1)) {
+    if (kValues[digit] == kSkipped) continue;
+    if (kValues[digit] == kInvalid) fail("{} is not base64", what);
+    bits = bits << 6 | kValues[digit];
     if ((held += 6) >= 8) bytes += static_cast<char>(bits >> (held -= 8));
   }
   return bytes;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "media/codecs/codec.h"
 #include "media/orientation.h"
+#include "media/resize.h"
 
 namespace lanner {
 namespace {
@@ -63,21 +64,35 @@ Result read_with(Result (*Codec::*step)(std::string_view), std::string_view byte
 ImageFile::ImageFile(std::string bytes, std::string name)
     : bytes_(std::make_shared<const std::string>(std::move(bytes))), name_(std::move(name)) {
   if (std::ssize(*bytes_) > kMaxImageBytes) {
-    fail<InvalidRequest>("{} has {} bytes; an image may have at most {} MiB", name_, bytes_->size(),
+    fail<InvalidRequest>("{} is too large; an image may have at most {} MiB", name_,
                          kMaxImageBytes >> 20);
   }
   const ImageHeader header = read_with(&Codec::read_header, *bytes_, name_);
   orientation_ = header.orientation;
   size_ = upright_size(header.size, orientation_);
-  if (size_.area() > kMaxImagePixels || std::max(size_.width, size_.height) > kMaxImageSide) {
+  stored_pixels_ = size_.area();
+  if (stored_pixels_ > kMaxImagePixels || std::max(size_.width, size_.height) > kMaxImageSide) {
     fail<InvalidRequest>(
         "{} is {}x{} pixels; an image may have at most {} pixels, and {} on a side. Scale it down",
         name_, size_.width, size_.height, kMaxImagePixels, kMaxImageSide);
   }
 }
 
+std::string_view ImageFile::media_type() const { return codec_for(*bytes_, name_).media_type; }
+
+void ImageFile::shrink_to_fit(int side) {
+  const int longest = std::max(size_.width, size_.height);
+  if (longest <= side) return;
+  for (int* length : {&size_.width, &size_.height}) {
+    *length =
+        static_cast<int>(std::max<int64_t>((int64_t{*length} * side + longest / 2) / longest, 1));
+  }
+}
+
 Image ImageFile::decode() const {
-  return turn_upright(read_with(&Codec::decode, *bytes_, name_), orientation_);
+  Image image = turn_upright(read_with(&Codec::decode, *bytes_, name_), orientation_);
+  if (image.size != size_) image = resize(image, size_, Resampling::kBicubic);
+  return image;
 }
 
 }  // namespace lanner

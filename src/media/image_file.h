@@ -22,8 +22,14 @@ class ImageFile {
 
   const std::string& name() const { return name_; }
   std::string_view bytes() const { return *bytes_; }
+  std::string_view media_type() const;  // such as "image/png"
   // The size that decode() gives.
   ImageSize size() const { return size_; }
+  // What decode() has to read, even if it then shrinks the picture.
+  int64_t stored_pixels() const { return stored_pixels_; }
+
+  // Makes size() and decode() fit a square of this side, in the same proportions.
+  void shrink_to_fit(int side);
 
   // The picture as a viewer shows it: turned upright by its EXIF data, and on white where it is
   // transparent. An animation gives its first frame. Damage is an InvalidRequest.
@@ -33,6 +39,7 @@ class ImageFile {
   std::shared_ptr<const std::string> bytes_;
   std::string name_;
   ImageSize size_;
+  int64_t stored_pixels_ = 0;
   int orientation_ = 1;
 };
 

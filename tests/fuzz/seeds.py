@@ -181,6 +181,12 @@ TOOL = {
 }
 TOOLS = {"tools": [{"type": "function", "function": TOOL}, CLOCK]}
 REPLIES = {
+    "<think> <tool_call> <arg_key>": (
+        "a</think><tool_call>f<arg_key>s</arg_key><arg_value>b</arg_value></tool_call>c"
+    ),
+    "<|tool_call_argument_begin|>": (
+        '<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{"s": "b"}<|tool_call_end|>'
+    ),
     "<think> <tool_call>": '<think>a</think>b<tool_call>\n{"name": "f", "arguments": {"s": "é\\""}}'
     '\n</tool_call><tool_call>{"arguments": "{\\"n\\": 1}", "name": "f"}</tool_call>',
     "<think> <tool_call> <function= <parameter=": "<tool_call>\n<function=f>\n<parameter=s>\né\n"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "base/os/input_file.h"
 
 namespace lanner {
@@ -20,8 +21,13 @@ ChatTemplate load_template(const ModelFiles& files, const std::string& file,
 ModelText::ModelText(const ModelFiles& files, const std::string& chat_template_file)
     : tokenizer(Tokenizer::load(files)),
       chat_template(load_template(files, chat_template_file, tokenizer)),
-      reply_format(chat_template.source(), tokenizer),
+      reply_format(chat_template.source(), tokenizer, chat_template.sample_call()),
       defaults(files.generation_defaults()) {
+  if (!reply_format.reads_calls()) {
+    log_warning(
+        "the chat template writes tool calls in a form that lanner cannot read, so requests with "
+        "tools will be refused");
+  }
   std::vector<Token>& ends = defaults.eos_tokens;
   for (const Token token : tokenizer.end_tokens()) {
     if (std::ranges::find(ends, token) == ends.end()) ends.push_back(token);

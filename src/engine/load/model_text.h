@@ -22,6 +22,7 @@ struct ModelText {
   Tokenizer tokenizer;
   ChatTemplate chat_template;
   ReplyFormat reply_format;
+  std::string why_no_images = "this model reads only text";  // empty if it sees them
   GenerationDefaults defaults;  // its eos_tokens include the tokenizer's
 };
 

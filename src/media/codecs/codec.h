@@ -17,7 +17,7 @@ struct ImageHeader {
 
 // One type of file. Both functions throw an Error for damage, and neither turns the picture.
 struct Codec {
-  std::string_view name;
+  std::string_view name, media_type;
   ImageHeader (*read_header)(std::string_view bytes);
   Image (*decode)(std::string_view bytes);
 };

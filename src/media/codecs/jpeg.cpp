@@ -114,6 +114,7 @@ class JpegReader {
 
 const Codec kJpegCodec{
     .name = "JPEG",
+    .media_type = "image/jpeg",
     .read_header = [](std::string_view bytes) { return JpegReader(bytes).read_header(); },
     .decode = [](std::string_view bytes) { return JpegReader(bytes).decode(); },
 };

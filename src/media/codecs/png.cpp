@@ -89,6 +89,7 @@ class PngReader {
 
 const Codec kPngCodec{
     .name = "PNG",
+    .media_type = "image/png",
     .read_header = [](std::string_view bytes) { return PngReader(bytes).read_header(); },
     .decode = [](std::string_view bytes) { return PngReader(bytes).decode(); },
 };

@@ -49,6 +49,9 @@ Image decode_webp(std::string_view bytes) {
 
 }  // namespace
 
-const Codec kWebpCodec{.name = "WebP", .read_header = read_webp_header, .decode = decode_webp};
+const Codec kWebpCodec{.name = "WebP",
+                       .media_type = "image/webp",
+                       .read_header = read_webp_header,
+                       .decode = decode_webp};
 
 }  // namespace lanner

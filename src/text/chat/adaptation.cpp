@@ -16,13 +16,17 @@ using Messages = std::vector<Message>;
 
 Value marked_text(std::string_view text) { return Text(text, Origin::Request); }
 
-// Marks the text as the request's, except for what `markup` finds in it.
-Value marked_but_for(std::string_view text, const AddedTokenFinder& markup) {
+// Marks the text as the request's, except for what `markup` finds in it. Only an image may become
+// a placeholder's token.
+Text marked_but_for(std::string_view text, const AddedTokenFinder& markup,
+                    const TemplateTraits& traits) {
   Text marked;
   while (const auto match = markup.find(text, marked.size(), {})) {
     const auto [begin, end] = match->range;
+    const std::string_view token = text.substr(begin, end - begin);
+    const bool is_placeholder = traits.image_placeholder.find(token) != std::string::npos;
     marked.append(text.substr(marked.size(), begin - marked.size()), Origin::Request);
-    marked.append(text.substr(begin, end - begin), Origin::Template);
+    marked.append(token, is_placeholder ? Origin::Request : Origin::Template);
   }
   marked.append(text.substr(marked.size()), Origin::Request);
   return marked;
@@ -33,27 +37,35 @@ void append_paragraph(std::string& text, std::string_view more) {
   text += more;
 }
 
-// Joins the text parts into at most one, and moves thinking parts to the reasoning.
+// Joins the text parts that no image divides, and moves thinking parts to the reasoning.
 void flatten(Message& message) {
-  std::optional<std::string> text;
+  std::vector<ContentPart> parts;
   for (ContentPart& part : message.content) {
     if (part.thinking) {
       if (!message.reasoning) message.reasoning.emplace();
       append_paragraph(*message.reasoning, part.text);
-    } else if (text) {
-      text->append("\n").append(part.text);
+    } else if (part.image || parts.empty() || parts.back().image) {
+      parts.push_back(std::move(part));
     } else {
-      text = std::move(part.text);
+      parts.back().text.append("\n").append(part.text);
     }
   }
-  message.content.clear();
-  if (text) message.content.push_back({std::move(*text)});
+  message.content = std::move(parts);
 }
 
+// The text that ends the message, which is all of its text unless it has images.
 std::string& text_of(Message& message) {
   flatten(message);
-  if (message.content.empty()) message.content.emplace_back();
-  return message.content[0].text;
+  if (message.content.empty() || message.content.back().image) message.content.emplace_back();
+  return message.content.back().text;
+}
+
+// The text that opens the message.
+std::string& first_text_of(Message& message) {
+  flatten(message);
+  std::vector<ContentPart>& parts = message.content;
+  if (parts.empty() || parts.front().image) parts.emplace(parts.begin());
+  return parts.front().text;
 }
 
 // Each message for which `joins(previous, message)` holds becomes a paragraph of the previous one.
@@ -65,7 +77,9 @@ void merge(Messages& messages, Joins joins) {
       merged.push_back(std::move(message));
       continue;
     }
-    append_paragraph(text_of(merged.back()), text_of(message));
+    append_paragraph(text_of(merged.back()), first_text_of(message));
+    std::move(message.content.begin() + 1, message.content.end(),
+              std::back_inserter(merged.back().content));
   }
   messages = std::move(merged);
 }
@@ -95,18 +109,25 @@ std::string arguments_text(const PastCall& call) {
   return std::string(to_json(call.arguments, {}).view());
 }
 
-// In the form that the model's replies are parsed in. Both arguments are JSON.
-std::string call_as_text(std::string_view name, std::string_view arguments,
-                         const TemplateTraits& traits) {
-  if (traits.bare_json_calls) return str(R"({{"name": {}, "parameters": {}}})", name, arguments);
-  return str("<tool_call>\n{{\"name\": {}, \"arguments\": {}}}\n</tool_call>", name, arguments);
+void write_calls_as_text(Message& message, const TemplateTraits& traits) {
+  if (message.calls.empty()) return;
+  const CallText& form = traits.call_text;
+  std::string calls;
+  for (const PastCall& call : std::exchange(message.calls, {})) {
+    const Value quoted = to_json(marked_text(call.name), {});
+    const std::string_view name = quoted.view().substr(1, quoted.view().size() - 2);
+    calls += str("{}{}{}{}{}{}", calls.empty() ? form.open : form.separator, form.head, name,
+                 form.middle, arguments_text(call), form.tail);
+  }
+  append_paragraph(text_of(message), calls.append(form.close));
 }
 
-void write_calls_as_text(Message& message, const TemplateTraits& traits) {
-  for (const PastCall& call : std::exchange(message.calls, {})) {
-    const Value name = to_json(marked_text(call.name), {});
-    append_paragraph(text_of(message), call_as_text(name.view(), arguments_text(call), traits));
+// It is put in if there is none.
+Message& system_message(Messages& messages) {
+  if (messages[0].role != "system" && messages[0].role != "developer") {
+    messages.insert(messages.begin(), {.role = "system"});
   }
+  return messages[0];
 }
 
 void describe_tools_in_system_message(Conversation& conversation, const TemplateTraits& traits) {
@@ -114,12 +135,18 @@ void describe_tools_in_system_message(Conversation& conversation, const Template
   for (const Value& tool : conversation.tools) {
     description.append(to_json(*tool.dict().find("function"), {}).view()).append("\n");
   }
-  description += "To call one, write:\n" + call_as_text(R"("NAME")", "{...}", traits);
-  Messages& messages = conversation.messages;
-  if (messages[0].role != "system" && messages[0].role != "developer") {
-    messages.insert(messages.begin(), {.role = "system"});
-  }
-  append_paragraph(text_of(messages[0]), description);
+  Message example{.calls = {{.name = "NAME", .arguments_text = "{...}"}}};
+  write_calls_as_text(example, traits);
+  description += "To call one, write:\n" + text_of(example);
+  append_paragraph(text_of(system_message(conversation.messages)), description);
+}
+
+void give_tools_to_system_message(Conversation& conversation) {
+  std::vector<Value> functions;
+  for (const Value& tool : conversation.tools) functions.push_back(*tool.dict().find("function"));
+  const Value json = to_json(Value(std::move(functions)), {});
+  system_message(conversation.messages)
+      .other_fields.emplace_back("tools", marked_text(json.view()));
 }
 
 // A client does not run a call that was cut off, so no result follows it.
@@ -131,7 +158,7 @@ void write_unanswered_calls_as_text(Messages& messages, const TemplateTraits& tr
 
 void drop_empty_answers(Messages& messages) {
   std::erase_if(messages, [](const Message& message) {
-    return message.role == "assistant" && message.calls.empty() &&
+    return message.role == "assistant" && message.calls.empty() && !message.has_images() &&
            std::ranges::all_of(message.content, &std::string::empty, &ContentPart::text);
   });
 }
@@ -163,8 +190,8 @@ void write_tool_use_as_text(Messages& messages, const TemplateTraits& traits) {
   for (Message& message : messages) {
     write_calls_as_text(message, traits);
     if (message.role != "tool") continue;
-    std::string& text = text_of(message);
-    text = str("<tool_response>\n{}\n</tool_response>", text);
+    first_text_of(message).insert(0, "<tool_response>\n");
+    text_of(message).append("\n</tool_response>");
     message.role = "user";
   }
 }
@@ -196,6 +223,18 @@ void separate_calls(Messages& messages) {
   messages = std::move(separated);
 }
 
+// Placeholders are all alike, so only their order says which image each stands for.
+void require_images_in_order(const Messages& messages) {
+  int next = 0;
+  for (const Message& message : messages) {
+    for (const ContentPart& part : message.content) {
+      if (part.image && *part.image != next++) {
+        fail<InvalidRequest>("tool results with images must be in the order of their calls");
+      }
+    }
+  }
+}
+
 void name_results(Messages& messages) {
   std::unordered_map<std::string_view, std::string_view> name_of;
   for (Message& message : messages) {
@@ -215,11 +254,22 @@ void shorten_id(std::string& id) {
     id += kDigits[hash % kDigits.size()];
 }
 
+void number_call_ids(Messages& messages) {
+  std::unordered_map<std::string, std::string> new_id_of;
+  int count = 0;
+  for (Message& message : messages) {
+    for (PastCall& call : message.calls) {
+      call.id = new_id_of[call.id] = str("functions.{}:{}", call.name, count++);
+    }
+    const auto found = new_id_of.find(message.call_id);
+    if (message.role == "tool" && found != new_id_of.end()) message.call_id = found->second;
+  }
+}
+
 void fit_fields(Message& message, const TemplateTraits& traits) {
   const bool thinks = std::ranges::any_of(message.content, &ContentPart::thinking);
-  if (!traits.roles_with_parts.contains(message.role) || (thinks && !traits.thinking_parts)) {
-    flatten(message);
-  }
+  const auto& roles = message.has_images() ? traits.roles_with_images : traits.roles_with_parts;
+  if (!roles.contains(message.role) || (thinks && !traits.thinking_parts)) flatten(message);
   if (!traits.reasoning_beside_content && message.reasoning && !message.calls.empty()) {
     const std::string content = std::exchange(text_of(message), "");
     append_paragraph(*message.reasoning, content);
@@ -235,15 +285,31 @@ Value content_value(const Message& message, const TemplateTraits& traits,
   using enum TemplateTraits::Nothing;
   const std::vector<ContentPart>& content = message.content;
   const auto nothing = message.calls.empty() ? Empty : traits.content_beside_calls;
-  if (content.empty() && nothing != None) return nothing == Empty ? "" : Value();
-  if (content.empty() || (nothing == None && content.size() == 1 && content[0].text.empty())) {
+  const auto whole = [&](Text text) -> Value {
+    if (traits.string_content) return text;
+    return std::vector<Value>{Dict::of({{"type", "text"}, {"text", std::move(text)}})};
+  };
+  const bool has_images = message.has_images();
+  if (content.empty() && nothing != None) return nothing == Empty ? whole(Text()) : Value();
+  if (content.empty() ||
+      (nothing == None && content.size() == 1 && content[0].text.empty() && !has_images)) {
     return Value::none();
   }
-  if (content.size() == 1 && !content[0].thinking) return marked_but_for(content[0].text, markup);
+  if (has_images ? !traits.roles_with_images.contains(message.role)
+                 : content.size() == 1 && !content[0].thinking) {
+    Text text;
+    for (const ContentPart& part : content) {
+      text.append(part.image ? Text(traits.image_placeholder)
+                             : marked_but_for(part.text, markup, traits));
+    }
+    return whole(std::move(text));
+  }
   std::vector<Value> parts;
   for (const ContentPart& part : content) {
-    const char* type = part.thinking ? "thinking" : "text";
-    parts.emplace_back(Dict::of({{"type", type}, {type, marked_but_for(part.text, markup)}}));
+    const char* type = part.image ? "image" : part.thinking ? "thinking" : "text";
+    Dict dict = Dict::of({{"type", type}});
+    if (!part.image) dict.set(type, marked_but_for(part.text, markup, traits));
+    parts.emplace_back(std::move(dict));
   }
   return parts;
 }
@@ -277,7 +343,7 @@ Value message_value(const Message& message, const TemplateTraits& traits,
     dict.set("content", std::move(content));
   }
   if (message.reasoning) {
-    const Value reasoning = marked_but_for(*message.reasoning, markup);
+    const Value reasoning = marked_but_for(*message.reasoning, markup, traits);
     for (const char* key : {"reasoning_content", "reasoning", "thinking"}) dict.set(key, reasoning);
   }
   std::vector<Value> calls;
@@ -322,6 +388,9 @@ Dict adapt(Conversation conversation, const TemplateTraits& traits,
   Messages& messages = conversation.messages;
   if (!traits.tools && !conversation.tools.empty())
     describe_tools_in_system_message(conversation, traits);
+  if (!traits.tools_as_variable && !conversation.tools.empty()) {
+    give_tools_to_system_message(conversation);
+  }
   place_system_messages(messages, traits);
   if (!traits.empty_assistant) drop_empty_answers(messages);
   if (!traits.calls) write_tool_use_as_text(messages, traits);
@@ -329,8 +398,12 @@ Dict adapt(Conversation conversation, const TemplateTraits& traits,
   supply_user_message(messages,
                       !(conversation.tools.empty() ? traits.no_user : traits.no_user_with_tools),
                       !traits.assistant_first);
-  if (!traits.parallel_calls) separate_calls(messages);
+  if (!traits.parallel_calls) {
+    separate_calls(messages);
+    require_images_in_order(messages);
+  }
   if (!traits.nameless_results) name_results(messages);
+  if (traits.numbered_call_ids) number_call_ids(messages);
   if (!traits.shown_calls) {
     for (Message& message : messages) write_calls_as_text(message, traits);
   }

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "text/chat/call_text.h"
 #include "text/chat/conversation.h"
 #include "text/tokenizer/added_tokens.h"
 
@@ -25,24 +26,31 @@ struct TemplateTraits {
   bool empty_assistant = true;  // with neither content nor calls
   bool assistant_first = true;  // before any message of the user's
   bool no_user = true, no_user_with_tools = true;
-  std::set<std::string, std::less<>> roles_with_parts;
+  bool string_content = true;  // else even one text is given as a list of parts
+  std::set<std::string, std::less<>> roles_with_parts, roles_with_images;
   bool thinking_parts = false;
+  // What it writes for an image of the user's; empty if nothing. Other roles get this in their
+  // text.
+  std::string image_placeholder;
 
-  bool tools = true;             // else they are described in the system message
-  bool bare_json_calls = false;  // Llama's calls have no tags, which matters where they become text
-  bool no_tools_as_none = true;  // else as an empty list
-  bool bare_tools = true;        // with no description or no parameters
-  bool calls = true;             // past calls and their results
-  bool shown_calls = true;       // else it takes them, and shows only their results
+  bool tools = true;              // else they are described in the system message
+  bool tools_as_variable = true;  // else as JSON in the system message's field `tools`
+  bool no_tools_as_none = true;   // else as an empty list
+  bool bare_tools = true;         // with no description or no parameters
+  bool calls = true;              // past calls and their results
+  bool shown_calls = true;        // else it takes them, and shows only their results
   bool parallel_calls = true;
   bool unanswered_calls = true;  // with no result before the user speaks again
   bool decoded_arguments = true;
-  bool text_arguments = true;  // where they cannot be decoded; else as {"arguments": text}
-  bool any_call_id = true;     // else nine letters and digits
+  bool text_arguments = true;      // where they cannot be decoded; else as {"arguments": text}
+  bool any_call_id = true;         // else nine letters and digits
+  bool numbered_call_ids = false;  // Kimi names the function only in the id: functions.NAME:0
   bool nameless_results = true;
   bool user_after_result = true;
   bool reasoning_beside_content = true;  // in a message with calls
   Nothing content_beside_calls = Nothing::Absent;
+  CallText call_text;       // for calls that become text
+  std::string sample_call;  // as ChatTemplate::sample_call() gives it
 };
 
 // The traits that give only alternating turns of text, with calls and results written into them.

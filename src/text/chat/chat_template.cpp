@@ -102,6 +102,10 @@ class Renderer {
                                       {"pad_token", tokenizer.pad()}}) {
       if (token) constants_.emplace_back(name, Text(tokenizer.bytes(*token)));
     }
+    for (const std::string_view markup : kCallTextTokens) {
+      const std::optional<Token> token = tokenizer.find(markup);
+      if (token) reply_markup_.add({.id = *token, .content = std::string(markup)});
+    }
     constants_.emplace_back("documents", jinja::Value::none());
     traits_ = probe(source_.text, [&](Dict variables) { return try_render(std::move(variables)); });
     for (size_t level = 0; level < efforts_.size(); ++level) {
@@ -110,6 +114,7 @@ class Renderer {
   }
 
   const std::string& source() const { return source_.text; }
+  std::string_view sample_call() const { return traits_.sample_call; }
 
   // Probing tries only a few conversations. If the template refuses some other shape, it gets the
   // same messages as plain turns. If it refuses those too, the first error is the one to report.
@@ -136,7 +141,7 @@ class Renderer {
     const bool adds_prompt = conversation.add_generation_prompt;
     if (continues) {
       std::vector<ContentPart>& content = conversation.messages.back().content;
-      if (content.empty()) content.emplace_back();
+      if (content.empty() || content.back().image) content.emplace_back();
       content.back().text.append(kEndMark).append(" ");
     }
     const std::string words = first_words(conversation);
@@ -159,6 +164,11 @@ class Renderer {
   }
 
   void check(const Conversation& conversation) const {
+    if (traits_.image_placeholder.empty() &&
+        std::ranges::any_of(conversation.messages, &Message::has_images)) {
+      fail<InvalidRequest>("the chat template has no place for an image; give one that has with {}",
+                           option_name("chat_template"));
+    }
     std::set<std::string_view> checked;
     for (const Message& message : conversation.messages) {
       if (is_standard_role(message.role) || !checked.insert(message.role).second) continue;
@@ -218,6 +228,12 @@ class Renderer {
     std::ranges::move(conversation.variables, std::back_inserter(entries));
     Dict variables = adapt(std::move(conversation), traits, reply_markup_);
     for (const auto& [name, value] : entries) variables.set(name, value);
+    // The name that DeepSeek V3.1 and Granite 3 have for it.
+    const jinja::Value* thinks = variables.find("enable_thinking");
+    if (thinks && !variables.find("thinking") &&
+        source().find("enable_thinking") == std::string::npos) {
+      variables.set("thinking", jinja::Value(*thinks));
+    }
     return variables;
   }
 
@@ -273,6 +289,11 @@ ChatTemplate ChatTemplate::from_source(std::string source, std::string name,
 
 const std::string& ChatTemplate::source() const {
   return parts_->main ? parts_->main->source() : parts_->broken_source;
+}
+
+std::string_view ChatTemplate::sample_call() const {
+  const std::optional<Renderer>& renderer = parts_->for_tools ? parts_->for_tools : parts_->main;
+  return renderer ? renderer->sample_call() : "";
 }
 
 ChatPrompt ChatTemplate::render(const Json& request) const {

@@ -21,6 +21,10 @@ struct ChatPrompt {
   size_t system_end = 0;
 };
 
+// The call in ChatTemplate::sample_call().
+inline constexpr const char *kSampleFunction = "Ptool", *kSampleKey = "Pkey",
+                            *kSampleValue = "Pvalue";
+
 // Turns a conversation into a model's prompt. Copies are cheap, and any thread may use one.
 class ChatTemplate {
  public:
@@ -32,11 +36,14 @@ class ChatTemplate {
 
   // Empty if the model has no template.
   const std::string& source() const;
+  // A piece of a prompt, with a past call as the template writes it. Empty if it writes none.
+  std::string_view sample_call() const;
 
   // `request` is shaped as OpenAI's chat completion request. These fields are read:
   //
-  //   messages                 role, content (a string, text parts or null), name, tool_calls,
-  //                            tool_call_id, and reasoning or reasoning_content
+  //   messages                 role, content (a string, parts or null), name, tool_calls,
+  //                            tool_call_id, and reasoning or reasoning_content. Each part of the
+  //                            type "image" becomes the template's placeholder, in order
   //   tools                    [{"type": "function", "function": {...}}]; one that also has
   //                            "defer_loading": true may be called, but is not shown
   //   reasoning_effort         also sets enable_thinking, to false for "none"

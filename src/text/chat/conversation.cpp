@@ -21,7 +21,8 @@ bool is_one_of(std::string_view word, std::initializer_list<std::string_view> wo
 
 Value marked(const Json& json) { return Value::from_json(json, Origin::Request); }
 
-ContentPart read_part(const RequestField& part) {
+ContentPart read_part(const RequestField& part, int& images) {
+  if (part["type"].string() == "image") return {.image = images++};
   const bool thinking = part["type"].string() == "thinking";
   return {part[thinking ? "thinking" : "text"].string(), thinking};
 }
@@ -48,7 +49,7 @@ PastCall read_call(const RequestField& field) {
   return call;
 }
 
-Message read_message(const RequestField& field) {
+Message read_message(const RequestField& field, int& images) {
   Message message{.role = field["role"].string(),
                   .call_id = field["tool_call_id"].string_or_empty(),
                   .name = field["name"].string_or_empty()};
@@ -62,7 +63,7 @@ Message read_message(const RequestField& field) {
     content.reject("must be a string or a list of parts");
   } else {
     for (const RequestField& part : content.items()) {
-      message.content.push_back(read_part(part));
+      message.content.push_back(read_part(part, images));
     }
   }
   if (!field["content"] && !is_one_of(message.role, {"assistant", "tool"})) {
@@ -109,11 +110,16 @@ Value read_tool(const RequestField& field) {
 
 }  // namespace
 
+bool Message::has_images() const {
+  return std::ranges::any_of(content,
+                             [](const ContentPart& part) { return part.image.has_value(); });
+}
+
 Conversation read_conversation(const Json& json) {
   const RequestField request(json);
   Conversation conversation;
-  for (const RequestField& message : request["messages"].items()) {
-    conversation.messages.push_back(read_message(message));
+  for (int images = 0; const RequestField& message : request["messages"].items()) {
+    conversation.messages.push_back(read_message(message, images));
   }
   if (conversation.messages.empty()) request["messages"].reject("is empty");
   for (const RequestField& tool : request["tools"].items()) {

@@ -17,6 +17,7 @@ inline constexpr const char* kEnforcedParameters = "enforced_parameters";
 struct ContentPart {
   std::string text;
   bool thinking = false;
+  std::optional<int> image;  // its number among the conversation's images; it then has no text
 };
 
 struct PastCall {
@@ -32,6 +33,8 @@ struct Message {
   std::vector<PastCall> calls;
   std::string call_id, name;
   std::vector<jinja::Dict::Entry> other_fields;
+
+  bool has_images() const;
 };
 
 // A chat request, checked, and not yet adapted to any template.

@@ -1,6 +1,7 @@
 // Finds out what a template can take, by rendering small conversations. Their words start with P,
 // as in "Puser", so that a search of the output cannot hit the template's own text.
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "base/json.h"
@@ -37,20 +38,25 @@ class Prober {
   explicit Prober(const Render& render) : render_(render) {}
 
   TemplateTraits run(std::string_view source) {
+    traits_.numbered_call_ids = source.find("<|tool_call_argument_begin|>") != source.npos;
     traits_.developer = quotes(source, "developer");
     settle(traits_.no_tools_as_none, [&] { return shows({user_}); });
+    settle(traits_.string_content, [&] { return shows({user_}, {"Puser"}); });
     probe_roles();
     offer(kTool);
+    settle(traits_.tools_as_variable, [&] { return shows({user_}, {"Ptool"}); });
     const bool shows_tools = shows({user_}, {"Ptool"});
     settle(traits_.no_user_with_tools, [&] { return shows({system_}, {"Psystem"}); });
     probe_calls();
+    traits_.sample_call = find_sample_call();
     probe_broken_calls();
     probe_parts();
+    probe_images();
     offer(kBareTool);
     settle(traits_.bare_tools, [&] { return shows({user_}); });
     // These come last, so that the probes above see only what the template itself writes.
     traits_.tools = shows_tools;
-    traits_.bare_json_calls = source.find("<|start_header_id|>") != source.npos;
+    traits_.call_text = call_text_for(source);
     return traits_;
   }
 
@@ -145,6 +151,17 @@ class Prober {
     settle(traits_.reasoning_beside_content, [&] { return shows({user_, thoughtful, result()}); });
   }
 
+  // From the user's words to the result, or the part of that near the call's argument.
+  std::string find_sample_call() const {
+    constexpr size_t kReach = 300;
+    const auto text = rendered({user_, calling(), result()});
+    if (!text || !traits_.calls || !traits_.shown_calls) return "";
+    const size_t user = text->find("Puser"), value = text->find("Pvalue", user);
+    if (value == text->npos) return "";
+    const size_t start = std::max(user, value - std::min(value, kReach));
+    return text->substr(start, std::min(text->find("Presult", value), value + kReach) - start);
+  }
+
   void probe_broken_calls() {
     settle(traits_.unanswered_calls, [&] { return shows({user_, calling(), user_}); });
     Message cut_off = calling();
@@ -166,6 +183,33 @@ class Prober {
     const Message thinking{.role = "assistant", .content = {{"Pfirst", true}, {"Psecond"}}};
     traits_.thinking_parts = true;
     traits_.thinking_parts = shows({user_, thinking}, {"Pfirst", "Psecond"});
+  }
+
+  // The placeholder is what an image adds to the prompt. A template that knows no images adds
+  // nothing, or prints the part as Python would.
+  std::string find_image_placeholder() const {
+    const ContentPart first{"Pfirst"}, second{"Psecond"};
+    const auto with = rendered({{.role = "user", .content = {first, {.image = 0}, second}}});
+    const auto twice =
+        rendered({{.role = "user", .content = {first, {.image = 0}, {.image = 1}, second}}});
+    const auto without = rendered({{.role = "user", .content = {first, second}}});
+    if (!with || !twice || !without || twice->size() <= with->size()) return "";
+    const size_t start = std::ranges::mismatch(*with, *without).in1 - with->begin();
+    const std::string added = with->substr(start, twice->size() - with->size());
+    return added.find_first_not_of(" \n") == added.npos || quotes(*with, "image") ? "" : added;
+  }
+
+  void probe_images() {
+    traits_.roles_with_images = {"user"};
+    traits_.image_placeholder = find_image_placeholder();
+    const ByteRange word = stripped(traits_.image_placeholder, jinja::Ends::Both);
+    if (word.begin >= word.end) return;
+    const std::string mark = traits_.image_placeholder.substr(word.begin, word.end - word.begin);
+    Message shown = result();
+    shown.content.push_back({.image = 0});
+    traits_.roles_with_images.insert("tool");
+    if (!shows({user_, calling(), shown}, {"Presult", mark}))
+      traits_.roles_with_images.erase("tool");
   }
 
   const Render& render_;

@@ -2,6 +2,9 @@
 //
 //   Hermes    <tool_call>\n{"name": "f", "arguments": {...}}\n</tool_call>
 //   Llama 3   {"name": "f", "parameters": {...}}, perhaps after <|python_tag|>
+//   Granite 3 <|tool_call|>[{"name": "f", "arguments": {...}}, ...]
+//   Phi-4     the same, and then <|/tool_call|>
+//   Nemotron  that list between <TOOLCALL> and </TOOLCALL>
 //   Mistral   [TOOL_CALLS][{"name": "f", "arguments": {...}}, ...]
 //             [TOOL_CALLS]f[ARGS]{...}, in some versions with [CALL_ID]id after the name
 
@@ -17,7 +20,8 @@ using enum CallReader::Progress;
 using Notation = LooseJsonReader::Notation;
 
 // In any of these formats, the markup that shows a call to be over.
-const Markups kJsonCallEnds = {"</tool_call>", "<tool_call>", "<|python_tag|>", "[TOOL_CALLS]"};
+const Markups kJsonCallEnds = {"</tool_call>",  "<tool_call>",    "<|python_tag|>", "[TOOL_CALLS]",
+                               "<|tool_call|>", "<|/tool_call|>", "</TOOLCALL>"};
 
 enum class ObjectState : uint8_t { Start, BeforeKey, Key, BeforeValue, Value, Arguments, End };
 
@@ -220,6 +224,22 @@ Rule llama_rule(const ToolOffer& offer) {
       {Rule::optional(Rule::markup("<|python_tag|>")), one_or_more(offer, call, "; ")});
 }
 
+Rule call_list_rule(const ToolOffer& offer, std::string open, std::string close) {
+  const Rule call = Rule::sequence({open_object(offer, "arguments"), Rule::text("}")});
+  return Rule::sequence({Rule::markup(std::move(open)), one_or_more(offer, call, ", "),
+                         Rule::markup(std::move(close))});
+}
+
+Rule granite_rule(const ToolOffer& offer) { return call_list_rule(offer, "<|tool_call|>[", "]"); }
+
+Rule phi_rule(const ToolOffer& offer) {
+  return call_list_rule(offer, "<|tool_call|>[", "]<|/tool_call|>");
+}
+
+Rule nemotron_rule(const ToolOffer& offer) {
+  return call_list_rule(offer, "<TOOLCALL>[", "]</TOOLCALL>");
+}
+
 Rule mistral_id() { return Rule::regex("[a-zA-Z0-9]{9}"); }
 
 Rule mistral_list_rule(const ToolOffer& offer) {
@@ -261,6 +281,19 @@ const CallSyntax kLlamaCalls{.openers = {"<|python_tag|>"},
                              .bare_json = true,
                              .make_reader = make_json_reader,
                              .rule = llama_rule};
+// Granite 3.1 often writes the second opener.
+const CallSyntax kGraniteCalls{.openers = {"<|tool_call|>", "<tool_call>"},
+                               .closers = {"</tool_call>"},
+                               .make_reader = make_json_reader,
+                               .rule = granite_rule};
+const CallSyntax kPhiCalls{.openers = {"<|tool_call|>"},
+                           .closers = {"<|/tool_call|>"},
+                           .make_reader = make_json_reader,
+                           .rule = phi_rule};
+const CallSyntax kNemotronCalls{.openers = {"<TOOLCALL>"},
+                                .closers = {"</TOOLCALL>"},
+                                .make_reader = make_json_reader,
+                                .rule = nemotron_rule};
 const CallSyntax kMistralListCalls = mistral_syntax(mistral_list_rule);
 const CallSyntax kMistralNamedCalls = mistral_syntax(mistral_named_rule<false>);
 const CallSyntax kMistralIdentifiedCalls = mistral_syntax(mistral_named_rule<true>);

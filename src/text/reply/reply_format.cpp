@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "base/json.h"
+#include "base/option_name.h"
+#include "text/chat/chat_template.h"
 #include "text/chat/request_field.h"
 #include "text/reply/reply_syntax.h"
 #include "text/tokenizer/tokenizer.h"
@@ -30,6 +33,19 @@ ReplySyntax recognize(std::string_view chat_template, const Tokenizer& tokenizer
     return {"mistral", knows("[CALL_ID]") ? &kMistralIdentifiedCalls : &kMistralNamedCalls,
             reasoning};
   }
+  if (writes("<｜tool▁calls▁begin｜>")) {
+    if (writes("```json")) return {"deepseek-fenced", &kFencedDeepSeekCalls, reasoning};
+    return {"deepseek", &kDeepSeekCalls, reasoning};
+  }
+  if (writes("<|tool_call_argument_begin|>")) return {"kimi", &kKimiCalls, reasoning};
+  if (writes("<tool_call>") && writes("<arg_key>")) {
+    const bool in_lines = writes("</arg_key>\n") || writes("</arg_key>\\n");
+    return {"glm", in_lines ? &kGlmLineCalls : &kGlmCalls, reasoning};
+  }
+  if (writes("<|/tool|>")) return {"phi", &kPhiCalls, reasoning};
+  if (writes("<|start_of_role|>") && writes("<|tool_call|>"))
+    return {"granite", &kGraniteCalls, reasoning};
+  if (writes("<TOOLCALL>")) return {"nemotron", &kNemotronCalls, reasoning};
   if (writes("<function=") && writes("<parameter=")) return {"qwen-xml", &kQwenXmlCalls, reasoning};
   if (writes("<tool_call>")) return {"hermes", &kHermesCalls, reasoning};
   if (writes("<|start_header_id|>")) return {"llama", &kLlamaCalls, reasoning};
@@ -50,6 +66,18 @@ Markups markups_of(const ReplySyntax& syntax) {
     all.push_back(syntax.reasoning.close);
   }
   return all;
+}
+
+// Granite 3, when told to think, is also told to put its answer between tags.
+std::shared_ptr<const ReplySyntax> syntax_for_prompt(std::shared_ptr<const ReplySyntax> syntax,
+                                                     std::string_view prompt) {
+  if (syntax->calls != &kGraniteCalls ||
+      prompt.find("between <response></response>") == prompt.npos) {
+    return syntax;
+  }
+  const auto wrapped = std::make_shared<ReplySyntax>(*syntax);
+  wrapped->special.insert(wrapped->special.end(), {"<response>", "</response>"});
+  return wrapped;
 }
 
 // The text of the last message, if the reply is to continue it.
@@ -83,7 +111,8 @@ std::unique_ptr<ReplyParser> ReplyPlan::make_parser() const {
   return setup_->syntax->calls ? make_tagged_parser(setup_) : make_harmony_parser(setup_);
 }
 
-ReplyFormat::ReplyFormat(std::string_view chat_template, const Tokenizer& tokenizer) {
+ReplyFormat::ReplyFormat(std::string_view chat_template, const Tokenizer& tokenizer,
+                         std::string_view sample_call) {
   ReplySyntax syntax = recognize(chat_template, tokenizer);
   for (const std::string_view markup : markups_of(syntax)) {
     const std::optional<Token> token = tokenizer.find(markup);
@@ -92,6 +121,27 @@ ReplyFormat::ReplyFormat(std::string_view chat_template, const Tokenizer& tokeni
     markup_tokens_.push_back(*token);
   }
   syntax_ = std::make_shared<ReplySyntax>(std::move(syntax));
+  reads_calls_ = sample_call.empty() || finds_call_in(sample_call);
+}
+
+// The sample starts somewhere before the model's own words, so each start is tried.
+bool ReplyFormat::finds_call_in(std::string_view sample) const {
+  const Json tool = {{"function", {{"name", kSampleFunction}}}};
+  const ReplyPlan trial = plan({{"tools", Json::array({tool})}}, "");
+  const size_t name = sample.find(kSampleFunction);
+  for (size_t start = name + 1; start-- > 0;) {
+    const std::unique_ptr<ReplyParser> parser = trial.make_parser();
+    std::vector<ReplyEvent> events = parser->push(sample.substr(start));
+    std::ranges::move(parser->finish(), std::back_inserter(events));
+    auto event = std::ranges::find(events, ReplyEvent::Kind::ToolCall, &ReplyEvent::kind);
+    if (event == events.end() || event->text != kSampleFunction) continue;
+    std::string arguments;
+    while (++event != events.end() && event->kind == ReplyEvent::Kind::Arguments) {
+      arguments += event->text;
+    }
+    if (Json::parse(arguments, nullptr, false) == Json{{kSampleKey, kSampleValue}}) return true;
+  }
+  return false;
 }
 
 std::string_view ReplyFormat::name() const { return syntax_->name; }
@@ -106,7 +156,15 @@ bool ReplyFormat::is_markup(Token token) const {
 
 ReplyPlan ReplyFormat::plan(const Json& request, std::string_view prompt,
                             const std::optional<Rule>& content) const {
-  const auto setup = std::make_shared<ReplySetup>(syntax_, read_tool_offer(request), content);
+  if (const RequestField tools = RequestField(request)["tools"];
+      !reads_calls_ && !tools.items().empty()) {
+    tools.reject(
+        str("is not supported with this model: its chat template writes calls in a form that "
+            "lanner cannot read. Leave it out, or give another template with {}",
+            option_name("chat_template")));
+  }
+  const auto setup = std::make_shared<ReplySetup>(syntax_for_prompt(syntax_, prompt),
+                                                  read_tool_offer(request), content);
   const bool tagged = syntax_->calls != nullptr;
   if (tagged) {
     read_tagged_prompt(prompt, continued_text(RequestField(request)), *setup);

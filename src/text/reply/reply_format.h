@@ -34,7 +34,13 @@ class ReplyPlan {
 class ReplyFormat {
  public:
   // Recognized from the source of the chat template, which may be empty.
-  ReplyFormat(std::string_view chat_template, const Tokenizer& tokenizer);
+  // `sample_call` is ChatTemplate::sample_call(), on which the format is then tried.
+  ReplyFormat(std::string_view chat_template, const Tokenizer& tokenizer,
+              std::string_view sample_call = "");
+
+  // False if the template writes calls in a form that is not known. Requests with tools are then
+  // refused, since their calls would come back as text.
+  bool reads_calls() const { return reads_calls_; }
 
   // Such as "hermes" or "harmony"; "plain" if no form of tool call was recognized.
   std::string_view name() const;
@@ -50,8 +56,11 @@ class ReplyFormat {
                  const std::optional<Rule>& content = std::nullopt) const;
 
  private:
+  bool finds_call_in(std::string_view sample) const;
+
   std::shared_ptr<const ReplySyntax> syntax_;
   std::vector<Token> markup_tokens_;
+  bool reads_calls_ = true;
 };
 
 }  // namespace lanner

@@ -56,6 +56,8 @@ struct CallSyntax {
 
 extern const CallSyntax kHermesCalls, kLlamaCalls, kQwenXmlCalls, kGemmaCalls;
 extern const CallSyntax kMistralListCalls, kMistralNamedCalls, kMistralIdentifiedCalls;
+extern const CallSyntax kGraniteCalls, kPhiCalls, kNemotronCalls, kGlmCalls, kGlmLineCalls;
+extern const CallSyntax kDeepSeekCalls, kFencedDeepSeekCalls, kKimiCalls;
 extern const Markups kHarmonyMarkups;
 
 struct ReasoningSyntax {

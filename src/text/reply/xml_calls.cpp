@@ -7,11 +7,10 @@
 // given, or with the end of the call, if no surplus end follows it.
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "base/error.h"
-#include "text/reply/json_text.h"
+#include "text/reply/bare_arguments.h"
 #include "text/reply/reply_syntax.h"
 
 namespace lanner {
@@ -71,7 +70,7 @@ class XmlReader final : public SteppingReader<XmlState> {
     const Progress progress = advance(in, out);
     if (progress != Waiting || !in.ended() || !out.in_call()) return progress;
     if (in.cut_off()) {
-      write_arguments(out);
+      arguments_.write_waiting(out);
       return Waiting;
     }
     if (state_ == State::Value) end_value(out);
@@ -79,10 +78,6 @@ class XmlReader final : public SteppingReader<XmlState> {
   }
 
  private:
-  struct Argument {
-    std::string key, text;
-  };
-
   Progress advance(ReplyInput& in, ReplyOutput& out) {
     switch (state_) {
       case State::Start: {
@@ -119,26 +114,20 @@ class XmlReader final : public SteppingReader<XmlState> {
                      : in.ended() ? seen_if(wrapped_)
                                   : Seen::NotYet;
     if (tag != Seen::Yes) return tag == Seen::No ? Done : Waiting;
-    schema_ = setup_.offer.schema_of(name_);
-    out.begin_call(name_);
-    out.arguments("{");
+    arguments_.begin_call(name_, setup_.offer.schema_of(name_), out);
     return enter(State::Between);
   }
 
   Progress end_call(ReplyOutput& out) {
-    write_arguments(out);
-    out.arguments("}");
-    out.end_call();
+    arguments_.end_call(out);
     return Done;
   }
 
   Progress begin_value() {
-    key_ = setup_.constrained ? text_ : trim(text_);
-    value_schema_ = schema_.member(key_);
-    types_ = value_schema_.types();
-    streaming_ = quotes_call_ = false;
+    arguments_.begin_value(std::string(setup_.constrained ? text_ : trim(text_)));
+    quotes_call_ = false;
     last_tag_ = {};
-    streamed_bytes_ = open_tags_ = 0;
+    open_tags_ = 0;
     return enter(State::LineBreak);
   }
 
@@ -149,7 +138,7 @@ class XmlReader final : public SteppingReader<XmlState> {
       text_ += in.take(tag->size());
       count_tag(*tag);
     }
-    stream_string(out);
+    arguments_.stream_value(text_, out);
     if (end == Seen::Yes) return end_value(out);
     return end == Seen::No ? Advanced : Waiting;
   }
@@ -164,64 +153,9 @@ class XmlReader final : public SteppingReader<XmlState> {
     last_tag_ = tag;
   }
 
-  // A string streams once it is too long to be `null` or `false`. Other values wait for their end.
-  void stream_string(ReplyOutput& out) {
-    constexpr uint8_t kWords = kNullType | kBooleanType;
-    if (!streaming_) {
-      if (written_ < arguments_.size() || (types_ & ~kWords) != kStringType) return;
-      if (types_ != kStringType && trim(text_).size() <= 5) return;
-      out.arguments(key_json(key_) + '"');
-      streaming_ = true;
-    }
-    out.arguments(json_escaped(std::string_view(text_).substr(streamed_bytes_)));
-    streamed_bytes_ = text_.size();
-  }
-
   Progress end_value(ReplyOutput& out) {
-    // Under a `oneOf`, a later argument may decide whether this one is a string.
-    const bool waits =
-        written_ < arguments_.size() ||
-        (schema_.has_branches() && (types_ & kStringType) != 0 && typed_json(text_, value_schema_));
-    arguments_.push_back({key_, std::move(text_)});
-    given_.insert(key_);
-    if (streaming_) {
-      out.arguments("\"");
-      ++written_;
-    } else if (!waits) {
-      write_argument(schema_, out);
-    }
+    arguments_.end_value(std::move(text_), out);
     return enter(State::Between);
-  }
-
-  std::string key_json(std::string_view key) const {
-    return str("{}{}: ", written_ > 0 ? ", " : "", json_quoted(key));
-  }
-
-  void write_argument(const ValueSchema& schema, ReplyOutput& out) {
-    const auto& [key, text] = arguments_[written_];
-    out.arguments(key_json(key) + typed_json(text, schema.member(key)).value_or(json_quoted(text)));
-    ++written_;
-  }
-
-  // Writes those that have waited, typed by the branches of the schema that fit the call best.
-  void write_arguments(ReplyOutput& out) {
-    if (written_ == arguments_.size()) return;
-    const ValueSchema best = schema_.best_branches([&](const ValueSchema& branch) {
-      size_t misfits = missing_keys(branch);
-      for (const auto& [key, text] : arguments_) {
-        const ValueSchema value = branch.member(key);
-        misfits += branch.key(key) != ValueSchema::Key::Declared ||
-                   (!value.allows(text) && !typed_json(text, value));
-      }
-      return misfits;
-    });
-    while (written_ < arguments_.size()) write_argument(best, out);
-  }
-
-  bool is_given(std::string_view key) const { return key == key_ || given_.contains(key); }
-
-  size_t missing_keys(const ValueSchema& schema) const {
-    return std::ranges::count_if(schema.required(), [&](auto key) { return !is_given(key); });
   }
 
   // Whether the tag that comes next ends the value.
@@ -239,7 +173,8 @@ class XmlReader final : public SteppingReader<XmlState> {
       return Seen::No;
     }
     // Only a string can hold a tag: the value itself, or one line of a list or an object.
-    if ((types_ & kStringType) == 0 && (own_line || (types_ & (kArrayType | kObjectType)) == 0)) {
+    const uint8_t types = arguments_.value_types();
+    if ((types & kStringType) == 0 && (own_line || (types & (kArrayType | kObjectType)) == 0)) {
       return Seen::Yes;
     }
 
@@ -267,8 +202,8 @@ class XmlReader final : public SteppingReader<XmlState> {
 
   Seen begins_parameter(ReplyInput& in, std::string_view key, int slips) const {
     using enum ValueSchema::Key;
-    const ValueSchema::Key status = schema_.key(key);
-    if (is_given(key) || status == Forbidden) return Seen::No;
+    const ValueSchema::Key status = arguments_.schema().key(key);
+    if (arguments_.is_given(key) || status == Forbidden) return Seen::No;
     if (status == Undeclared && (open_tags_ > 0 || slips > 1)) return Seen::No;
     if (slips == 0 && open_tags_ == 0) return Seen::Yes;
 
@@ -279,7 +214,7 @@ class XmlReader final : public SteppingReader<XmlState> {
     if (later.find(str("\n</parameter>\n<parameter={}>", key)) != later.npos) return Seen::No;
     if (slips <= 1) return Seen::Yes;
     // Tags this far off are a part of the value, unless the call would be broken without them.
-    return seen_if(!in.cut_off() && (std::ranges::count(schema_.required(), key) > 0 ||
+    return seen_if(!in.cut_off() && (std::ranges::count(arguments_.schema().required(), key) > 0 ||
                                      later.find("\n</parameter>") == later.npos));
   }
 
@@ -290,7 +225,7 @@ class XmlReader final : public SteppingReader<XmlState> {
     const size_t tag_bytes = ahead.take_record().size();
     const bool is_clean = ending == Seen::Yes && slips == 0 && !quotes_call_;
     const bool is_last = !ahead.skip();
-    if (is_clean && missing_keys(schema_) == 0 &&
+    if (is_clean && arguments_.missing_keys(arguments_.schema()) == 0 &&
         accept_all(ahead, {kCall, kFunction}) == Seen::Yes) {
       return Seen::Yes;
     }
@@ -303,18 +238,10 @@ class XmlReader final : public SteppingReader<XmlState> {
   const ReplySetup& setup_;
   const bool wrapped_;  // in <tool_call>
   std::string name_;
-  ValueSchema schema_;
-  std::vector<Argument> arguments_;  // that have ended
-  size_t written_ = 0;               // how many of those have been sent
-  std::set<std::string, std::less<>> given_;
+  BareArguments arguments_;
 
   // Of the value that is being read, whose text so far is `text_`:
-  std::string key_;
-  ValueSchema value_schema_;
-  uint8_t types_ = 0;
-  bool own_lines_ = false;  // it began on a new line, so the tags around it should too
-  bool streaming_ = false;
-  size_t streamed_bytes_ = 0;
+  bool own_lines_ = false;    // it began on a new line, so the tags around it should too
   size_t open_tags_ = 0;      // parameter tags that it spells and has not closed
   bool quotes_call_ = false;  // it spells the start of a call, and not yet the end
   std::string_view last_tag_;

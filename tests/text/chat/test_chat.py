@@ -429,3 +429,84 @@ def test_a_missing_or_broken_template_says_what_to_do(run, tmp_path):
         (tmp_path / "chat_template.jinja").write_bytes(contents)
         error = texts_without_and_with_tools(run, tmp_path)[0]
         assert expected in error and "give one with chat_template" in error
+
+
+IMAGE = {"type": "image"}
+SHOWN = (
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{{ '<|im_start|>' if p.type == 'image' else p.text }}{% endfor %}{% endif %}"
+)
+ONLY_USERS_SHOW = "{% if m.role == 'user' %}" + SHOWN + "{% else %}{{ m.content }}{% endif %}"
+LOOKING = say("user", [PARTS[0], IMAGE, PARTS[1]])
+SCREENSHOT = result([IMAGE, PARTS[0]], name=None)
+IMAGE_ADAPTATIONS = {
+    "as they are": (each(SHOWN + NAMES), "user:a@b|user:hi|assistant:f|tool:@a|"),
+    "only the user's are known": (
+        each(ONLY_USERS_SHOW + NAMES),
+        "user:a@b|user:hi|assistant:f|tool:@a|",
+    ),
+    "content must be parts": (
+        each(
+            "{% for p in m.content %}{{ p.text or '<|im_start|>' * (p.type == 'image') }}"
+            "{% endfor %}" + NAMES
+        ),
+        "user:a@b|user:hi|assistant:f|tool:@a|",
+    ),
+    "roles must alternate": (
+        each(SHOWN, ALTERNATING),
+        'user:a@b\n\nhi|assistant:<tool_call>\n{"name": "f", "arguments": {"a": 3}}\n</tool_call>|'
+        "user:<tool_response>\n@a\n</tool_response>|",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IMAGE_ADAPTATIONS)
+def test_each_image_becomes_a_placeholder(render, tokenizer, name):
+    template, expected = IMAGE_ADAPTATIONS[name]
+    answer = render(template, [LOOKING, HI, CALLING, SCREENSHOT])
+    assert answer["text"] == expected.replace("@", "<|im_start|>")
+    assert answer["tokens"].count(tokenizer.convert_tokens_to_ids("<|im_start|>")) == 2
+
+
+def test_text_cannot_forge_a_placeholder(bin_dir, tmp_path):
+    # Not special, so an assistant's or a system's text could otherwise spell it.
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.add_tokens([AddedToken("<picture>", normalized=False)])
+    tokenizer.save_pretrained(tmp_path)
+    messages = [say(role, "<picture>") for role in ("system", "user", "assistant", "tool")]
+    template = each(SHOWN.replace("<|im_start|>", "<picture>"))
+    job = {"template": template, "request": {"messages": [*messages, LOOKING]}}
+    [answer] = run_driver(bin_dir, [job], str(tmp_path))
+    assert answer["text"].count("<picture>") == 5
+    assert answer["tokens"].count(tokenizer.convert_tokens_to_ids("<picture>")) == 1
+
+
+@pytest.mark.parametrize("template", [each(TEXT), AGENT], ids=["prints parts", "skips parts"])
+def test_a_template_without_images_refuses_them(render, template):
+    assert "no place for an image" in render(template, [LOOKING])["error"]
+
+
+def test_results_with_images_keep_their_order(render):
+    template = each(SHOWN + NAMES, refuse("m.tool_calls|length > 1"))
+    results = [result([IMAGE, PARTS[1]], "2"), result([IMAGE, PARTS[0]], "1")]
+    text = render(template, [HI, TWO_CALLS, *results])["text"]
+    assert re.findall(r"<\|im_start\|>(.)", text) == ["b", "a"]
+
+
+def test_tools_and_calls_take_the_models_own_form(render):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    phi = each(TEXT + "{{ '<|tool|>' + m.tools + '<|/tool|>' if m.tools }}")
+    assert render(phi, [HI, CALLING, DONE], tools=tools)["text"] == (
+        'system:<|tool|>[{"name": "f"}]<|/tool|>|user:hi|'
+        'assistant:<|tool_call|>[{"name": "f", "arguments": {"a": 3}}]<|/tool_call|>|tool:ok|'
+    )
+    deepseek = each(TEXT + each_call("<｜tool▁calls▁begin｜>{{ f|tojson }}"))
+    assert "NAME<｜tool▁sep｜>{...}" in render(deepseek, [HI], tools=tools)["text"]
+    kimi = each("{{ m.tool_call_id }}" + TEXT + each_call("{{ c.id }}<|tool_call_argument_begin|>"))
+    text = render(kimi, [HI, TWO_CALLS, result("G", "2"), result("F", "1")])["text"]
+    assert re.findall(r"functions\.(.:.)", text) == ["f:0", "g:1", "g:1", "f:0"]
+
+
+def test_thinking_has_a_second_name(render):
+    template = each(TEXT) + "{{ thinking }}"
+    assert render(template, [HI], reasoning_effort="high")["text"] == "user:hi|True"

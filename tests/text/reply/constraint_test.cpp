@@ -20,11 +20,19 @@ const GrammarVocabulary& vocabulary() {
   return shared;
 }
 
-bool allows(const Asked& asked, const std::string& reply) {
-  GrammarMatcher matcher(Grammar(asked.plan().constraint().value(), vocabulary()));
+Grammar grammar_of(const Asked& asked) {
+  return Grammar(asked.plan().constraint().value(), vocabulary());
+}
+
+bool matches(const Grammar& grammar, const std::string& reply) {
+  GrammarMatcher matcher(grammar);
   return std::ranges::all_of(test_tokenizer().encode(reply),
                              [&](Token token) { return matcher.advance(token); }) &&
          matcher.complete();
+}
+
+bool allows(const Asked& asked, const std::string& reply) {
+  return matches(grammar_of(asked), reply);
 }
 
 // How a model of one format writes things.
@@ -39,7 +47,58 @@ const std::string kHermesG = "<tool_call>\n{\"name\": \"g\", \"arguments\": {}}\
 const std::string kXmlG = "<tool_call>\n<function=g>\n</function>\n</tool_call>";
 const std::string kLlamaG = R"({"name": "g", "parameters": {}})";
 const std::string kGemmaG = "<|tool_call>call:g{}<tool_call|>";
+
+// For a format whose calls are `head` NAME `middle` ARGUMENTS `tail`, between `open` and `close`.
+Writing json_writing(const char* chat_template, const std::string& open, const std::string& head,
+                     const std::string& middle, const std::string& tail,
+                     const std::string& separator, const std::string& close) {
+  const auto call = [&](const char* name, const char* arguments) {
+    return head + name + middle + arguments + tail;
+  };
+  return {chat_template,
+          chat_template == kPhi ? "" : "<think>Hm.</think>",
+          "",
+          open + call("f", R"({"s": "x", "u": "C"})") + close,
+          open + call("f", "{}") + close,
+          open + call("g", "{}") + close,
+          open + call("g", "{}") + separator + call("g", "{}") + close};
+}
+
+Writing list_writing(const char* chat_template, const std::string& open, const std::string& close) {
+  return json_writing(chat_template, open, R"({"name": ")", R"(", "arguments": )", "}", ", ",
+                      close);
+}
+
+Writing glm_writing(const char* chat_template, const std::string& gap) {
+  const auto argument = [&](const char* key, const char* value) {
+    return str("<arg_key>{}</arg_key>{}<arg_value>{}</arg_value>{}", key, gap, value, gap);
+  };
+  const auto call = [&](const char* name, const std::string& arguments = "") {
+    return str("<tool_call>{}{}{}</tool_call>", name, gap, arguments);
+  };
+  return {chat_template,
+          "<think>Hm.</think>" + gap,
+          "",
+          call("f", argument("s", "x") + argument("u", "C")),
+          call("f"),
+          call("g"),
+          call("g") + gap + call("g")};
+}
+
 const Writing kWritings[] = {
+    glm_writing(kGlm, ""),
+    glm_writing(kGlmLines, "\n"),
+    json_writing(kDeepSeek, "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>",
+                 "<｜tool▁call▁end｜>", "", "<｜tool▁calls▁end｜>"),
+    json_writing(kFencedDeepSeek, "<｜tool▁calls▁begin｜>",
+                 "<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n",
+                 "\n```<｜tool▁call▁end｜>", "\n", "<｜tool▁calls▁end｜>"),
+    json_writing(kKimi, "<|tool_calls_section_begin|>", "<|tool_call_begin|>functions.",
+                 ":12<|tool_call_argument_begin|>", "<|tool_call_end|>", "",
+                 "<|tool_calls_section_end|>"),
+    list_writing(kGranite, "<|tool_call|>[", "]"),
+    list_writing(kPhi, "<|tool_call|>[", "]<|/tool_call|>"),
+    list_writing(kNemotron, "<TOOLCALL>[", "]</TOOLCALL>"),
     {kHermes, "<think>\nHm.\n</think>\n\n", "",
      "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\": \"x\", \"u\": \"C\"}}\n</tool_call>",
      "<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>", kHermesG,
@@ -88,10 +147,10 @@ TEST(ReplyConstraint, FollowsTheToolSettings) {
         {R"({"parallel_tool_calls": false})", "yyyyn"},
         {R"({"tool_choice": "none"})", "ynnnn"}};
     for (const auto& [fields, allowed] : cases) {
+      const Grammar grammar = grammar_of({writing.chat_template, fields});
       for (size_t i = 0; i < std::size(replies) && !replies[i].empty(); ++i) {
         for (const std::string& reply : {replies[i], writing.reasoning + replies[i]}) {
-          EXPECT_EQ(allows({writing.chat_template, fields}, reply), allowed[i] == 'y')
-              << fields << reply;
+          EXPECT_EQ(matches(grammar, reply), allowed[i] == 'y') << fields << reply;
         }
       }
     }
@@ -111,6 +170,8 @@ TEST(ReplyConstraint, TakesArgumentsInAnyOrderButEachOnce) {
     const std::string_view format = writing.chat_template;
     std::pair<std::string, std::string> members{R"("s": "x")", R"("u": "C")"};
     if (format == kXml) members = {"s>\nx", "u>\nC"};
+    if (format == kGlm) members = {"s</arg_key><arg_value>x", "u</arg_key><arg_value>C"};
+    if (format == kGlmLines) members = {"s</arg_key>\n<arg_value>x", "u</arg_key>\n<arg_value>C"};
     if (format == kGemma) members = {"s:<|\"|>x", "u:<|\"|>C"};
     const auto& [s, u] = members;
     std::string twice = writing.call_f;
@@ -181,6 +242,10 @@ std::string random_reply(const Grammar& grammar, std::mt19937& random) {
   static const std::string kPhrases[] = {"\n</parameter>\n<parameter=",
                                          "\n</parameter>\n</function>",
                                          "<|\"|>",
+                                         "</arg_value><arg_key>",
+                                         "</arg_value></tool_call>",
+                                         "</arg_value>\n<arg_key>",
+                                         "</arg_value>\n</tool_call>",
                                          "\"",
                                          "</think>",
                                          "[/THINK]",
@@ -196,11 +261,13 @@ std::string random_reply(const Grammar& grammar, std::mt19937& random) {
     std::vector<Token> tokens = test_tokenizer().encode(kPhrases[random() % std::size(kPhrases)]);
     if (random() % 2) {
       matcher.fill_mask(mask);
-      std::vector<Token> allowed;
+      // Bytes past ASCII only where markup demands them.
+      std::vector<Token> allowed, others;
       for (Token token = 0; token < test_tokenizer().size(); ++token) {
-        if ((token < 0x80 || token > 0xff) && mask[token / 32] >> token % 32 & 1)
-          allowed.push_back(token);
+        if ((mask[token / 32] >> token % 32 & 1) == 0) continue;
+        (token < 0x80 || token > 0xff ? allowed : others).push_back(token);
       }
+      if (allowed.empty()) allowed = others;
       tokens = {allowed.at(random() % allowed.size())};
     }
     for (const Token token : tokens) {

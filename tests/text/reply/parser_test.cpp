@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "text/chat/chat_template.h"
 #include "text/reply/reply_formats.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -53,6 +54,29 @@ Asked continuing(const std::string& message, const std::string& before = "") {
 const Case kCases[] = {
     {{kPlain, kNoTools}, " <think>é</think> <tool_call> \n", "C: <think>é</think> <tool_call> \n"},
     {{kPlain}, " \n", "C: \n"},
+
+    {{kGlm},
+     "\n<think>a</think>\nSo.\n<tool_call>g</tool_call> Done.",
+     "R:a|C:So.|g({})|C:\n Done."},
+    {{kGlm}, "Write <tool_call> tags.", "C:Write <tool_call> tags."},
+    {{kGlm},
+     "<tool_call>f<arg_key>s</arg_key><arg_value>7</arg_value><arg_key>n</arg_key><arg_value>7</"
+     "arg_value></tool_call>Ok",
+     R"(f({"s": "7", "n": 7})|C:Ok)"},
+    {{kGlm}, "<tool_call>f<arg_key>s</arg_key><arg_value>a</tool_call>", R"(f({"s": "a"}))"},
+    {{kGlm}, "<tool_call>f<arg_key>s</arg_key><arg_value>a</arg_value>", R"(f({"s": "a"}))"},
+    {{kGlm}, "<tool_call>f<arg_key>s</arg_key><arg_value>ab", R"(f({"s": "ab))", true},
+    {{kKimi},
+     "So.<|tool_call_begin|>g:0<|tool_call_argument_begin|><|tool_call_end|>",
+     "C:So.|g({})"},
+    {{kFencedDeepSeek, "{}", "<think>\n"},
+     "a</think><｜tool▁calls▁begin｜>function<｜tool▁sep｜>f\n```json\n{'s': 'x'\n```",
+     R"(R:a|f({"s": "x"}))"},
+    {{kGranite}, R"(<tool_call>[{"name": "g", "arguments": {}}])", "g({})"},
+    {{kGranite}, "<response>a</response>", "C:<response>a</response>"},
+    {{kGranite, "{}", "Write between <response></response>."},
+     "<think>a</think><response>b</response>",
+     "R:a|C:b"},
     {{kHermes}, "\n<think>\na\n\nb\n</think>\n\nc <thi \n", "R:a\n\nb|C:c <thi \n"},
     {{kHermes}, "<think>\n\n</think>\n\n", ""},
     {{kHermes}, "a<think>b</think>", "C:a<think>b</think>"},
@@ -323,6 +347,27 @@ TEST(ReplyFormat, IsRecognizedFromTheTemplate) {
     EXPECT_TRUE(gemma.is_markup(*test_tokenizer().find(markup))) << markup;
   }
   EXPECT_FALSE(gemma.is_markup(*test_tokenizer().find("<|start|>")));
+}
+
+TEST(ReplyFormat, RefusesToolsIfItCannotReadTheTemplatesCalls) {
+  const auto format_of = [](const std::string& call) {
+    const std::string source =
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% for c in m.tool_calls %}"
+        "{% set f = c.function %}" +
+        call + "{% endfor %}{% endfor %}";
+    const ChatTemplate chat = ChatTemplate::from_source(source, "test", test_tokenizer());
+    return ReplyFormat(source, test_tokenizer(), chat.sample_call());
+  };
+  EXPECT_TRUE(format_of("<tool_call>{{ f | tojson }}</tool_call>").reads_calls());
+  EXPECT_TRUE(format_of("").reads_calls());  // lanner then writes them
+  for (const char* call : {"<invoke>{{ f | tojson }}</invoke>",
+                           "<tool_call>{{ f.name }}({{ f.arguments | tojson }})</tool_call>"}) {
+    const ReplyFormat format = format_of(call);
+    EXPECT_FALSE(format.reads_calls()) << call;
+    EXPECT_THROW(format.plan(parse_json(R"({"tools": [{"function": {"name": "f"}}]})", "test"), ""),
+                 InvalidRequest);
+    EXPECT_NO_THROW(format.plan(Json::object(), ""));
+  }
 }
 
 TEST(ReplyFormat, RefusesBadToolSettings) {

@@ -9,10 +9,28 @@
 namespace lanner {
 
 const Tokenizer& test_tokenizer() {
-  static const Tokenizer tokenizer = byte_tokenizer(
-      {}, {"<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]",
-           "<|tool_call>", "<tool_call|>", "<|\"|>", "<|channel>", "<channel|>", "<|start|>",
-           "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<eos>"});
+  static const Tokenizer tokenizer = byte_tokenizer({}, {"<|python_tag|>",
+                                                         "[TOOL_CALLS]",
+                                                         "[ARGS]",
+                                                         "[CALL_ID]",
+                                                         "[THINK]",
+                                                         "[/THINK]",
+                                                         "<|tool_call>",
+                                                         "<tool_call|>",
+                                                         "<|\"|>",
+                                                         "<|channel>",
+                                                         "<channel|>",
+                                                         "<|start|>",
+                                                         "<|channel|>",
+                                                         "<|constrain|>",
+                                                         "<|message|>",
+                                                         "<|end|>",
+                                                         "<|tool_call|>",
+                                                         "<|/tool_call|>",
+                                                         "<|tool_call_begin|>",
+                                                         "<|tool_call_end|>",
+                                                         "<｜tool▁sep｜>",
+                                                         "<eos>"});
   return tokenizer;
 }
 

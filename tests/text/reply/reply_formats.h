@@ -16,6 +16,14 @@ inline constexpr const char* kMistralList = "[TOOL_CALLS][";
 inline constexpr const char* kMistral = "[TOOL_CALLS] [ARGS] [THINK]";
 inline constexpr const char* kGemma = "<|tool_call>";
 inline constexpr const char* kHarmony = "<|channel|> <|message|>";
+inline constexpr const char* kGlm = "<think> <tool_call> <arg_key>";
+inline constexpr const char* kGlmLines = "<think> <tool_call> <arg_key></arg_key>\n";
+inline constexpr const char* kDeepSeek = "<think> <｜tool▁calls▁begin｜>";
+inline constexpr const char* kFencedDeepSeek = "<think> <｜tool▁calls▁begin｜> ```json";
+inline constexpr const char* kKimi = "<think> <|tool_call_argument_begin|>";
+inline constexpr const char* kGranite = "<think> <|start_of_role|> <|tool_call|>";
+inline constexpr const char* kPhi = "<|/tool|>";
+inline constexpr const char* kNemotron = "<think> <TOOLCALL>";
 
 // Has the special tokens of every format.
 const Tokenizer& test_tokenizer();

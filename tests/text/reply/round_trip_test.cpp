@@ -7,6 +7,8 @@
 //   qwen-xml  A string has `</parameter>`, and then the tag of a parameter that the tool takes and
 //             that has not yet been given; or it ends the call and begins another. But if a string
 //             opens a parameter or a call, a surplus closing tag later on is taken to match that.
+//   glm       A string has `</arg_value>`, and then the tags of an argument that the tool takes and
+//             that has not yet been given; or it ends the call and begins another.
 //   gemma     A string has the quote token. That either ends it, or stands for `"`.
 
 #include <gtest/gtest.h>
@@ -39,7 +41,19 @@ struct Format {
   const char* name;
   const char* source;  // renders the variable `calls`
   std::vector<std::string> markups;
+  unsigned seeds = 200;
 };
+
+const std::vector<std::string> kGlmMarkups = {"<arg_key>",
+                                              "</arg_key>",
+                                              "<arg_value>",
+                                              "</arg_value>",
+                                              "<tool_call>write",
+                                              "</tool_call>",
+                                              "</arg_value></tool_call>",
+                                              "<arg_key>text</arg_key><arg_value>",
+                                              "<arg_key>path</arg_key>\n<arg_value>",
+                                              "</arg_value><arg_key>other</arg_key><arg_value>"};
 
 const Format kFormats[] = {
     {"hermes",
@@ -53,7 +67,8 @@ const Format kFormats[] = {
      {"</parameter>", "\n</parameter>\n", "</parameter/>", "<parameter>", "<parameter=text>\n",
       "<parameter=path>\n", "\n<parameter=count>\n", "<parameter=other>", "</function>",
       "\n</function>\n", "<function=write>\n", "<tool_call>\n", "</tool_call>",
-      "\n</parameter>\n</function>\n</tool_call>"}},
+      "\n</parameter>\n</function>\n</tool_call>"},
+     1500},
     {"llama",
      R"({# <|start_header_id|> #}{% for c in calls %}{"name": "write", "parameters": )"
      R"({{ c | tojson }}{{ '}' if loop.last else '}; ' }}{% endfor %})",
@@ -73,7 +88,43 @@ const Format kFormats[] = {
      R"({% endfor %}{% else %}{{ v | tojson }}{% endif %}{% endmacro %})"
      R"({% for c in calls %}<|tool_call>call:write{{ show(c) }}<tool_call|>{% endfor %})",
      {"<|tool_call>", "<tool_call|>", "}<tool_call|>", "call:write{", ",count:3",
-      ",text:", "<|channel>", "<channel|>", "<|", "|>"}},
+      ",text:", "<|channel>", "<channel|>", "<|", "|>"},
+     1500},
+    {"glm",
+     R"({% for c in calls %}<tool_call>write{% for k, v in c | items %}<arg_key>{{ k }}</arg_key>)"
+     R"(<arg_value>{{ v if v is string else v | tojson }}</arg_value>{% endfor %}</tool_call>)"
+     R"({% endfor %})",
+     kGlmMarkups, 700},
+    {"glm",
+     R"({% for c in calls %}{{ '\n<tool_call>write\n' }}{% for k, v in c | items %})"
+     R"({{ '<arg_key>' + k + '</arg_key>\n<arg_value>' }}{{ v if v is string else v | tojson }})"
+     R"({{ '</arg_value>\n' }}{% endfor %}</tool_call>{% endfor %})",
+     kGlmMarkups, 700},
+    {"deepseek",
+     "<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>write<｜tool▁sep｜>"
+     "{{ c | tojson }}<｜tool▁call▁end｜>{% endfor %}<｜tool▁calls▁end｜>",
+     {"<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "}<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"}},
+    {"deepseek-fenced",
+     "<｜tool▁calls▁begin｜>{% for c in calls %}<｜tool▁call▁begin｜>function<｜tool▁sep｜>write\n"
+     "```json\n{{ c | tojson }}\n```<｜tool▁call▁end｜>\n{% endfor %}<｜tool▁calls▁end｜>",
+     {"```", "```json\n", "}\n```<｜tool▁call▁end｜>", "<｜tool▁call▁begin｜>function"}},
+    {"kimi",
+     "<|tool_calls_section_begin|>{% for c in calls %}<|tool_call_begin|>functions.write:"
+     "{{ loop.index0 }}<|tool_call_argument_begin|>{{ c | tojson }}<|tool_call_end|>{% endfor %}"
+     "<|tool_calls_section_end|>",
+     {"<|tool_call_begin|>functions.write:1", "}<|tool_call_end|>", "<|tool_calls_section_end|>"}},
+    {"granite",
+     R"({# <|start_of_role|> #}<|tool_call|>[{% for c in calls %}{"name": "write", "arguments": )"
+     R"({{ c | tojson }}{{ '}]' if loop.last else '}, ' }}{% endfor %})",
+     {"<|tool_call|>", "<tool_call>", "}}]", "}}]<|tool_call|>["}},
+    {"phi",
+     R"({# <|/tool|> #}<|tool_call|>[{% for c in calls %}{"name": "write", "arguments": )"
+     R"({{ c | tojson }}{{ '}]' if loop.last else '}, ' }}{% endfor %}<|/tool_call|>)",
+     {"<|tool_call|>", "<|/tool_call|>", "}}]<|/tool_call|>"}},
+    {"nemotron",
+     R"(<TOOLCALL>[{% for c in calls %}{"name": "write", "arguments": )"
+     R"({{ c | tojson }}{{ '}]' if loop.last else '}, ' }}{% endfor %}</TOOLCALL>)",
+     {"<TOOLCALL>[", "</TOOLCALL>", "}}]</TOOLCALL>"}},
     {"harmony",
      "{% for c in calls %}<|start|>assistant to=functions.write<|channel|>commentary "
      "json<|message|>{{ c | tojson }}<|call|>{% endfor %}",
@@ -118,6 +169,14 @@ class CallMaker {
 
   bool is_ambiguous(const std::string& value, const Json& given) const {
     if (format_.name == std::string_view("gemma")) return value.find("<|\"|>") != value.npos;
+    if (format_.name == std::string_view("glm")) {
+      static const std::regex kNextKey(R"(</arg_value>\s*<arg_key>(text|path)</arg_key>)");
+      static const std::regex kNextGlmCall(R"(</arg_value>\s*</tool_call>[^]*<tool_call>)");
+      for (std::sregex_iterator it(value.begin(), value.end(), kNextKey), end; it != end; ++it) {
+        if (!given.contains((*it)[1].str())) return true;
+      }
+      return std::regex_search(value, kNextGlmCall);
+    }
     if (format_.name != std::string_view("qwen-xml")) return false;
     static const std::regex kNextParameter(R"(</parameter/?>\s*<parameter=(text|path|count)>)");
     static const std::regex kNextCall(R"(</(function|tool_call|parameter/?)>[^]*<function=)");
@@ -140,7 +199,7 @@ TEST(ReplyRoundTrip, ValuesFullOfMarkupComeBackWhole) {
     ASSERT_EQ(ReplyFormat(format.source, test_tokenizer()).name(), format.name);
     const auto chat_template = ChatTemplate::from_source(format.source, "test", test_tokenizer());
     const ReplyPlan plan = Asked{format.source, kTools}.plan();
-    for (unsigned seed = 0; seed < (format.markups.size() > 6 ? 1500 : 200); ++seed) {
+    for (unsigned seed = 0; seed < format.seeds; ++seed) {
       CallMaker maker(format, seed);
       Json calls = Json::array();
       if (seed % 3 == 0) calls.push_back(maker.arguments(false));
