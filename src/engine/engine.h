@@ -47,6 +47,11 @@ class Engine {
   bool healthy() const;
   Statistics statistics() const;
 
+  // Empties the cache, and makes it about so large: at least one context, and at most its first
+  // size. No weight is read. The statistics start again. There must be no stream, and no other call
+  // meanwhile; if this throws, the engine can only be destroyed. Not for a sharded model.
+  void resize_cache(int64_t bytes);
+
   const ModelText& text() const;
   const Model& model() const;
   const MemoryPlan& memory() const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "engine/engine.h"
 #include "engine/run/job_maker.h"
@@ -12,6 +13,8 @@ namespace lanner {
 // Each part may refer to those above it.
 struct Engine::Parts {
   ModelPlan plan;
+  EngineOptions options;
+  std::optional<RetrievalConfig> retrieval;  // for a model that does not generate
   ModelMemory held;
   DeviceInfo device;
   std::unique_ptr<ModelText> text;

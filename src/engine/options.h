@@ -21,6 +21,7 @@ inline constexpr std::string_view kNgramDraft = "ngram";
 enum class Workload : uint8_t {
   Single,  // one sequence at a time, and a cache that holds its context
   Many,    // a full batch, and a cache that may take most of the free memory
+  Shared,  // a full batch, and a context and cache that leave room for other models
 };
 
 // A zero or an empty value asks for the default. api/options.cpp has each one's name and range.

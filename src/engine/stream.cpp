@@ -105,7 +105,8 @@ Usage Stream::usage() const {
           .drafted_tokens = job.drafted_tokens,
           .accepted_tokens = job.accepted_tokens,
           .seconds_to_first_token = job.seconds_to_first_token,
-          .seconds_to_last_token = job.seconds_to_last_token};
+          .seconds_to_last_token = job.seconds_to_last_token,
+          .seconds_queued = job.seconds_queued};
 }
 
 }  // namespace lanner

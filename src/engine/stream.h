@@ -52,6 +52,7 @@ struct Usage {
   int drafted_tokens = 0, accepted_tokens = 0;  // with speculation
   // From the request's submission.
   double seconds_to_first_token = 0, seconds_to_last_token = 0;
+  double seconds_queued = 0;  // until it first had a place in the batch
 };
 
 struct ToolCall {

@@ -19,13 +19,21 @@ class ModelMemory {
   std::unique_ptr<Executor> load(Device& device, const SizedProgram& sized,
                                  std::span<const int> pages, ScratchSpace& scratch) {
     KvStore& kv = keep(device.make_kv_store(sized, pages));
-    return device.compile(sized, keep(device.load_weights(sized)), kv, scratch);
+    if (used_weights_ == weights_.size()) weights_.push_back(device.load_weights(sized));
+    return device.compile(sized, *weights_[used_weights_++], kv, scratch);
   }
 
   // For a program that shares nothing.
   std::unique_ptr<Executor> load(Device& device, const SizedProgram& sized,
                                  std::span<const int> pages) {
     return load(device, sized, pages, add_scratch(device, sized.footprint.scratch));
+  }
+
+  // Frees all but the weights, once the executors are gone. The same programs must then be loaded
+  // in the same order, and each gets its weights back unread.
+  void keep_only_weights() {
+    owners_.clear();
+    used_weights_ = 0;
   }
 
  private:
@@ -37,6 +45,8 @@ class ModelMemory {
   }
 
   std::vector<std::unique_ptr<MemoryOwner>> owners_;
+  std::vector<std::unique_ptr<WeightSet>> weights_;
+  size_t used_weights_ = 0;
 };
 
 }  // namespace lanner

@@ -59,12 +59,9 @@ struct Executors {
   std::unique_ptr<Executor> model, draft;
 };
 
-// The draft model runs between the model's steps, so the two share one scratch.
-Executors plan_and_load(ModelPlan& plan, const EngineOptions& options, ModelMemory& held) {
-  const std::lock_guard lock(planning_mutex);
-  fit_to_memory(plan, options);
-  report_offload(plan);
-  report_context(plan);
+// The draft model runs between the model's steps, so the two share one scratch. A resized cache
+// comes here again, so this must load all that `held` holds.
+Executors load_executors(const ModelPlan& plan, ModelMemory& held) {
   const MemoryPlan& memory = plan.memory;
   Device& device = *plan.placement.device;
   ScratchSpace& scratch = held.add_scratch(device, memory.footprint.scratch);
@@ -77,6 +74,42 @@ Executors plan_and_load(ModelPlan& plan, const EngineOptions& options, ModelMemo
   return executors;
 }
 
+Executors plan_and_load(ModelPlan& plan, const EngineOptions& options, ModelMemory& held) {
+  const std::lock_guard lock(planning_mutex);
+  fit_to_memory(plan, options);
+  report_offload(plan);
+  report_context(plan);
+  return load_executors(plan, held);
+}
+
+// Makes all that depends on the executors, or on the size of the cache.
+void start_loop(Engine::Parts& parts, Executors executors) {
+  const ModelPlan& plan = parts.plan;
+  const EngineOptions& options = parts.options;
+  const MemoryPlan& memory = plan.memory;
+  // A Retriever limits its requests, each of which has many sequences.
+  const int max_waiting = parts.retrieval ? std::numeric_limits<int>::max() : options.max_waiting;
+  const SchedulerOptions scheduler =
+      scheduler_options(plan, plan.model.program, memory.pages, options);
+  std::unique_ptr<Drafter> drafter;
+  if (plan.draft) {
+    drafter = make_model_drafter(
+        std::move(executors.draft),
+        scheduler_options(plan, plan.draft->program, memory.draft_pages, options),
+        {.target = plan.model.vocabulary_size, .draft = plan.draft->vocabulary_size});
+  }
+  auto speculator = make_speculator(plan, *parts.text, std::move(drafter));
+  parts.loop =
+      std::make_unique<Loop>(std::move(executors.model), std::move(speculator),
+                             LoopOptions{.scheduler = scheduler,
+                                         .max_waiting = max_waiting,
+                                         .overlap = !parts.device.host_memory && !memory.host});
+  if (parts.retrieval) {
+    parts.retriever = std::make_unique<Retriever>(*parts.retrieval, plan, *parts.text, *parts.loop,
+                                                  *parts.request_memory, options.max_waiting);
+  }
+}
+
 }  // namespace
 
 Engine::Engine(const EngineOptions& options) : Engine(options, open_devices(options)) {}
@@ -85,7 +118,7 @@ Engine::Engine(const EngineOptions& options, std::unique_ptr<Device> device)
     : Engine(options, Placement{std::move(device)}) {}
 
 Engine::Engine(const EngineOptions& options, Placement devices)
-    : parts_(std::make_unique<Parts>(ModelPlan{std::move(devices)})) {
+    : parts_(std::make_unique<Parts>(ModelPlan{std::move(devices)}, options)) {
   const ModelFiles files(locate_model(options.model));
   // The tokenizer loads on another thread, since a large one takes as long as a small model does.
   auto text = std::async(std::launch::async, [&] {
@@ -98,35 +131,25 @@ Engine::Engine(const EngineOptions& options, Placement devices)
   parts_->device = plan.placement.info();
 
   parts_->text = text.get();
-  const bool generates = plan.model.task == Task::Generate;
-  // A Retriever limits its requests, each of which has many sequences.
-  const int max_waiting = generates ? options.max_waiting : std::numeric_limits<int>::max();
-  const SchedulerOptions scheduler =
-      scheduler_options(plan, plan.model.program, memory.pages, options);
-  std::unique_ptr<Drafter> drafter;
-  if (plan.draft) {
-    drafter = make_model_drafter(
-        std::move(executors.draft),
-        scheduler_options(plan, plan.draft->program, memory.draft_pages, options),
-        {.target = plan.model.vocabulary_size, .draft = plan.draft->vocabulary_size});
-  }
-  auto speculator = make_speculator(plan, *parts_->text, std::move(drafter));
-  parts_->loop =
-      std::make_unique<Loop>(std::move(executors.model), std::move(speculator),
-                             LoopOptions{.scheduler = scheduler,
-                                         .max_waiting = max_waiting,
-                                         .overlap = !parts_->device.host_memory && !memory.host});
   // Requests live in the host's memory that the loaded model and its full cache leave.
   parts_->request_memory = std::make_unique<MemoryBudget>(
       parts_->device.host_memory ? plan.placement.device->free_bytes() : free_host_bytes());
-  if (generates) {
+  if (plan.model.task == Task::Generate) {
     parts_->job_maker = std::make_unique<JobMaker>(*parts_->text, plan.model.vocabulary_size,
                                                    memory.limits, *parts_->request_memory);
   } else {
-    parts_->retriever =
-        std::make_unique<Retriever>(read_retrieval_config(files).value(), plan, *parts_->text,
-                                    *parts_->loop, *parts_->request_memory, options.max_waiting);
+    parts_->retrieval = read_retrieval_config(files).value();
   }
+  start_loop(*parts_, std::move(executors));
+}
+
+void Engine::resize_cache(int64_t bytes) {
+  const std::lock_guard lock(planning_mutex);
+  parts_->retriever.reset();
+  parts_->loop.reset();
+  parts_->held.keep_only_weights();
+  resize_planned_cache(parts_->plan.memory, bytes);
+  start_loop(*parts_, load_executors(parts_->plan, parts_->held));
 }
 
 }  // namespace lanner

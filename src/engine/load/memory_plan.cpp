@@ -1,6 +1,7 @@
 #include "engine/load/memory_plan.h"
 
 #include <algorithm>
+#include <bit>
 #include <iterator>
 
 #include "backends/common/switches.h"
@@ -30,6 +31,17 @@ constexpr int kSharedSnapshots = 6, kMinSnapshots = 2;
 constexpr int kDraftingSequences = 4;  // how many can have a state slot for each row of a draft
 constexpr int kMinDraftSlots = 3;
 constexpr int kNgramDraftTokens = 15, kModelDraftTokens = 7;
+
+// A model that shares its device has a longer default context only where that takes little of it.
+constexpr int kSharedContext = 32768, kRoomPerSharedContext = 4;
+constexpr int kSharedStateSlots = 16;  // other models make room for so many
+
+// `pages` has those of the model's groups, and then those of the draft's.
+void deal_pages(MemoryPlan& plan, std::vector<int> pages, size_t model_groups) {
+  plan.draft_pages.assign(pages.begin() + static_cast<ptrdiff_t>(model_groups), pages.end());
+  pages.resize(model_groups);
+  plan.pages = std::move(pages);
+}
 
 // Finds by bisection the largest value from `low` to `high` that passes. `low` must pass.
 template <class Test>
@@ -63,7 +75,7 @@ class Planner {
   }
 
   MemoryPlan plan() {
-    const int wanted = options_.context > 0 ? options_.context : model_.context_length;
+    const int wanted = options_.context > 0 ? options_.context : default_context();
     if (const int most = last_possible_context(model_.program); wanted > most) {
       fail("{} is more than the {} positions that this model has",
            option_setting("context", wanted), most);
@@ -86,10 +98,10 @@ class Planner {
     }
     MemoryPlan plan = smallest_plan(context);
     plan.context_was_cut = context < wanted;
+    plan.least_pages = plan.pages;
     enlarge_pools(plan);
-    plan.draft_pages.assign(plan.pages.begin() + std::ssize(model_.program.groups),
-                            plan.pages.end());
-    plan.pages.resize(model_.program.groups.size());
+    note_bounds(plan);
+    deal_pages(plan, plan.pages, model_.program.groups.size());
     return plan;
   }
 
@@ -100,6 +112,33 @@ class Planner {
   }
 
  private:
+  // Halving keeps it the same from one start to the next, when the free memory differs a little.
+  int default_context() const {
+    int context = model_.context_length;
+    while (options_.workload == Workload::Shared && context > kSharedContext) {
+      const MemoryPlan plan = smallest_plan(context);
+      if (plan.footprint.cache_bytes(plan.pages, 0) <= room(plan) / kRoomPerSharedContext) break;
+      context = static_cast<int>(std::bit_floor(context - 1U));
+    }
+    return context;
+  }
+
+  // A cache whose size was given keeps it.
+  void note_bounds(MemoryPlan& plan) const {
+    plan.most_pages = plan.pages;
+    int slots = plan.limits.state_slots;
+    if (options_.kv_memory_bytes > 0) {
+      plan.least_pages = plan.pages;
+    } else {
+      slots = std::min(slots, options_.max_batch + kSharedStateSlots);
+    }
+    plan.least_kv_bytes = bytes_of(plan, plan.least_pages);
+    const int64_t bytes =
+        fixed_bytes(plan) +
+        std::max(plan.footprint.cache_bytes(plan.least_pages, slots), options_.kv_memory_bytes);
+    plan.least_free_bytes = bytes + bytes / 24;  // a little more than room() keeps free
+  }
+
   int sequences() const {
     if (options_.max_batch > 0) return options_.max_batch;
     if (options_.workload == Workload::Single && model_.task == Task::Generate) return 1;
@@ -108,7 +147,7 @@ class Planner {
 
   // Only with memory to spare, so that the batch never shortens the context.
   void enlarge_batch(int context) {
-    if (placement_.offloaded) return;
+    if (placement_.offloaded || options_.workload == Workload::Shared) return;
     for (gpu_batch_ = kLargestGpuBatch; gpu_batch_ > kGpuBatch; gpu_batch_ /= 2) {
       if (sequences() != gpu_batch_) continue;
       const Footprint footprint = smallest_plan(context).footprint;
@@ -232,7 +271,8 @@ class Planner {
     if (options_.kv_memory_bytes > 0 || options_.workload == Workload::Single) {
       return kv_ceiling(plan);
     }
-    return device_.host_memory ? room(plan) / 2 : free_bytes_ / 10 * 9 - fixed_bytes(plan);
+    const bool takes_half = device_.host_memory || options_.workload == Workload::Shared;
+    return takes_half ? room(plan) / 2 : free_bytes_ / 10 * 9 - fixed_bytes(plan);
   }
 
   // The pages of each group, for `tokens` tokens in all. A windowed group needs at most two windows
@@ -352,6 +392,21 @@ class Planner {
 MemoryPlan plan_memory(const Model& model, const Placement& placement, const EngineOptions& options,
                        const Model* draft) {
   return Planner(model, placement, options, draft).plan();
+}
+
+void resize_planned_cache(MemoryPlan& plan, int64_t bytes) {
+  const int slots = plan.limits.state_slots;
+  const int64_t range = plan.footprint.cache_bytes(plan.most_pages, slots) - plan.least_kv_bytes;
+  const double share = std::clamp(static_cast<double>(bytes - plan.least_kv_bytes) /
+                                      static_cast<double>(std::max<int64_t>(range, 1)),
+                                  0.0, 1.0);
+  std::vector<int> pages = plan.least_pages;
+  for (size_t g = 0; g < pages.size(); ++g) {
+    pages[g] += static_cast<int>(share * (plan.most_pages[g] - pages[g]));
+  }
+  plan.kv_bytes = plan.footprint.cache_bytes(pages, slots);
+  if (plan.host) plan.host->kv_bytes = plan.host->footprint.cache_bytes(pages, slots);
+  deal_pages(plan, std::move(pages), plan.pages.size());
 }
 
 bool leaves_room(const Model& model, const Placement& placement, const EngineOptions& options,

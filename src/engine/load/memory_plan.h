@@ -29,12 +29,20 @@ struct MemoryPlan {
   int64_t free_bytes = 0;  // before loading
   bool context_was_cut = false;
   std::optional<HostShare> host;
+
+  // How far the cache can be resized: the pages of the model's groups, and then of the draft's.
+  std::vector<int> least_pages, most_pages;
+  int64_t least_kv_bytes = 0;
+  int64_t least_free_bytes = 0;  // with which this context could still be planned
 };
 
 // The programs are as the placement takes them. Throws, with the numbers, if the weights or an
 // explicit option cannot fit. Reads no weights.
 MemoryPlan plan_memory(const Model& model, const Placement& placement, const EngineOptions& options,
                        const Model* draft = nullptr);
+
+// Gives the cache about `bytes`, but no less than one context and no more than it was planned with.
+void resize_planned_cache(MemoryPlan& plan, int64_t bytes);
 
 // Whether the device has room beside the models for the cache that the options ask for, or else for
 // a typical context.

@@ -16,6 +16,7 @@ Ceilings Placement::measure_ceilings() const {
 }
 
 int64_t Placement::free_bytes() const {
+  if (assumed_free_bytes) return *assumed_free_bytes;
   return ranks ? std::min(ranks->free_bytes(), device->budget().left_bytes())
                : device->free_bytes();
 }

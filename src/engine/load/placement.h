@@ -22,6 +22,9 @@ struct Placement {
   std::unique_ptr<RankGroup> ranks;
   std::vector<Program> shards;  // one for each of `ranks`
 
+  // For a plan that is not to be loaded: as if `device` had so much free.
+  std::optional<int64_t> assumed_free_bytes;
+
   // Of all the devices as one.
   DeviceInfo info() const;
   Ceilings measure_ceilings() const;

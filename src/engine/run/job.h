@@ -63,7 +63,7 @@ struct Job : std::enable_shared_from_this<Job> {
   std::vector<float> pooled;  // a row for each choice, which the reader may have after Finish
   std::atomic<int> horizon = kNoHorizon;  // see Sequence
   std::atomic<int> cached_tokens = 0, drafted_tokens = 0, accepted_tokens = 0;
-  std::atomic<double> seconds_to_first_token = 0, seconds_to_last_token = 0;
+  std::atomic<double> seconds_to_first_token = 0, seconds_to_last_token = 0, seconds_queued = 0;
 };
 
 }  // namespace lanner

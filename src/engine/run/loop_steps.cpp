@@ -14,6 +14,14 @@ Generation* generation_of(const Sequence& sequence) {
   return sequence.removed ? nullptr : static_cast<Generation*>(sequence.owner);
 }
 
+void note_queue_times(const Scheduler& scheduler) {
+  for (const auto& sequence : scheduler.batch()) {
+    if (sequence->removed || sequence->generated() > 0) continue;
+    Job& job = *generation_of(*sequence)->job;
+    if (job.seconds_queued == 0) job.seconds_queued = seconds_between(job.submitted, Clock::now());
+  }
+}
+
 // The loop recovers from std::bad_alloc, but an executor that has thrown it is in no known state.
 template <class Call>
 decltype(auto) on_device(const Call& call) {
@@ -41,6 +49,7 @@ bool Loop::advance() {
   const Step* step = scheduler_.plan();
   if (!step && !had_step) return false;
   if (step) {
+    note_queue_times(scheduler_);
     on_device([&] { executor_->submit(*step); });
     is_unsampled_ = true;
     const std::lock_guard lock(mutex_);
