@@ -101,6 +101,25 @@ std::vector<std::string> choose_gguf(const FileNames& files, std::string_view ta
   return gguf_parts(std::ranges::min(matches, {}, rank_among_matches));
 }
 
+std::vector<std::string> gguf_tags(const FileNames& files) {
+  std::vector<std::string> models = gguf_models(files), tags;
+  std::erase_if(models, is_drafter);
+  for (const std::string& name : models) {
+    const size_t end =
+        gguf_parts(name).size() > 1 ? name.rfind('-', name.rfind("-of-") - 1) : name.rfind('.');
+    // It grows from the end by a word at a time.
+    for (size_t start = end; start-- > 0;) {
+      if (start > 0 && name.find_first_of("/-.", start - 1) != start - 1) continue;
+      const std::string tag = name.substr(start, end - start);
+      if (is_drafter(tag) || !has_tag(name, tag) || choose_gguf(files, tag, "")[0] != name)
+        continue;
+      tags.push_back(tag);
+      break;
+    }
+  }
+  return tags;
+}
+
 std::vector<std::string> text_files(const FileNames& files) {
   std::vector<std::string> names = {"config.json",
                                     "generation_config.json",

@@ -20,6 +20,9 @@ bool has_only_gguf(const FileNames& files);
 std::vector<std::string> choose_gguf(const FileNames& files, std::string_view tag,
                                      std::string_view repository);
 
+// For each GGUF that is no drafter, the shortest tag with which choose_gguf gives it.
+std::vector<std::string> gguf_tags(const FileNames& files);
+
 // The configs, the templates and the tokenizer, which is last.
 std::vector<std::string> text_files(const FileNames& files);
 

@@ -1,11 +1,11 @@
 #include "hub/hub.h"
 
-#include <algorithm>
-#include <cctype>
+#include <optional>
 
 #include "base/json.h"
 #include "base/log.h"
 #include "hub/gather.h"
+#include "hub/model_id.h"
 #include "models/model.h"
 #include "text/chat/chat_template.h"
 #include "text/tokenizer/tokenizer.h"
@@ -17,31 +17,6 @@ namespace fs = std::filesystem;
 
 // A model that is in the cache is not kept waiting for long by a hub that is silent or busy.
 constexpr int kPatienceIfCachedSeconds = 3;
-
-struct ModelId {
-  std::string repository, tag;
-};
-
-std::optional<ModelId> parse_model_id(std::string_view model) {
-  for (const std::string_view prefix : {"https://", "huggingface.co/", "hf.co/"}) {
-    if (model.starts_with(prefix)) model.remove_prefix(prefix.size());
-  }
-  const size_t colon = std::min(model.find(':'), model.size());
-  const std::string_view id = model.substr(0, colon);
-  const size_t slash = id.find('/');
-  const auto is_name = [](std::string_view part) {
-    const auto is_allowed = [](unsigned char c) {
-      return std::isalnum(c) || c == '-' || c == '_' || c == '.';
-    };
-    return !part.empty() && part.size() <= 96 && part[0] != '.' &&
-           std::ranges::all_of(part, is_allowed);
-  };
-  if (slash == id.npos || !is_name(id.substr(0, slash)) || !is_name(id.substr(slash + 1)))
-    return {};
-  // A name like dir/model.gguf is far more often a mistyped path than a repository.
-  if (colon == model.size() && (id.ends_with(".gguf") || id.ends_with(".safetensors"))) return {};
-  return ModelId{std::string(id), std::string(model.substr(std::min(colon + 1, model.size())))};
-}
 
 // The reason, if the files would fail to load. No matrix is read.
 std::optional<std::string> why_it_cannot_run(const fs::path& path, Fetch fetch) try {
@@ -68,10 +43,15 @@ std::optional<std::string> why_it_cannot_chat(const fs::path& path) try {
 class Locator {
  public:
   Locator(const ModelId& id, std::string_view model, Fetch fetch)
-      : model_(model), tag_(id.tag), fetch_(fetch), repository_(id.repository, settings_) {}
+      : model_(model), tag_(id.tag), fetch_(fetch), repository_(id, settings_) {}
 
-  fs::path locate() {
+  fs::path locate(bool offline) {
+    settings_.offline |= offline;
     const std::optional<Copy> cached = find_cached(fetch_);
+    // A commit never changes.
+    if (cached && cached->revision.commit == repository_.branch() && fetch_ != Fetch::Checked) {
+      return cached->path;
+    }
     if (settings_.offline) {
       if (cached) return cached->path;
       fail(
@@ -151,23 +131,31 @@ class Locator {
   std::string cache_fault_;  // what the first revision that was tried lacks, in brackets
 };
 
-}  // namespace
-
-fs::path locate_model(std::string_view model, Fetch fetch) {
+fs::path locate(std::string_view model, Fetch fetch, bool offline) {
   std::error_code ignored;
   if (fs::exists(fs::symlink_status(model, ignored))) return model;
   const std::optional<ModelId> id = parse_model_id(model);
   if (!id) {
     fail(
         "{}: no such file or folder; a model is a folder, a GGUF file, or a Hugging Face id such "
-        "as HuggingFaceTB/SmolLM2-135M-Instruct",
-        model);
+        "as HuggingFaceTB/SmolLM2-135M-Instruct{}",
+        model, advice_on_short_name(model));
   }
   try {
-    return Locator(*id, model, fetch).locate();
+    return Locator(*id, model, fetch).locate(offline);
   } catch (const fs::filesystem_error& error) {
     fail("cannot use {}: {}", error.path1().string(), error.code().message());
   }
+}
+
+}  // namespace
+
+fs::path locate_model(std::string_view model, Fetch fetch) {
+  return locate(model, fetch, /*offline=*/false);
+}
+
+fs::path locate_model_offline(std::string_view model) {
+  return locate(model, Fetch::Everything, /*offline=*/true);
 }
 
 }  // namespace lanner

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <set>
 
+#include "base/ascii.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/os/input_file.h"
@@ -43,10 +45,31 @@ void link_blob(const fs::path& blob, const fs::path& link) {
   if (error) fail("cannot write {}: {}", link.string(), error.message());
 }
 
+// Deletes a file or a folder, and returns the bytes of its files. A link counts as nothing.
+int64_t remove_counting(const fs::path& path) {
+  const fs::file_status status = fs::symlink_status(path);
+  auto bytes = static_cast<int64_t>(fs::is_regular_file(status) ? fs::file_size(path) : 0);
+  if (fs::is_directory(status)) {
+    const std::vector<fs::path> entries(fs::directory_iterator(path), {});
+    for (const fs::path& entry : entries) bytes += remove_counting(entry);
+  }
+  fs::remove(path);
+  return bytes;
+}
+
+std::set<fs::path> linked_blobs(const fs::path& snapshots) {
+  std::set<fs::path> names;
+  if (!fs::exists(snapshots)) return names;
+  for (const auto& entry : fs::recursive_directory_iterator(snapshots)) {
+    if (entry.is_symlink()) names.insert(fs::read_symlink(entry.path()).filename());
+  }
+  return names;
+}
+
 }  // namespace
 
-Repository::Repository(std::string id, const HubSettings& settings)
-    : id_(std::move(id)), settings_(settings) {
+Repository::Repository(const ModelId& id, const HubSettings& settings)
+    : id_(id.repository), branch_(id.revision), settings_(settings) {
   const size_t slash = id_.find('/');
   folder_ = settings.cache / str("models--{}--{}", id_.substr(0, slash), id_.substr(slash + 1));
 }
@@ -59,9 +82,25 @@ fs::path Repository::header(const Revision& revision, const std::string& name) c
   return folder_ / "headers" / revision.commit / name;
 }
 
-std::string Repository::current_commit() const {
-  const fs::path ref = folder_ / "refs" / "main";
-  return can_read(ref) ? read_file(ref, 1024) : "";
+std::map<std::string, std::string> Repository::read_refs() const {
+  FileNames names;
+  add_files(folder_ / "refs", names);
+  std::map<std::string, std::string> commits;
+  for (const std::string& name : names) {
+    const fs::path ref = folder_ / "refs" / name;
+    if (can_read(ref)) commits[name] = without_outer_spaces(InputFile(ref).text(0, 1024));
+  }
+  return commits;
+}
+
+std::vector<std::string> Repository::other_revisions() const {
+  std::map<std::string, std::string> refs = read_refs();
+  const std::string main = refs[std::string(kMainBranch)];
+  std::vector<std::string> names;
+  for (const auto& [name, commit] : refs) {
+    if (commit != main && parse_model_id(id_ + '@' + name)) names.push_back(name);
+  }
+  return names;
 }
 
 std::vector<Revision> Repository::cached_revisions(bool with_headers) const {
@@ -76,9 +115,16 @@ std::vector<Revision> Repository::cached_revisions(bool with_headers) const {
       age[commit] = entry.last_write_time(ignored);
     }
   }
-  age[current_commit()] = fs::file_time_type::max();
+  const std::map<std::string, std::string> refs = read_refs();
+  const std::string current = refs.contains(branch_) ? refs.at(branch_) : branch_;
+  age[current] = fs::file_time_type::max();
   std::vector<Revision> revisions;
-  for (auto& [commit, files] : by_commit) revisions.push_back({commit, std::move(files)});
+  for (auto& [commit, files] : by_commit) {
+    const auto names_it = [&wanted = commit](const auto& ref) { return ref.second == wanted; };
+    if (commit == current || (branch_ == kMainBranch && std::ranges::none_of(refs, names_it))) {
+      revisions.push_back({commit, std::move(files)});
+    }
+  }
   std::ranges::sort(revisions, std::greater(), [&](const Revision& r) { return age.at(r.commit); });
   return revisions;
 }
@@ -118,12 +164,14 @@ void Repository::require_success(const HttpResponse& response, std::string_view 
 }
 
 Revision Repository::newest_revision(int patience_seconds) {
-  const std::string url = str("{}/api/models/{}/revision/main", settings_.endpoint, id_);
+  std::string url = str("{}/api/models/{}/revision/", settings_.endpoint, id_);
+  for (const char c : branch_) url += c == '/' ? "%2F" : std::string(1, c);
   std::string body;
   const auto receive = [&](const HttpResponse&, std::string_view piece) {
     return body.append(piece).size() < kMaxListingBytes;
   };
-  require_success(ask({.url = url, .patience_seconds = patience_seconds, .receive = receive}), id_);
+  require_success(ask({.url = url, .patience_seconds = patience_seconds, .receive = receive}),
+                  ModelId{.repository = id_, .revision = branch_}.spelling());
 
   const Config listing(parse_json(body, url), url);
   Revision revision{.commit = listing.string("sha")};
@@ -195,14 +243,47 @@ void Repository::fetch(const Revision& revision, const std::string& name, Downlo
 }
 
 void Repository::mark_as_current(const Revision& revision) const {
-  if (current_commit() == revision.commit || !fs::exists(snapshot(revision))) return;
+  if (read_refs()[branch_] == revision.commit || !fs::exists(snapshot(revision))) return;
   if (!can_write(folder_)) return;  // a shared cache may be read-only
-  fs::create_directories(folder_ / "refs");
+  const fs::path path = folder_ / "refs" / branch_;
+  fs::create_directories(path.parent_path());
   OutputFile ref(folder_ / "ref.incomplete");
   ref.lock(/*wait=*/true);
   ref.clear();
   ref.append(revision.commit);
-  ref.publish(folder_ / "refs" / "main");
+  ref.publish(path);
+}
+
+// At every step the cache is one that huggingface_hub accepts: a ref goes before its snapshot, and
+// a link before its blob.
+int64_t Repository::remove(const Revision& revision, const FileNames& files) const {
+  const fs::path snapshots = folder_ / "snapshots";
+  std::set<fs::path> blobs = linked_blobs(snapshots);
+  int64_t bytes = 0;
+  if (files == revision.files) {
+    for (const auto& [name, commit] : read_refs()) {
+      if (commit == revision.commit) fs::remove(folder_ / "refs" / name);
+    }
+    for (const char* kind : {"snapshots", "headers", ".no_exist"}) {
+      bytes += remove_counting(folder_ / kind / revision.commit);
+    }
+  }
+  for (const std::string& name : files) {
+    bytes += remove_counting(snapshot(revision) / name) + remove_counting(header(revision, name));
+  }
+  for (const fs::path& name : linked_blobs(snapshots)) blobs.erase(name);
+  for (const fs::path& name : blobs) {
+    if (is_plain_name(name.string())) bytes += remove_counting(folder_ / "blobs" / name);
+  }
+  return bytes;
+}
+
+std::optional<int64_t> Repository::remove_if_unused() const {
+  const auto has_any = [&](const char* kind) {
+    return fs::exists(folder_ / kind) && !fs::is_empty(folder_ / kind);
+  };
+  if (!fs::exists(folder_) || has_any("snapshots") || has_any("headers")) return std::nullopt;
+  return remove_counting(folder_);
 }
 
 }  // namespace lanner
