@@ -28,8 +28,18 @@ spec:
       backendRefs:
         - {group: inference.networking.k8s.io, kind: InferencePool, name: lanner}
       timeouts: {request: 1h}
+    # These go to any replica.
+    - matches:
+        - path: {type: PathPrefix, value: /api}
+        - path: {type: Exact, value: /infill}
+        - path: {type: Exact, value: /rerank}
+        - path: {type: Exact, value: /v2/rerank}
+      backendRefs:
+        - {name: lanner, port: 8000}
+      timeouts: {request: 1h}
     # These need no cache, and so no picker.
     - matches:
+        - path: {type: Exact, value: /version}
         - path: {type: Exact, value: /}
         - path: {type: PathPrefix, value: /page}
         - path: {type: PathPrefix, value: /v1/models}

@@ -10,6 +10,8 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/json.h"
+#include "base/log_format.h"
 #include "base/os/console.h"
 
 namespace lanner {
@@ -18,6 +20,17 @@ namespace {
 constexpr size_t kQueuedLines = 4096;
 constexpr std::chrono::seconds kFlushPatience{1};
 constexpr const char* kTimedPattern = "%Y-%m-%dT%H:%M:%S.%eZ %l: %v";
+constexpr const char* kJsonPattern = R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})";
+
+std::atomic<LogFormat> line_format = LogFormat::Text;
+
+// What takes the place of %v in kJsonPattern.
+std::string json_members(std::string_view message, const Json* fields = nullptr) {
+  Json members = {{"message", message}};
+  if (fields) members.update(*fields);
+  const std::string object = dump_json(members);
+  return object.substr(1, object.size() - 2);
+}
 
 // The queue and its thread. spdlog's own sink for standard error would hold the lock of `stderr`
 // while it is blocked, and so block every other user of that stream.
@@ -44,12 +57,16 @@ class QueuedLines final : public spdlog::sinks::base_sink<spdlog::details::null_
   }
 
  private:
-  QueuedLines() { logger_->set_pattern(kTimedPattern, spdlog::pattern_time_type::utc); }
+  QueuedLines() {
+    logger_->set_pattern(line_format == LogFormat::Text ? kTimedPattern : kJsonPattern,
+                         spdlog::pattern_time_type::utc);
+  }
 
   void sink_it_(const spdlog::details::log_msg& message) override {
     if (const size_t dropped = queue_->overrun_counter(); dropped > reported_drops_) {
-      const std::string note = str("{} lines were dropped, since nobody was reading them",
-                                   dropped - std::exchange(reported_drops_, dropped));
+      std::string note = str("{} lines were dropped, since nobody was reading them",
+                             dropped - std::exchange(reported_drops_, dropped));
+      if (line_format == LogFormat::JsonLines) note = json_members(note);
       write_line({message.time, {}, "", spdlog::level::warn, note});
     }
     write_line(message);
@@ -99,24 +116,31 @@ bool pass_to_callback(LogLevel level, std::string_view line) {
   return true;
 }
 
-void log_line(LogLevel level, std::string_view prefix, std::string_view message) noexcept try {
+void log_line(LogLevel level, std::string_view message, const Json* fields = nullptr) noexcept try {
   if (level < least_level) return;
   const std::string line = with_controls_escaped(message);
   if (pass_to_callback(level, line)) return;
-  if (QueuedLines* queue = queued_lines) return queue->add(level, line);
+  if (QueuedLines* queue = queued_lines) {
+    return queue->add(level, line_format == LogFormat::Text ? line : json_members(line, fields));
+  }
+  const char* prefix = level == LogLevel::Info      ? ""
+                       : level == LogLevel::Warning ? "warning: "
+                                                    : "error: ";
   write_unbuffered(stderr, str("{}{}\n", prefix, line));
 } catch (...) {  // Out of memory, or a callback's fault: losing the line is the least harm.
 }
 
 }  // namespace
 
-void log_info(std::string_view message) noexcept { log_line(LogLevel::Info, "", message); }
+void log_info(std::string_view message) noexcept { log_line(LogLevel::Info, message); }
+void log_warning(std::string_view message) noexcept { log_line(LogLevel::Warning, message); }
+void log_error(std::string_view message) noexcept { log_line(LogLevel::Error, message); }
 
-void log_warning(std::string_view message) noexcept {
-  log_line(LogLevel::Warning, "warning: ", message);
+void log_with_fields(LogLevel level, std::string_view message, const Json& fields) noexcept {
+  log_line(level, message, &fields);
 }
 
-void log_error(std::string_view message) noexcept { log_line(LogLevel::Error, "error: ", message); }
+void set_log_format(LogFormat format) { line_format = format; }
 
 void set_log_level(LogLevel least) { least_level = least; }
 

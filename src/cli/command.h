@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -16,7 +17,7 @@ class UsageError : public Error {
 };
 
 // A command's options are named as they are typed: "--threads"; "MODEL" for an argument, or
-// "[TEXT]" for one that may be left out.
+// "[TEXT]" for one that may be left out, or repeated if its value `repeats`.
 inline bool is_named(const Option& option) { return option.name.starts_with('-'); }
 
 // One subcommand. Its options point at its members, so it is never copied.
@@ -33,6 +34,7 @@ class Command {
   const std::string name, summary;
   const std::vector<std::string> examples;
   std::vector<Option> options;
+  std::set<std::string> given;  // the names of the options that have been set
 
  protected:
   void add(const std::vector<Option>& more) {
@@ -42,7 +44,7 @@ class Command {
 
 using Commands = std::vector<std::unique_ptr<Command>>;
 
-// Each is defined in the file of its name.
+// Each is defined in the file of its name, but `list` and `rm` in cached_models.cpp.
 std::unique_ptr<Command> run_command();
 std::unique_ptr<Command> embed_command();
 std::unique_ptr<Command> bench_command();
@@ -51,6 +53,9 @@ std::unique_ptr<Command> tokenize_command();
 std::unique_ptr<Command> quantize_command();
 std::unique_ptr<Command> inspect_command();
 std::unique_ptr<Command> pull_command();
+std::unique_ptr<Command> list_command();
+std::unique_ptr<Command> rm_command();
+std::unique_ptr<Command> ps_command();
 std::unique_ptr<Command> devices_command();
 std::unique_ptr<Command> completion_command(const Commands& commands);
 

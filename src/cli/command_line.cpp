@@ -18,17 +18,23 @@ Examples:
   lanner serve model.gguf --port 8000
   lanner run --help)";
 
-void add_option(CLI::App& app, const Option& option) {
+void add_option(CLI::App& app, const Option& option, std::set<std::string>& given) {
   const bool optional = option.name.starts_with('[');
   const std::string name = optional ? option.name.substr(1, option.name.size() - 2) : option.name;
-  const auto set = [&option, name](const std::string& word) {
+  const auto set = [&option, &given, name](const std::string& word) {
+    given.insert(name);
     try {
       read_word(option.value, name, word);
     } catch (const InvalidRequest& error) {
       throw CLI::ValidationError(error.what());
     }
   };
-  if (!is_named(option)) {
+  if (!is_named(option) && option.value.repeats) {
+    const auto set_each = [set](const std::vector<std::string>& words) {
+      std::ranges::for_each(words, set);
+    };
+    app.add_option_function<std::vector<std::string>>(name, set_each, option.help)->type_name("");
+  } else if (!is_named(option)) {
     app.add_option_function<std::string>(name, set, option.help)
         ->type_name("")
         ->required(!optional);
@@ -44,12 +50,12 @@ void add_option(CLI::App& app, const Option& option) {
   }
 }
 
-void add_command(CLI::App& app, const Command& command) {
+void add_command(CLI::App& app, Command& command) {
   CLI::App& subcommand = *app.add_subcommand(command.name, command.summary)->group("COMMANDS");
   std::string examples = "Examples:";
   for (const std::string& example : command.examples) examples += "\n  " + example;
   subcommand.footer(examples);
-  for (const Option& option : command.options) add_option(subcommand, option);
+  for (const Option& option : command.options) add_option(subcommand, option, command.given);
 }
 
 // Sets the options of the command that the arguments name, and returns it; or prints the help or
@@ -100,9 +106,9 @@ int run_command_line(int argc, char** argv, std::unique_ptr<Command> (&serve_com
   const FlagSpelling spelling;
   try {
     Commands commands;
-    for (const auto make :
-         {run_command, serve_command, embed_command, bench_command, eval_command, tokenize_command,
-          quantize_command, inspect_command, pull_command, devices_command}) {
+    for (const auto make : {run_command, serve_command, embed_command, bench_command, eval_command,
+                            tokenize_command, quantize_command, inspect_command, pull_command,
+                            list_command, rm_command, ps_command, devices_command}) {
       commands.emplace_back(make())->options.push_back(log_level_option());
     }
     commands.push_back(completion_command(commands));

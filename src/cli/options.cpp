@@ -60,11 +60,12 @@ Option field_option(std::string_view name, Request& request) {
   return {option_name(name),
           std::string(field.placeholder),
           str("{}{}", field.help, repeats ? "; may be repeated" : ""),
-          {field.type, read}};
+          {.type = field.type, .read = read, .repeats = repeats}};
 }
 
 Option model_argument(std::string& model) {
-  return {"MODEL", "", "A Hugging Face id (owner/name[:Q4_K_M]), a folder or a GGUF file",
+  return {"MODEL", "",
+          "A Hugging Face id (owner/name[:Q4_K_M][@REVISION]), a folder or a GGUF file",
           text(model)};
 }
 
@@ -75,8 +76,10 @@ OptionValue any_text(std::optional<std::string>& target) {
 }
 
 OptionValue each_text(std::vector<std::string>& target) {
-  return {FieldType::String,
-          [&target](const RequestField& value) { text(target.emplace_back()).read(value); }};
+  const auto read = [&target](const RequestField& value) {
+    text(target.emplace_back()).read(value);
+  };
+  return {.type = FieldType::String, .read = read, .repeats = true};
 }
 
 }  // namespace lanner

@@ -1,4 +1,10 @@
+find_path(TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
+
 lanner_library(entry lanner_cli lanner_server)
+target_include_directories(lanner_entry SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
+# Apart, since the parser takes long to compile and seldom changes.
+set_source_files_properties(toml_file.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 
 # The command in one file, for use in the checkout.
 add_executable(lanner main.cpp)

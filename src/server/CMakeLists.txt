@@ -1,7 +1,11 @@
 # Only the header: httplib's CMake target would also compile in its TLS and compression.
 find_path(HTTPLIB_INCLUDE_DIR httplib.h REQUIRED)
 
+find_package(OpenSSL REQUIRED COMPONENTS SSL)
+
 lanner_library(server lanner_api)
+target_link_libraries(lanner_server PRIVATE OpenSSL::SSL)
+target_compile_definitions(lanner_server PRIVATE LANNER_VERSION="${PROJECT_VERSION}")
 target_include_directories(lanner_server SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS openapi.json)

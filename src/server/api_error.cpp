@@ -19,7 +19,7 @@ const char* error_type(int status, ErrorShape shape) {
 
 // Agents recognize Anthropic's wording, and OpenAI's code, and shorten their history.
 ApiError too_long(const PromptTooLong& error, int context, ErrorShape shape) {
-  if (shape == ErrorShape::OpenAi) return {400, error.what(), "context_length_exceeded"};
+  if (shape != ErrorShape::Anthropic) return {400, error.what(), "context_length_exceeded"};
   const bool past_context = error.prompt_tokens > static_cast<size_t>(context);
   return {400, str("prompt is too long: {} tokens > {} maximum", error.prompt_tokens,
                    past_context ? context : error.max_prompt_tokens)};
@@ -28,10 +28,12 @@ ApiError too_long(const PromptTooLong& error, int context, ErrorShape shape) {
 }  // namespace
 
 ErrorShape error_shape_of(std::string_view path) {
+  if (path.starts_with("/api/")) return ErrorShape::Ollama;
   return path.starts_with("/v1/messages") ? ErrorShape::Anthropic : ErrorShape::OpenAi;
 }
 
 std::string ApiError::body(ErrorShape shape) const {
+  if (shape == ErrorShape::Ollama) return dump_json({{"error", what()}});
   Json error = {{"type", error_type(status, shape)}, {"message", what()}};
   if (shape == ErrorShape::Anthropic) return dump_json({{"type", "error"}, {"error", error}});
   error["param"] = nullptr;
@@ -39,13 +41,13 @@ std::string ApiError::body(ErrorShape shape) const {
   return dump_json({{"error", error}});
 }
 
-ApiError current_api_error(const Engine& engine, ErrorShape shape) {
+ApiError current_api_error(const Engine* engine, ErrorShape shape) {
   try {
     throw;
   } catch (const ApiError& error) {
     return error;
   } catch (const PromptTooLong& error) {
-    return too_long(error, engine.context(), shape);
+    return too_long(error, engine ? engine->context() : error.max_prompt_tokens, shape);
   } catch (const InvalidRequest& error) {
     return {400, error.what()};
   } catch (const Overloaded& error) {
@@ -58,7 +60,7 @@ ApiError current_api_error(const Engine& engine, ErrorShape shape) {
     return {503, "the server is out of memory"};
   } catch (const Error& error) {
     // With a sound device, what remains is a limit that the request ran into.
-    return {engine.healthy() ? 400 : 500, error.what()};
+    return {engine && engine->healthy() ? 400 : 500, error.what()};
   } catch (const Json::exception& error) {
     return {400, str("the request has a value of the wrong type: {}", error.what())};
   } catch (const std::exception& error) {

@@ -10,7 +10,7 @@ namespace lanner {
 
 class Engine;
 
-enum class ErrorShape : uint8_t { OpenAi, Anthropic };
+enum class ErrorShape : uint8_t { OpenAi, Anthropic, Ollama };
 ErrorShape error_shape_of(std::string_view path);
 
 // A refusal or a failure, with its HTTP status.
@@ -25,7 +25,8 @@ class ApiError : public Error {
   const char* code;  // one of OpenAI's, for clients that act on it; may be null
 };
 
-// What to tell the client of the exception that is being handled.
-ApiError current_api_error(const Engine& engine, ErrorShape shape);
+// What to tell the client of the exception that is being handled. `engine` is null unless the
+// request has come as far as its model.
+ApiError current_api_error(const Engine* engine, ErrorShape shape);
 
 }  // namespace lanner

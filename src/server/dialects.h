@@ -4,18 +4,26 @@
 #include <string>
 #include <vector>
 
-#include "engine/load/model_text.h"
-#include "engine/request.h"
+#include "engine/engine.h"
+#include "server/openai/response_store.h"
 #include "server/reply.h"
+#include "server/request_defaults.h"
 #include "text/chat/request_field.h"
 
 namespace lanner {
 
+// A loaded model, as one request sees it.
 struct ServedModel {
+  Engine& engine;
   const ModelText& text;
   std::string name;
   int context;
-  int64_t loaded_at;  // Unix time
+  double load_seconds;  // that the request waited for it
+
+  const std::string& api_key;
+  const KeepWaiting& keep_waiting;
+  const ServerDefaults& defaults;
+  ResponseStore& responses;
 };
 
 // An HTTP request in the engine's terms, and the way back to the client's.
@@ -30,6 +38,7 @@ Translation translate_chat_completion(const RequestField& body, const ServedMode
 Translation translate_completion(const RequestField& body, const ServedModel& model);
 Translation translate_response(const RequestField& body, const ServedModel& model);
 Translation translate_message(const RequestField& body, const ServedModel& model);
+Translation translate_infill(const RequestField& body, const ServedModel& model);
 
 // Only the conversation, as Request::chat has it.
 Json chat_of_message(const RequestField& body);

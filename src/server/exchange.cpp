@@ -51,21 +51,29 @@ bool Exchange::forward_events() {
       if (event.kind == Event::Kind::Finish && event.reason == FinishReason::Cancelled) {
         throw ApiError(503, "the server shut down before the answer was complete");
       }
+      if (event.kind == Event::Kind::Finish) finish_reasons_.push_back(event.reason);
       event.choice += i * choices_per_stream_;
       reply_->add(std::move(event));
     }
   }
-  return !std::ranges::all_of(streams_, &Stream::finished);
+  if (std::ranges::all_of(streams_, &Stream::finished)) return false;
+  if (!reply_->is_complete()) return true;
+  for (Stream& stream : streams_) stream.cancel();
+  finish_reasons_.push_back(FinishReason::Stop);
+  return false;
 }
 
 Usage Exchange::usage() const {
-  Usage total = {.seconds_to_first_token = streams_[0].usage().seconds_to_first_token};
+  Usage total = {.seconds_to_first_token = streams_[0].usage().seconds_to_first_token,
+                 .seconds_queued = streams_[0].usage().seconds_queued};
   for (const Stream& stream : streams_) {
     const Usage usage = stream.usage();
     total.prompt_tokens += usage.prompt_tokens;
     total.cached_tokens += usage.cached_tokens;
     total.output_tokens += usage.output_tokens;
     total.reasoning_tokens += usage.reasoning_tokens;
+    total.seconds_to_last_token =
+        std::max(total.seconds_to_last_token, usage.seconds_to_last_token);
   }
   return total;
 }

@@ -23,6 +23,8 @@ class Exchange {
   Reply& reply() { return *reply_; }
   // Summed over the prompts.
   Usage usage() const;
+  // Of each choice that has finished.
+  const std::vector<FinishReason>& finish_reasons() const { return finish_reasons_; }
 
  private:
   bool forward_events();
@@ -30,6 +32,7 @@ class Exchange {
   std::unique_ptr<Reply> reply_;
   int choices_per_stream_;
   std::vector<Stream> streams_;
+  std::vector<FinishReason> finish_reasons_;
 };
 
 }  // namespace lanner

@@ -10,7 +10,7 @@ void refuse_vllm_fields(const RequestField& body) {
   refuse_fields(body, {"use_beam_search", "allowed_token_ids", "bad_words", "logits_processors",
                        "repetition_detection", "include_stop_str_in_output", "prompt_embeds",
                        "truncate_prompt_tokens", "chat_template", "documents", "structural_tag",
-                       "return_token_ids", "return_tokens_as_token_ids"});
+                       "return_tokens_as_token_ids"});
   refuse_unless(body["skip_special_tokens"], true);
   refuse_unless(body["include_reasoning"], true);
   if (const RequestField scores = body["prompt_logprobs"]) {
@@ -40,7 +40,11 @@ void refuse_other_fields(const RequestField& body) {
 
 }  // namespace
 
-Request read_http_fields(const RequestField& body) {
+Request read_http_fields(const RequestField& body, bool allows_token_ids) {
+  if (!allows_token_ids) {
+    refuse_fields(body, {"return_token_ids"},
+                  "is only for /v1/chat/completions and /v1/completions");
+  }
   refuse_vllm_fields(body);
   refuse_llama_cpp_fields(body);
   refuse_other_fields(body);
@@ -57,7 +61,7 @@ Request read_http_fields(const RequestField& body) {
 
 Request read_chat_fields(const RequestField& body, Json&& chat, ChatRoute route) {
   refuse_fields(body, {"echo", "add_special_tokens"}, "is only for /v1/completions");
-  Request request = read_http_fields(body);
+  Request request = read_http_fields(body, route.allows_token_ids);
   if (request.max_tokens == 0 && !route.allows_no_output) {
     request_field("max_tokens").find_in(body).reject("must be at least 1, or -1 for no limit");
   }

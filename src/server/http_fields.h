@@ -11,11 +11,12 @@
 namespace lanner {
 
 // The table's fields. Refuses those of other servers that lanner lacks.
-Request read_http_fields(const RequestField& body);
+Request read_http_fields(const RequestField& body, bool allows_token_ids = false);
 
 struct ChatRoute {
   bool allows_choices = false;    // its reply has room for more than one answer
   bool allows_no_output = false;  // a max_tokens of 0 only fills the prefix cache
+  bool allows_token_ids = false;  // its reply has a place for return_token_ids
 };
 
 // The same, for a route that answers a conversation.

@@ -1,7 +1,5 @@
 #include "server/queries.h"
 
-#include <ctime>
-
 #include "api/request/chat.h"
 #include "api/request/fields.h"
 #include "base/json.h"
@@ -10,38 +8,48 @@
 namespace lanner {
 namespace {
 
-std::string iso_time(std::time_t time) {
-  std::tm utc{};
-  char text[32];
-  return {text, std::strftime(text, sizeof text, "%FT%TZ", gmtime_r(&time, &utc))};
+// Both SDKs ask at the same address, so a description and a list have the fields of both.
+Json description_of(const ModelCard& card, ModelPool& pool) {
+  const int context = pool.context_of(card);
+  return {{"id", card.name},
+          {"object", "model"},
+          {"created", card.summary.modified_at},
+          {"owned_by", "lanner"},
+          {"max_model_len", context},
+          {"type", "model"},
+          {"display_name", card.name},
+          {"created_at", iso_time(card.summary.modified_at)},
+          {"lifecycle", "active"},
+          {"max_input_tokens", context},
+          {"task", task_name(card.summary.task)},
+          {"loaded", pool.is_loaded(card.name)}};
 }
 
 }  // namespace
 
-// Both SDKs ask at the same address, so these two have the fields of both.
-Json list_models(const RequestField& body, const ServedModel& model) {
-  return {{"object", "list"},
-          {"data", Json::array({describe_model(body, model)})},
-          {"has_more", false},
-          {"first_id", model.name},
-          {"last_id", model.name}};
+const char* const kServerVersion = LANNER_VERSION;
+
+std::string list_models(const Lookup& lookup) {
+  Json models = Json::array();
+  for (const ModelCard& card : lookup.server.catalog.cards()) {
+    models.push_back(description_of(card, lookup.server.pool));
+  }
+  return dump_json({{"object", "list"},
+                    {"data", models},
+                    {"has_more", false},
+                    {"first_id", models.empty() ? Json() : models.front()["id"]},
+                    {"last_id", models.empty() ? Json() : models.back()["id"]}});
 }
 
-Json describe_model(const RequestField&, const ServedModel& model) {
-  return {{"id", model.name},
-          {"object", "model"},
-          {"created", model.loaded_at},
-          {"owned_by", "lanner"},
-          {"max_model_len", model.context},
-          {"type", "model"},
-          {"display_name", model.name},
-          {"created_at", iso_time(model.loaded_at)},
-          {"lifecycle", "active"},
-          {"max_input_tokens", model.context}};
+std::string describe_model(const Lookup& lookup) {
+  ServerState& server = lookup.server;
+  return dump_json(description_of(server.catalog.find(lookup.argument, std::nullopt), server.pool));
 }
 
-Json count_message_tokens(const RequestField& body, const ServedModel& model) {
-  return {{"input_tokens", model.text.encode_chat(chat_of_message(body)).size()}};
+std::string server_version(const Lookup&) { return dump_json({{"version", kServerVersion}}); }
+
+std::string count_message_tokens(const RequestField& body, const ServedModel& model) {
+  return dump_json({{"input_tokens", model.text.encode_chat(chat_of_message(body)).size()}});
 }
 
 // As text: a tree of JSON would take some 80 bytes for each token and its name.
@@ -66,7 +74,7 @@ std::string tokenize(const RequestField& body, const ServedModel& model) {
   return result;
 }
 
-Json detokenize(const RequestField& body, const ServedModel& model) {
+std::string detokenize(const RequestField& body, const ServedModel& model) {
   const Tokenizer& tokenizer = model.text.tokenizer;
   const std::vector<Token> tokens = read_tokens(body["tokens"].required());
   size_t bytes = 0;
@@ -77,20 +85,21 @@ Json detokenize(const RequestField& body, const ServedModel& model) {
     bytes += tokenizer.bytes(token).size();
   }
   if (bytes > kMaxBodyBytes) body["tokens"].reject("spells more text than a request may have");
-  return {{"prompt", tokenizer.decode(tokens, {.keep_special = true, .starts_text = true})}};
+  return dump_json(
+      {{"prompt", tokenizer.decode(tokens, {.keep_special = true, .starts_text = true})}});
 }
 
-Json tokenizer_info(const RequestField&, const ServedModel& model) {
+std::string tokenizer_info(const RequestField&, const ServedModel& model) {
   const Tokenizer& tokenizer = model.text.tokenizer;
   const auto name = [&](std::optional<Token> token) {
     return token ? Json(tokenizer.bytes(*token)) : Json();
   };
   const std::string& chat_template = model.text.chat_template.source();
-  return {{"bos_token", name(tokenizer.bos())},
-          {"eos_token", name(tokenizer.eos())},
-          {"pad_token", name(tokenizer.pad())},
-          {"chat_template", chat_template.empty() ? Json() : Json(chat_template)},
-          {"model_max_length", model.context}};
+  return dump_json({{"bos_token", name(tokenizer.bos())},
+                    {"eos_token", name(tokenizer.eos())},
+                    {"pad_token", name(tokenizer.pad())},
+                    {"chat_template", chat_template.empty() ? Json() : Json(chat_template)},
+                    {"model_max_length", model.context}});
 }
 
 }  // namespace lanner

@@ -1,16 +1,23 @@
 #pragma once
 
-#include "server/dialects.h"
+#include <string>
 
-// The routes that answer from the tokenizer and the template, without running the model.
+#include "server/dialects.h"
+#include "server/server_state.h"
+
+// The routes that answer without running a model. Each returns JSON.
 
 namespace lanner {
 
-Json list_models(const RequestField& body, const ServedModel& model);
-Json describe_model(const RequestField& body, const ServedModel& model);
-Json count_message_tokens(const RequestField& body, const ServedModel& model);
+extern const char* const kServerVersion;
+
+std::string list_models(const Lookup& lookup);
+std::string describe_model(const Lookup& lookup);
+std::string server_version(const Lookup& lookup);
+
+std::string count_message_tokens(const RequestField& body, const ServedModel& model);
 std::string tokenize(const RequestField& body, const ServedModel& model);
-Json detokenize(const RequestField& body, const ServedModel& model);
-Json tokenizer_info(const RequestField& body, const ServedModel& model);
+std::string detokenize(const RequestField& body, const ServedModel& model);
+std::string tokenizer_info(const RequestField& body, const ServedModel& model);
 
 }  // namespace lanner

@@ -40,6 +40,13 @@ void Reply::send(std::string_view event, std::string_view data) {
 
 int64_t unix_time() { return std::time(nullptr); }
 
+std::string iso_time(int64_t unix_seconds) {
+  const std::time_t time = unix_seconds;
+  std::tm utc{};
+  char text[32];
+  return {text, std::strftime(text, sizeof text, "%FT%TZ", gmtime_r(&time, &utc))};
+}
+
 void append_logprob(const Tokenizer& tokenizer, const ScoredToken& scored, std::string& items) {
   if (!items.empty()) items += ',';
   append_token(tokenizer, scored.token, scored.logprob, items);
@@ -54,6 +61,14 @@ void append_logprob(const Tokenizer& tokenizer, const ScoredToken& scored, std::
 
 void append_item(std::string_view item, std::string& items) {
   items.append(items.empty() ? "" : ",").append(item);
+}
+
+std::string with_list(const Json& object, std::string_view key, std::string_view items) {
+  std::string json = dump_json(object);
+  json.back() = ',';
+  json.reserve(json.size() + key.size() + items.size() + 6);
+  json.append("\"").append(key).append("\":[").append(items).append("]}");
+  return json;
 }
 
 std::string logprob_json(float logprob) { return dump_json(finite_logprob(logprob)); }

@@ -10,7 +10,6 @@
 #include "base/base64.h"
 #include "base/float_list.h"
 #include "base/json.h"
-#include "engine/run/task_check.h"
 #include "server/api_error.h"
 #include "server/http_fields.h"
 
@@ -19,30 +18,16 @@ namespace {
 
 constexpr size_t kMaxInputs = 2048, kMaxDocuments = 10'000;
 
-std::optional<int> read_truncation(const RequestField& body) {
+std::optional<int> read_truncation(const RequestField& body, const ServedModel& model) {
   refuse_unless(body["truncation_side"], "right");
-  return body["truncate_prompt_tokens"].integer(-1, INT_MAX);
+  const RequestField tokens = body["truncate_prompt_tokens"];
+  return !tokens && model.defaults.truncates ? -1 : tokens.integer(-1, INT_MAX);
 }
 
 std::string read_cache_salt(const RequestField& body) {
   Request request;
   request_field("cache_salt").read(body["cache_salt"], request);
   return request.cache_salt;
-}
-
-// A string or a list of ids, or a list of either.
-std::vector<EmbedInput> read_inputs(const RequestField& field) {
-  if (field.required().is_list() && field.json().empty()) field.reject("is empty");
-  const bool batch = field.is_list() && !field.json()[0].is_number();
-  if (batch && field.json().size() > kMaxInputs) {
-    field.reject(str("has more than the limit of {} entries", kMaxInputs));
-  }
-  std::vector<EmbedInput> inputs;
-  for (const RequestField& input : batch ? field.items() : std::vector{field}) {
-    if (!input.is_string() && !input.is_list()) input.reject("must be a string or token ids");
-    inputs.push_back(input.is_string() ? EmbedInput(input.string()) : read_tokens(input));
-  }
-  return inputs;
 }
 
 // Each is a string, or an object with a text.
@@ -76,23 +61,36 @@ std::string quoted_base64(std::span<const float> vector) {
 
 }  // namespace
 
-RetrievalReply answer_embeddings(const RequestField& body, const RetrievalCall& call) {
-  require_task(call.engine.model(), Task::Embed);
+std::vector<EmbedInput> read_embedding_inputs(const RequestField& field) {
+  if (field.required().is_list() && field.json().empty()) field.reject("is empty");
+  const bool batch = field.is_list() && !field.json()[0].is_number();
+  if (batch && field.json().size() > kMaxInputs) {
+    field.reject(str("has more than the limit of {} entries", kMaxInputs));
+  }
+  std::vector<EmbedInput> inputs;
+  for (const RequestField& input : batch ? field.items() : std::vector{field}) {
+    if (!input.is_string() && !input.is_list()) input.reject("must be a string or token ids");
+    inputs.push_back(input.is_string() ? EmbedInput(input.string()) : read_tokens(input));
+  }
+  return inputs;
+}
+
+RetrievalReply answer_embeddings(const RequestField& body, const ServedModel& model) {
   refuse_unless(body["add_special_tokens"], true);
   const std::string format = body["encoding_format"] ? body["encoding_format"].string() : "float";
   if (format != "float" && format != "base64") {
     body["encoding_format"].reject("must be float or base64");
   }
   EmbedRequest request{
-      .inputs = read_inputs(body["input"]),
-      .truncate = read_truncation(body),
-      .dimensions = body["dimensions"].integer(1, call.engine.model().output_width()),
-      .cache_owner = call.cache_owner,
+      .inputs = read_embedding_inputs(body["input"]),
+      .truncate = read_truncation(body, model),
+      .dimensions = body["dimensions"].integer(1, model.engine.model().output_width()),
+      .cache_owner = model.api_key,
       .cache_salt = read_cache_salt(body)};
   if (body["normalize"]) request.normalize = body["normalize"].flag(true);
   if (body["prompt_name"]) request.prompt_name = body["prompt_name"].string();
   const Embeddings embeddings =
-      naming_truncation([&] { return call.engine.embed(request, call.keep_waiting); });
+      naming_truncation([&] { return model.engine.embed(request, model.keep_waiting); });
 
   // By hand: a tree of JSON would take 16 bytes for each float, and print it as a double.
   std::string reply = R"({"object":"list","data":[)";
@@ -100,24 +98,23 @@ RetrievalReply answer_embeddings(const RequestField& body, const RetrievalCall& 
     reply += str(R"({}{{"object":"embedding","index":{},"embedding":{}}})", i > 0 ? "," : "", i,
                  format == "float" ? float_list(embeddings[i]) : quoted_base64(embeddings[i]));
   }
-  reply += str(R"(],"model":{},"usage":{}}})", dump_json(call.model_name),
+  reply += str(R"(],"model":{},"usage":{}}})", dump_json(model.name),
                dump_json(usage_of(embeddings.prompt_tokens)));
   return {std::move(reply), embeddings.prompt_tokens};
 }
 
-RetrievalReply answer_rerank(const RequestField& body, const RetrievalCall& call) {
-  require_task(call.engine.model(), Task::Rerank);
+RetrievalReply answer_rerank(const RequestField& body, const ServedModel& model) {
   refuse_fields(body, {"instruction", "max_tokens_per_doc", "rank_fields"});
   refuse_unless(body["use_activation"], true);
   const RerankRequest request{.query = body["query"].required().string(),
                               .documents = read_documents(body["documents"]),
-                              .truncate = read_truncation(body),
-                              .cache_owner = call.cache_owner,
+                              .truncate = read_truncation(body, model),
+                              .cache_owner = model.api_key,
                               .cache_salt = read_cache_salt(body)};
   const auto top = static_cast<size_t>(body["top_n"].limit(0).value_or(0));
   const bool with_documents = body["return_documents"].flag(true);
   const Relevance relevance =
-      naming_truncation([&] { return call.engine.rerank(request, call.keep_waiting); });
+      naming_truncation([&] { return model.engine.rerank(request, model.keep_waiting); });
 
   std::vector<size_t> order(relevance.scores.size());
   std::iota(order.begin(), order.end(), 0);
@@ -129,7 +126,7 @@ RetrievalReply answer_rerank(const RequestField& body, const RetrievalCall& call
     if (with_documents) results.back()["document"] = {{"text", request.documents[i]}};
   }
   return {dump_json({{"id", new_id("rerank-")},
-                     {"model", call.model_name},
+                     {"model", model.name},
                      {"usage", usage_of(relevance.prompt_tokens)},
                      {"results", results}}),
           relevance.prompt_tokens};

@@ -1,20 +1,13 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
-#include "engine/engine.h"
-#include "text/chat/request_field.h"
+#include "server/dialects.h"
 
 // OpenAI's /v1/embeddings and vLLM's /v1/rerank.
 
 namespace lanner {
-
-struct RetrievalCall {
-  Engine& engine;
-  const std::string& model_name;
-  KeepWaiting keep_waiting;
-  std::string cache_owner;
-};
 
 struct RetrievalReply {
   std::string body;
@@ -22,7 +15,10 @@ struct RetrievalReply {
 };
 
 // Each waits for the engine, and throws as it does.
-RetrievalReply answer_embeddings(const RequestField& body, const RetrievalCall& call);
-RetrievalReply answer_rerank(const RequestField& body, const RetrievalCall& call);
+RetrievalReply answer_embeddings(const RequestField& body, const ServedModel& model);
+RetrievalReply answer_rerank(const RequestField& body, const ServedModel& model);
+
+// A string or a list of ids, or a list of either.
+std::vector<EmbedInput> read_embedding_inputs(const RequestField& field);
 
 }  // namespace lanner

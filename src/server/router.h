@@ -4,18 +4,20 @@
 #include <memory>
 #include <string>
 
-#include "engine/engine.h"
 #include "server/dialects.h"
 #include "server/http/access.h"
 #include "server/http/http.h"
 #include "server/metrics.h"
+#include "server/server_state.h"
 
 namespace lanner {
+
+class Call;
 
 // Checks, routes, answers and logs each HTTP request. Any thread may call any method.
 class Router {
  public:
-  Router(Engine& engine, std::string model_name, Access access);
+  Router(ServerState& state, Access access) : state_(state), access_(std::move(access)) {}
 
   ServerResponse handle(const ServerRequest& request);
 
@@ -23,19 +25,17 @@ class Router {
   void begin_draining();
 
  private:
-  class Call;
   struct Route;
 
   static const Route& find_route(const ServerRequest& request);
   ServerResponse answer(const ServerRequest& request, const std::shared_ptr<Call>& call);
-  ServerResponse generate(Translation translation, const ServerRequest& request,
-                          const std::shared_ptr<Call>& call);
+  static ServerResponse generate(Translation translation, const ServerRequest& request,
+                                 const std::shared_ptr<Call>& call);
   ServerResponse health() const;
   ServerResponse metrics() const;
   ServerResponse openapi() const;
 
-  Engine& engine_;
-  const ServedModel model_;
+  ServerState& state_;
   const Access access_;
   Metrics metrics_;
   std::atomic<bool> draining_ = false;

@@ -21,6 +21,7 @@ MAX_GROWTH_KIB = 1024
 MAX_MASK_THREADS = 32  # the engine starts them as grammars need them, and keeps them
 # The pool is small enough that requests are preempted.
 OPTIONS = f"--device cpu --threads 1 --context {CONTEXT} --kv-memory 160K --max-batch 12".split()
+OPTIONS += ["--response-memory", "64K"]
 TEMPLATE = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{# <tool_call> #}"
 MIX = [(kind, send) for kind, senders in KINDS.items() for send in senders]
 

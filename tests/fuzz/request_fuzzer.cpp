@@ -12,13 +12,15 @@ namespace {
 // Answers with the model in this folder of $LANNER_FUZZ_MODELS.
 struct ServedFolder {
   explicit ServedFolder(std::string_view name)
-      : engine({.model = str("{}/{}", std::getenv("LANNER_FUZZ_MODELS"), name),
-                .device = "reference",
-                .threads = 1,
-                .max_batch = 4}) {}
+      : state({.models = {{"model",
+                           {.model = str("{}/{}", std::getenv("LANNER_FUZZ_MODELS"), name),
+                            .device = "reference",
+                            .threads = 1,
+                            .max_batch = 4}}},
+               .responses = {.max_bytes = 1 << 20}}) {}
 
-  Engine engine;
-  Router router{engine, "model", {}};
+  ServerState state;
+  Router router{state, {}};
 };
 
 }  // namespace
@@ -26,9 +28,8 @@ struct ServedFolder {
 void fuzz(std::string_view input) {
   static ServedFolder decoder("decoder"), embedder("embedder"), reranker("reranker");
   const std::vector<std::string_view> parts = split_input(input, 2);
-  ServedFolder& served = parts[0] == "/v1/embeddings" ? embedder
-                         : parts[0] == "/v1/rerank"   ? reranker
-                                                      : decoder;
+  const auto has = [&](std::string_view word) { return parts[0].find(word) != parts[0].npos; };
+  ServedFolder& served = has("/embed") ? embedder : has("/rerank") ? reranker : decoder;
   // A client that leaves soon, so that a long answer costs no more than a short one.
   int patience = 8;
   const ServerResponse response =
@@ -43,7 +44,7 @@ void fuzz(std::string_view input) {
   } else {
     require(Json::accept(response.body), "the reply is JSON");
   }
-  require(served.engine.healthy(), "no request stops the engine");
+  require(served.state.pool.healthy(), "no request stops the engine");
 }
 
 }  // namespace lanner

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -67,6 +68,12 @@ class HttpClient:
             _strict_response_validation=True,
         )
 
+    @cached_property
+    def ollama(self):
+        from ollama import Client
+
+        return Client(self.url, timeout=PATIENCE_SECONDS)
+
     def send(self, path, body=None, headers=None, method=None):
         """The connection, with the request sent. A dict is sent as JSON."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_SECONDS)
@@ -85,13 +92,13 @@ class HttpClient:
 
 
 class LiveServer(HttpClient):
-    def __init__(self, lanner, model, *options):
+    def __init__(self, lanner, *arguments, env=None):
         self._log = tempfile.NamedTemporaryFile()
-        command = [lanner, "serve", str(model), "--port", "0", *map(str, options)]
-        self.process = subprocess.Popen(command, stderr=self._log)
+        command = [lanner, "serve", "--port", "0", *map(str, arguments)]
+        self.process = subprocess.Popen(command, stderr=self._log, env=os.environ | (env or {}))
 
     def __enter__(self):
-        started = r"at http://(?:127.0.0.1|0.0.0.0):(\d+)\n"
+        started = r"at https?://(?:127.0.0.1|0.0.0.0):(\d+)[\n\"]"
         wait_for(lambda: re.search(started, self.log) or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         self.port = re.search(started, self.log)[1]
@@ -110,12 +117,16 @@ class LiveServer(HttpClient):
     def log(self):
         return Path(self._log.name).read_text(errors="replace")
 
-    def metrics(self):
+    def metrics(self, model=None):
         lines = self.open("/metrics").read().decode().splitlines()
+        lines = [line for line in lines if model is None or f'model_name="{model}"' in line]
         samples = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
         return {
             re.sub(r'\{model_name="[^"]*"\}', "", name): float(value) for name, value in samples
         }
+
+    def loaded(self):
+        return {model["name"] for model in self.json("/api/ps")["models"]}
 
     def load(self):
         """How many sequences are running and waiting, and the share of the pages in use."""

@@ -152,12 +152,17 @@ def test_an_oversized_body(tiny, chunked):
 def test_the_description_matches_the_routes(tiny):
     description = tiny.json("/openapi.json")
     bodies = REQUESTS | {"/tokenize": {"prompt": "a"}, "/detokenize": {"tokens": [1]}}
-    retrieval = {"/v1/embeddings": {"input": "a"}, "/v1/rerank": {"query": "a", "documents": ["b"]}}
-    bodies |= retrieval
+    bodies |= {"/api/chat": {"messages": HI, "options": {"num_predict": 1}}, "/api/generate": {}}
+    # The toy model cannot do what these ask.
+    unable = {"/infill": {"input_prefix": "a", "input_suffix": "b"}}
+    unable |= dict.fromkeys(["/v1/embeddings", "/api/embed", "/api/embeddings"], {"input": "a"})
+    unable |= {f"{at}/rerank": {"query": "a", "documents": ["b"]} for at in ("", "/v1", "/v2")}
+    bodies |= unable
     assert set(bodies) < set(description["paths"])
     for path, methods in description["paths"].items():
         body = bodies.get(path, {"messages": HI}) if "post" in methods else None
-        if body:
+        if body is not None:
             schema = methods["post"]["requestBody"]["content"]["application/json"]["schema"]
             jsonschema.validate(body, schema | {"components": description["components"]})
-        assert tiny.open(path, body).status == (400 if path in retrieval else 200)
+        status = 400 if path in unable else 404 if "{id}" in path else 200
+        assert tiny.open(path, body).status == status, path

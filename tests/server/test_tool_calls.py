@@ -138,7 +138,20 @@ def through_messages(server, streamed, script):
     return thinking, "".join(block.text for block in blocks if block.type == "text"), made
 
 
-@pytest.mark.parametrize("dialect", [through_chat, through_responses, through_messages])
+def through_ollama(server, streamed, script):
+    tools = [{"type": "function", "function": {"name": n, "parameters": SCHEMA}} for n in "fg"]
+    options = saying(script)["extra_body"]
+    reply = server.ollama.chat("any", HI, tools=tools, options=options, stream=streamed)
+    messages = [piece.message for piece in (reply if streamed else [reply])]
+    calls = [call.function for message in messages for call in message.tool_calls or []]
+    made = [(index, call.name, call.arguments) for index, call in enumerate(calls)]
+    thinking = "".join(message.thinking or "" for message in messages)
+    return thinking, "".join(message.content for message in messages), made
+
+
+@pytest.mark.parametrize(
+    "dialect", [through_chat, through_responses, through_messages, through_ollama]
+)
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_scripted_reply(servers, dialect, streamed, case):

@@ -1,6 +1,7 @@
 // The parts of this folder's interfaces that need Linux: /proc, cgroups and glibc's allocator.
 
 #include <malloc.h>
+#include <poll.h>
 #include <sched.h>
 #include <sys/auxv.h>
 #include <sys/ioctl.h>
@@ -254,6 +255,11 @@ void return_large_blocks_at_once() {
 }
 
 void trim_heaps() { malloc_trim(0); }
+
+bool has_finished_sending(SocketHandle socket) {
+  pollfd watched{.fd = static_cast<int>(socket), .events = POLLRDHUP};
+  return poll(&watched, 1, 0) > 0;
+}
 
 int64_t undelivered_bytes(SocketHandle socket) {
   int bytes = 0;

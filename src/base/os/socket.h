@@ -14,6 +14,9 @@ void allow_quick_rebinding(SocketHandle listener);
 // Bytes that were written, and that the other side has not yet acknowledged.
 int64_t undelivered_bytes(SocketHandle socket);
 
+// Whether the other side has finished sending, even if some of its bytes are still unread.
+bool has_finished_sending(SocketHandle socket);
+
 // The other side reads the end of the stream, after what was written.
 void finish_sending(SocketHandle socket);
 // Also ends any other thread's wait to read from it. The socket must still be closed.

@@ -4,7 +4,7 @@
 
 #include "base/ascii.h"
 #include "base/option_name.h"
-#include "base/os/process.h"
+#include "base/os/input_file.h"
 #include "server/api_error.h"
 
 namespace lanner {
@@ -67,11 +67,24 @@ std::string bearer_token(const std::string& authorization) {
 
 }  // namespace
 
+void Access::read_key_file(const std::string& path) {
+  constexpr int64_t kMaxKeyFileBytes = 1 << 20;
+  const std::string text = read_file(path, kMaxKeyFileBytes);
+  std::string_view rest = text;
+  if (rest.starts_with("\xEF\xBB\xBF")) rest.remove_prefix(3);  // a byte-order mark
+  const size_t before = api_keys.size();
+  while (!rest.empty()) {
+    const std::string_view line = rest.substr(0, rest.find('\n'));
+    rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+    const std::string_view key = without_outer_spaces(line);
+    if (!key.empty() && !key.starts_with('#')) api_keys.emplace_back(key);
+  }
+  if (api_keys.size() == before) fail("{} has no key", option_setting("api_key_file", path));
+}
+
 void Access::settle_keys() {
-  constexpr const char* kVariable = "LANNER_API_KEY";
-  const bool inherited = api_keys.empty() && has_environment_variable(kVariable);
-  if (inherited) api_keys.push_back(environment_variable(kVariable));
-  const std::string source = inherited ? kVariable : option_name("api_key");
+  const std::string source =
+      str("a key of {}, {} or LANNER_API_KEY", option_name("api_key"), option_name("api_key_file"));
   for (std::string& key : api_keys) {
     key = std::string(without_outer_spaces(key));
     if (key.empty()) fail("{} is empty; give a key, or leave it unset to require none", source);
@@ -132,7 +145,7 @@ void Access::add_cors_headers(const ServerRequest& request, ServerResponse& resp
   response.headers.emplace_back("Vary", "Origin");
   response.headers.emplace_back("Access-Control-Expose-Headers", "X-Request-Id, Retry-After");
   if (request.method != "OPTIONS") return;
-  response.headers.emplace_back("Access-Control-Allow-Methods", "GET, POST");
+  response.headers.emplace_back("Access-Control-Allow-Methods", "GET, POST, DELETE");
   response.headers.emplace_back("Access-Control-Allow-Headers",
                                 request.header("Access-Control-Request-Headers"));
   response.headers.emplace_back("Access-Control-Max-Age", "600");

@@ -15,8 +15,10 @@ struct Access {
   bool public_metrics = false;        // /metrics needs no key
   bool bound_to_loopback = true;
 
-  // Takes the key from LANNER_API_KEY if none was given, and trims each: a secret from a file often
-  // ends in a newline. Throws for a key that is empty, or that no client could send.
+  // Adds a key for each line of the file, but for blank ones and those that start with #.
+  void read_key_file(const std::string& path);
+  // Trims each key: a secret from a file often ends in a newline. Throws for one that is empty, or
+  // that no client could send.
   void settle_keys();
 
   // Any web page can make a browser call a port that the browser can reach, directly or by pointing

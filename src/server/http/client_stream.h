@@ -8,12 +8,14 @@
 
 #include <algorithm>
 #include <chrono>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "base/ascii.h"
 #include "server/http/connections.h"
 #include "server/http/http.h"
+#include "server/http/tls.h"
 
 namespace lanner {
 
@@ -21,8 +23,10 @@ namespace lanner {
 // sends a byte now and then never reaches; this limits the waiting for a whole head or body.
 class ClientStream final : public httplib::Stream {
  public:
-  ClientStream(Connections& all, socket_t socket)
-      : entry(all, socket), socket_(socket, kIdleSeconds, 0, kStalledSeconds, 0) {}
+  ClientStream(Connections& all, socket_t socket, const TlsIdentity* tls)
+      : entry(all, socket), socket_(socket, kIdleSeconds, 0, kStalledSeconds, 0) {
+    if (tls) tls_.emplace(*tls);
+  }
 
   // False if the connection should close instead.
   bool await_request() {
@@ -39,6 +43,15 @@ class ClientStream final : public httplib::Stream {
     has_head_ = true;
     entry.receiving = false;
     patience_ = std::chrono::seconds(kIdleSeconds);
+  }
+
+  // The client reads the end of the stream, after what was written.
+  void finish() {
+    if (tls_) {
+      tls_->close();
+      send_records();
+    }
+    finish_sending(socket());
   }
 
   // A write only hands bytes to the kernel, and they are lost if a container ends with them there.
@@ -67,7 +80,7 @@ class ClientStream final : public httplib::Stream {
 
   ssize_t read(char* out, size_t size) override {
     if (head_is_too_large() || !await_bytes()) return -1;
-    const ssize_t count = socket_.read(out, size);
+    const ssize_t count = tls_ ? take_decrypted(out, size) : socket_.read(out, size);
     if (count <= 0) return count;
     if (has_head_) {
       const std::chrono::microseconds earned(count * 1'000'000 / kSlowestBodyBytesPerSecond);
@@ -78,8 +91,13 @@ class ClientStream final : public httplib::Stream {
     return count;
   }
 
-  ssize_t write(const char* bytes, size_t size) override { return socket_.write(bytes, size); }
-  bool is_readable() const override { return socket_.is_readable(); }
+  ssize_t write(const char* bytes, size_t size) override {
+    if (!tls_ || size == 0) return socket_.write(bytes, size);
+    size = std::min(size, kTlsPieceBytes);
+    return tls_->encrypt({bytes, size}) && send_records() ? static_cast<ssize_t>(size) : -1;
+  }
+
+  bool is_readable() const override { return !unread_.empty() || socket_.is_readable(); }
   bool wait_readable() const override { return becomes_readable(patience_); }
   bool wait_writable() const override { return socket_.wait_writable(); }
   bool is_peer_alive() const override { return socket_.is_peer_alive(); }
@@ -96,6 +114,7 @@ class ClientStream final : public httplib::Stream {
 
  private:
   using Duration = Connections::Clock::duration;
+  static constexpr size_t kTlsPieceBytes = 16 << 10;
 
   bool becomes_readable(Duration time) const {
     const auto microseconds = std::chrono::ceil<std::chrono::microseconds>(time).count();
@@ -103,7 +122,34 @@ class ClientStream final : public httplib::Stream {
            httplib::detail::select_read(socket(), 0, std::max<int64_t>(microseconds, 0)) > 0;
   }
 
+  // With TLS, the bytes that come may be only a handshake, or part of a record.
   bool await_bytes() {
+    if (!tls_) return await_socket();
+    while (unread_.empty()) {
+      char received[kTlsPieceBytes];
+      if (has_tls_ended_ || !await_socket()) return false;
+      const ssize_t count = socket_.read(received, sizeof received);
+      if (count <= 0) return false;
+      decrypted_.clear();
+      has_tls_ended_ = !tls_->decrypt({received, static_cast<size_t>(count)}, decrypted_);
+      unread_ = decrypted_;
+      if (!send_records()) return false;
+    }
+    return true;
+  }
+
+  ssize_t take_decrypted(char* out, size_t size) {
+    const size_t count = unread_.copy(out, size);
+    unread_.remove_prefix(count);
+    return static_cast<ssize_t>(count);
+  }
+
+  bool send_records() {
+    const std::string records = tls_->take_output();
+    return httplib::detail::write_data(socket_, records.data(), records.size());
+  }
+
+  bool await_socket() {
     if (is_readable()) return true;
     const auto began = Connections::Clock::now();
     const bool was_receiving = entry.receiving.exchange(true);
@@ -114,6 +160,10 @@ class ClientStream final : public httplib::Stream {
   }
 
   httplib::detail::SocketStream socket_;
+  std::optional<TlsSession> tls_;
+  std::string decrypted_;
+  std::string_view unread_;  // the end of decrypted_
+  bool has_tls_ended_ = false;
   std::string head_;
   bool has_head_ = false, timed_out_ = false;
   Duration patience_{};  // how much longer the client may keep this thread waiting

@@ -149,7 +149,7 @@ void copy_response(ServerResponse from, httplib::Response& to) {
 
 class HttpServer::Listener final : public httplib::Server {
  public:
-  Listener(const std::string& host, int wanted_port) {
+  Listener(const std::string& host, int wanted_port, const TlsIdentity* identity) : tls(identity) {
     new_task_queue = [this] { return new ConnectionStarter(connections); };
     set_socket_options(allow_quick_rebinding);
     set_tcp_nodelay(true);
@@ -200,6 +200,7 @@ class HttpServer::Listener final : public httplib::Server {
     });
   }
 
+  const TlsIdentity* const tls;
   std::string address;
   int port = 0;
   Connections connections{connection_limit()};
@@ -208,15 +209,21 @@ class HttpServer::Listener final : public httplib::Server {
  private:
   bool process_and_close_socket(socket_t socket) override {
     try {
-      ClientStream client(connections, socket);
+      ClientStream client(connections, socket, tls);
       this_threads_client = &client;
       for (bool open = true; open && client.await_request();) {
         bool closing = false;
-        const bool answered = process_request(client, "", 0, address, port, false, closing,
-                                              [&](httplib::Request&) { client.end_head(); });
+        const auto end_head = [&](httplib::Request& request) {
+          client.end_head();
+          // Or httplib would take all that follows a DELETE, to the connection's end, for its body.
+          if (request.method == "DELETE" && !has_body(request))
+            request.set_header("Content-Length", "0");
+        };
+        const bool answered =
+            process_request(client, "", 0, address, port, false, closing, end_head);
         // After a bad head, there is no telling where the next request begins.
         open = answered && !closing && client.has_head();
-        if (!open) finish_sending(socket);
+        if (!open) client.finish();
         if (answered) client.await_delivery();
       }
     } catch (const std::exception& error) {  // such as no memory for a copy of the answer
@@ -232,11 +239,16 @@ class HttpServer::Listener final : public httplib::Server {
               httplib::Response& response) {
     ClientStream& client = *this_threads_client;
     BodyReader body(quotas_, client, request);
+    // A TLS client's last record would pass for the start of another request.
+    const auto client_left = [is_closed = request.is_connection_closed, socket = client.socket(),
+                              this] {
+      return is_closed() || (tls && has_finished_sending(socket));
+    };
     copy_response(handler_({.method = request.method,
                             .path = request.path,
                             .header = [&](const char* name) { return client.header(name); },
                             .read_body = [&] { return reader ? body.read(*reader) : ""; },
-                            .client_left = request.is_connection_closed,
+                            .client_left = client_left,
                             .release_body = [&] { body.release(); },
                             .release_small_body = [&] { body.release_if_small(); }}),
                   response);
@@ -246,14 +258,15 @@ class HttpServer::Listener final : public httplib::Server {
   BodyQuotas quotas_;
 };
 
-HttpServer::HttpServer(const std::string& host, int port)
-    : listener_(std::make_unique<Listener>(host, port)) {}
+HttpServer::HttpServer(const std::string& host, int port, const TlsIdentity* tls)
+    : listener_(std::make_unique<Listener>(host, port, tls)) {}
 HttpServer::~HttpServer() = default;
 
 std::string HttpServer::url() const {
   const std::string& address = listener_->address;
   const bool ipv6 = address.find(':') != std::string::npos;
-  return str("http://{}:{}", ipv6 ? '[' + address + ']' : address, listener_->port);
+  return str("{}://{}:{}", listener_->tls ? "https" : "http", ipv6 ? '[' + address + ']' : address,
+             listener_->port);
 }
 
 bool HttpServer::is_loopback() const {

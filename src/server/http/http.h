@@ -10,6 +10,8 @@
 
 namespace lanner {
 
+class TlsIdentity;
+
 inline constexpr size_t kMaxHeadBytes = 64 << 10;
 inline constexpr size_t kMaxBodyBytes = 32 << 20;
 inline constexpr int kMaxConnections = 4096;
@@ -47,8 +49,9 @@ class HttpServer {
  public:
   using Handler = std::function<ServerResponse(const ServerRequest&)>;
 
-  // Binds, or throws. Port 0 takes a free one.
-  HttpServer(const std::string& host, int port);
+  // Binds, or throws. Port 0 takes a free one. `tls` is null for plain HTTP, and else outlives
+  // this.
+  HttpServer(const std::string& host, int port, const TlsIdentity* tls = nullptr);
   ~HttpServer();
 
   std::string url() const;

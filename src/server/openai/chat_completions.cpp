@@ -31,7 +31,8 @@ class ChatReply final : public ChunkedReply {
         custom_tools_(custom_tool_names(body)),
         choices_(request.choices) {}
 
-  void begin(std::span<const Stream>) override {
+  void begin(std::span<const Stream> streams) override {
+    add_to_envelope(ids_member("prompt_token_ids", streams[0].prompt()));
     for (int choice = 0; streamed() && choice < std::ssize(choices_); ++choice) {
       send_delta(choice, R"({"role":"assistant","content":""})");
     }
@@ -39,6 +40,7 @@ class ChatReply final : public ChunkedReply {
 
   void add(Event event) override {
     if (event.kind == Event::Kind::OutputToken) {
+      choices_[event.choice].tokens.push_back(event.token.token);
       if (with_logprobs_) append_logprob(tokenizer_, event.token, choices_[event.choice].logprobs);
     } else {
       streamed() ? stream(event) : gather(event);
@@ -49,6 +51,7 @@ class ChatReply final : public ChunkedReply {
   // What has not been sent yet.
   struct Unsent {
     std::string text, reasoning;
+    std::vector<Token> tokens;
     std::string logprobs;         // entries of JSON
     std::vector<ToolCall> calls;  // in a stream, only a custom call that is still being written
     int last_call = 0;
@@ -105,18 +108,20 @@ class ChatReply final : public ChunkedReply {
 
   void send_delta(int choice, std::string_view delta, std::string_view finish_reason = "null") {
     const std::string entries = std::exchange(choices_[choice].logprobs, {});
-    send_choice(str(R"({{"index":{},"delta":{},"logprobs":{},"finish_reason":{}}})", choice, delta,
-                    entries.empty() ? "null" : R"({"content":[)" + entries + "]}", finish_reason));
+    send_choice(str(R"({{"index":{},"delta":{},"logprobs":{},"finish_reason":{}{}}})", choice,
+                    delta, entries.empty() ? "null" : R"({"content":[)" + entries + "]}",
+                    finish_reason,
+                    ids_member("token_ids", std::exchange(choices_[choice].tokens, {}))));
   }
 
   std::vector<std::string> take_choices() override {
     std::vector<std::string> whole;
     for (Unsent& unsent : choices_) {
       const Unsent choice = std::exchange(unsent, {});
-      whole.push_back(str(R"({{"index":{},"message":{},"logprobs":{},"finish_reason":{}}})",
+      whole.push_back(str(R"({{"index":{},"message":{},"logprobs":{},"finish_reason":{}{}}})",
                           whole.size(), dump_json(message(choice)),
                           with_logprobs_ ? R"({"content":[)" + choice.logprobs + "]}" : "null",
-                          finish_reason(choice.reason)));
+                          finish_reason(choice.reason), ids_member("token_ids", choice.tokens)));
     }
     return whole;
   }
@@ -166,7 +171,8 @@ Translation translate_chat_completion(const RequestField& body, const ServedMode
   // Even an empty object asks for a search.
   if (const RequestField search = body["web_search_options"]) search.reject("is not supported");
 
-  Request request = read_chat_fields(body, chat_of_chat_completion(body), {.allows_choices = true});
+  Request request = read_chat_fields(body, chat_of_chat_completion(body),
+                                     {.allows_choices = true, .allows_token_ids = true});
   if (!body["logprobs"].flag(request.logprobs > 0)) request.logprobs.reset();
   auto reply = std::make_unique<ChatReply>(body, request, model);
   return {std::move(request), std::move(reply)};

@@ -24,10 +24,16 @@ class ChunkedReply : public Reply {
   // For a reply that is not streamed: the JSON of each choice.
   virtual std::vector<std::string> take_choices() = 0;
 
+  // For return_token_ids: a member to add to an object, after a comma. Else nothing.
+  std::string ids_member(std::string_view key, std::span<const Token> tokens) const;
+  // Such members go beside the choices of the next chunk, or of the body.
+  void add_to_envelope(const std::string& members) { more_members_ += members; }
+
  private:
   std::string envelope(std::vector<std::string> choices, const Usage& usage) const;
 
-  bool include_usage_;
+  bool include_usage_, with_token_ids_;
+  std::string more_members_;
   std::string opening_;  // up to the choices; the same in every chunk, so it is serialized once
 };
 

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "engine/run/prompt_length.h"
 #include "server/dialects.h"
+#include "server/fill_in.h"
 #include "server/http_fields.h"
 #include "server/openai/chunked_reply.h"
 #include "text/tokenizer/output/detokenizer.h"
@@ -62,6 +63,7 @@ class PendingChoice {
   }
 
   void add_output(const ScoredToken& scored) {
+    tokens.push_back(scored.token);
     if (!with_logprobs_) return;
     add_entry(scored.token, &scored);
     offset_ += count_characters(output_.push(scored.token));
@@ -70,7 +72,8 @@ class PendingChoice {
   void add_text(const std::string& text) { text_ += text; }
   void finish(FinishReason reason) { reason_ = dump_json(finish_reason_name(reason)); }
 
-  std::string take(int index) {
+  // `more_members` each follow a comma.
+  std::string take(int index, std::string_view more_members) {
     std::string logprobs = "null";
     if (with_logprobs_) {
       logprobs =
@@ -78,9 +81,12 @@ class PendingChoice {
               std::exchange(names_, {}), std::exchange(logprobs_, {}), std::exchange(tops_, {}),
               std::exchange(offsets_, {}));
     }
-    return str(R"({{"index":{},"text":{},"logprobs":{},"finish_reason":{}}})", index,
-               dump_json(std::exchange(text_, {})), logprobs, reason_);
+    return str(R"({{"index":{},"text":{},"logprobs":{},"finish_reason":{}{}}})", index,
+               dump_json(std::exchange(text_, {})), logprobs, reason_, more_members);
   }
+
+  std::vector<Token> tokens;  // of the output
+  bool was_taken = false;
 
  private:
   void add_entry(Token token, const ScoredToken* scored) {
@@ -129,14 +135,23 @@ class CompletionReply final : public ChunkedReply {
     owes_echo_[event.choice] = false;
     if (event.kind == Event::Kind::OutputToken) return choice.add_output(event.token);
     event.kind == Event::Kind::Finish ? choice.finish(event.reason) : choice.add_text(event.text);
-    if (streamed()) send_choice(choice.take(event.choice));
+    if (streamed()) send_choice(take_choice(event.choice));
   }
 
  private:
   std::vector<std::string> take_choices() override {
     std::vector<std::string> choices;
-    for (int i = 0; i < std::ssize(choices_); ++i) choices.push_back(choices_[i].take(i));
+    for (int i = 0; i < std::ssize(choices_); ++i) choices.push_back(take_choice(i));
     return choices;
+  }
+
+  std::string take_choice(int index) {
+    PendingChoice& choice = choices_[index];
+    std::string ids = ids_member("token_ids", std::exchange(choice.tokens, {}));
+    if (!std::exchange(choice.was_taken, true)) {
+      ids += ids_member("prompt_token_ids", prompts_[index / choices_per_prompt_].tokens);
+    }
+    return choice.take(index, ids);
   }
 
   int choices_per_prompt_;
@@ -146,16 +161,24 @@ class CompletionReply final : public ChunkedReply {
 };
 
 // A string or a list of ids, or a list of either.
-std::vector<Prompt> read_prompts(const RequestField& body, const ServedModel& model, int choices) {
+std::vector<Prompt> read_prompts(const RequestField& body, const ServedModel& model,
+                                 Request& request) {
   const RequestField field = body["prompt"].required();
   const bool batch = field.is_list() && !field.json().empty() && !field.json()[0].is_number();
-  if (batch && field.json().size() * choices > kMaxSequences) {
+  if (batch && field.json().size() * request.choices > kMaxSequences) {
     field.reject(str("times n is more than the limit of {} sequences", kMaxSequences));
   }
   const EncodeOptions options = {.add_special = body["add_special_tokens"].flag(true)};
+  const std::string suffix = body["suffix"].string_or_empty();
+  if (!suffix.empty()) refuse_fields(body, {"echo"}, "cannot go with a suffix");
   std::vector<Prompt> prompts;
   for (const RequestField& prompt : batch ? field.items() : std::vector{field}) {
     if (!prompt.is_string() && !prompt.is_list()) prompt.reject("must be a string or token ids");
+    if (!suffix.empty()) {
+      prompts.push_back(
+          {fill_in_prompt({prompt.string(), suffix}, body["suffix"], model, request)});
+      continue;
+    }
     if (prompt.is_list()) {
       prompts.push_back({read_tokens(prompt)});
       continue;
@@ -169,13 +192,12 @@ std::vector<Prompt> read_prompts(const RequestField& body, const ServedModel& mo
 }  // namespace
 
 Translation translate_completion(const RequestField& body, const ServedModel& model) {
-  refuse_fields(body, {"suffix"});
   refuse_fields(body, {"messages", "tools"}, "is for /v1/chat/completions");
-  Request request = read_http_fields(body);
+  Request request = read_http_fields(body, /*allows_token_ids=*/true);
   if (!request_field("max_tokens").find_in(body)) request.max_tokens = kDefaultMaxTokens;
   if (body["echo"].flag(false)) request.prompt_logprobs = request.logprobs;
 
-  std::vector<Prompt> prompts = read_prompts(body, model, request.choices);
+  std::vector<Prompt> prompts = read_prompts(body, model, request);
   std::vector<std::vector<Token>> batch;
   size_t tokens = 0;
   for (const Prompt& prompt : prompts) {

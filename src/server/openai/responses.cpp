@@ -1,4 +1,4 @@
-// OpenAI's /v1/responses, without stored state: each request brings its whole conversation.
+// OpenAI's /v1/responses.
 
 #include <algorithm>
 
@@ -6,16 +6,18 @@
 #include "api/request/constraints.h"
 #include "api/request/content.h"
 #include "base/json.h"
-#include "engine/run/prompt_length.h"
 #include "server/dialects.h"
+#include "server/history.h"
 #include "server/http_fields.h"
 #include "server/openai/responses_reply.h"
+#include "server/openai/stored_responses.h"
 
 namespace lanner {
 namespace {
 
-constexpr const char* kNothingIsStored =
-    "refers to stored state, and this server stores none; send the whole conversation as input";
+constexpr const char* kNotStored =
+    "refers to state that this server does not store; give previous_response_id, or the whole "
+    "conversation as input";
 
 // Turns input items into chat messages. A turn of the assistant's comes as several items.
 class ItemReader {
@@ -35,9 +37,7 @@ class ItemReader {
   }
 
   void add(const RequestField& item, Media media) {
-    const std::string type = item["type"]                  ? item["type"].string()
-                             : item["id"] && !item["role"] ? "item_reference"
-                                                           : "message";
+    const std::string type = item["type"] ? item["type"].string() : "message";
     if (type == "message") {
       add_message(item, media);
     } else if (type == "agent_message") {  // from another of Codex's agents
@@ -61,8 +61,6 @@ class ItemReader {
     } else if (type == "configuration_update") {
       refuse_fields(item, {"text", "tools"}, "is not supported; give it in the request itself");
       set_reasoning_effort(item["reasoning"]["effort"], chat_);
-    } else if (type == "item_reference") {
-      item.reject(str("is an item_reference, which {}", kNothingIsStored));
     } else if (type != "additional_tools" && type != "web_search_call") {
       // Toolbox has read additional_tools, and what a web search found is in the next message.
       item.reject(str("is of type {:.60}, which is not supported", type));
@@ -123,40 +121,6 @@ void drop_earlier_reasoning(Json::array_t& messages) {
   }
 }
 
-// Drops the oldest turns, each of which starts at a user's message, until the prompt leaves a
-// quarter of the context for the answer. An agent's one turn may fill the context, so the oldest
-// calls of the newest turn go next. The instructions, its user's message and its last calls stay.
-void drop_oldest_turns(Json& chat, const ServedModel& model) {
-  const auto fits = [&](int room) {
-    const MarkedText prompt = model.text.chat_template.render(chat).text;
-    const TextStart start = encode_start(model.text.tokenizer, prompt.text, model.context,
-                                         {.from_request = prompt.from_request});
-    return std::ssize(start.tokens) + room <= model.context;
-  };
-  if (fits(1)) return;
-  const Json::array_t all = chat["messages"].get<Json::array_t>();
-  std::vector<size_t> turns;
-  for (size_t i = 0; i < all.size(); ++i) {
-    if (all[i]["role"] == "user") turns.push_back(i);
-  }
-  if (turns.empty()) return;
-  const size_t question = turns.back();
-  for (size_t i = question + 1; i < all.size(); ++i) {
-    if (all[i]["role"] == "assistant") turns.push_back(i);
-  }
-  const auto keep_from = [&](size_t first) {
-    Json& kept = chat["messages"] = Json::array();
-    for (size_t i = 0; i < all.size(); ++i) {
-      const bool instructs = i < turns[0] && all[i]["role"] == "system";
-      if (i >= first || i == question || instructs) kept.push_back(all[i]);
-    }
-  };
-  keep_from(*std::partition_point(turns.begin(), turns.end() - 1, [&](size_t first) {
-    keep_from(first);
-    return !fits(model.context / 4);
-  }));
-}
-
 Json chat_of_response(const RequestField& body, Toolbox& tools, const ServedModel& model) {
   Json chat = new_chat(body);
   ItemReader reader(tools, chat);
@@ -193,10 +157,12 @@ Json chat_of_response(const RequestField& body, Toolbox& tools, const ServedMode
 
 }  // namespace
 
-Translation translate_response(const RequestField& body, const ServedModel& model) {
-  refuse_fields(body, {"previous_response_id", "conversation", "prompt"}, kNothingIsStored);
+Translation translate_response(const RequestField& given, const ServedModel& model) {
+  const std::optional<Json> expanded = with_stored_items(given, model);
+  const RequestField body = expanded ? RequestField(*expanded) : given;
+  refuse_fields(body, {"conversation", "prompt"}, kNotStored);
   refuse_fields(body, {"background", "context_management", "moderation"});
-  refuse_fields(body["background_options"], {"continuation_id"}, kNothingIsStored);
+  refuse_fields(body["background_options"], {"continuation_id"}, kNotStored);
   refuse_fields(body["prompt_cache_options"], {"prewarm"});
   refuse_fields(body["reasoning"]["experimental"], {"persistent"});
   refuse_unless(body["reasoning"]["mode"], "standard");

@@ -2,6 +2,7 @@
 
 #include "api/request/chat.h"
 #include "base/json.h"
+#include "server/openai/stored_responses.h"
 
 namespace lanner {
 namespace {
@@ -34,9 +35,9 @@ Json empty_response(const RequestField& body, const std::string& model) {
                    {"parallel_tool_calls", true},
                    {"tool_choice", "auto"},
                    {"tools", Json::array()}};
-  for (const char* echoed :
-       {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning",
-        "temperature", "text", "tool_choice", "tools", "top_p", "truncation"}) {
+  for (const char* echoed : {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls",
+                             "previous_response_id", "reasoning", "temperature", "text",
+                             "tool_choice", "tools", "top_p", "truncation"}) {
     if (const RequestField field = body[echoed]) response[echoed] = field.json();
   }
   return response;
@@ -49,15 +50,6 @@ Json responses_usage(const Usage& usage) {
       {"output_tokens", usage.output_tokens},
       {"output_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}},
       {"total_tokens", usage.prompt_tokens + usage.output_tokens}};
-}
-
-// Adds a member to the JSON of an object that has others. `items` are those of a list.
-std::string with_list(const Json& object, std::string_view key, std::string_view items) {
-  std::string json = dump_json(object);
-  json.back() = ',';
-  json.reserve(json.size() + key.size() + items.size() + 6);
-  json.append("\"").append(key).append("\":[").append(items).append("]}");
-  return json;
 }
 
 // A tool search has its arguments as JSON, or as text if they were cut off.
@@ -77,7 +69,11 @@ class ResponseReply final : public Reply {
         tokenizer_(model.text.tokenizer),
         tools_(std::move(tools)),
         with_logprobs_(request.logprobs.has_value()),
-        response_(empty_response(body, model.name)) {}
+        response_(empty_response(body, model.name)),
+        store_(model.responses),
+        stored_(start_to_store(body, model)) {
+    response_["store"] = stored_.has_value();
+  }
 
   void begin(std::span<const Stream>) override {
     send_response("response.created");
@@ -110,6 +106,7 @@ class ResponseReply final : public Reply {
     response_["status"] = status;
     if (cut_short_) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};
     response_["usage"] = responses_usage(usage);
+    if (stored_) store();
     streamed() ? send_response("response.completed") : set_body(response_json());
   }
 
@@ -124,6 +121,15 @@ class ResponseReply final : public Reply {
   }
 
  private:
+  // Before the client hears of the end, since its next request may follow at once.
+  void store() {
+    response_["store"] = store_.takes(stored_->input.size() + output_.size());
+    if (response_["store"] == false) return;
+    stored_->id = response_["id"];
+    stored_->response = response_json();
+    store_.add(std::move(*stored_));
+  }
+
   // `fields` are the members of a JSON object, without its braces.
   void send_event(std::string_view type, std::string_view fields) {
     send(type, str(R"({{"type":"{}","sequence_number":{},{}}})", type, sequence_number_++, fields));
@@ -179,6 +185,7 @@ class ResponseReply final : public Reply {
     close("completed");
     open_ = &kind;
     const std::string id = new_id(kind.id_prefix);
+    if (stored_) stored_->output_ids.push_back(id);
     item_ = {{"id", id}, {"type", kind.type}, {"status", "in_progress"}};
     item_.update(fields);
     place_ = str(R"("item_id":"{}","output_index":{}{})", id, closed_items_,
@@ -226,6 +233,8 @@ class ResponseReply final : public Reply {
   Json response_;       // all but its output
   std::string output_;  // the JSON of the closed items
   int closed_items_ = 0, sequence_number_ = 0;
+  ResponseStore& store_;
+  std::optional<StoredResponse> stored_;
 
   // The item that is being written, without its content.
   const ItemKind* open_ = nullptr;
