@@ -28,6 +28,7 @@ struct Costs {
   int sorted_choices;  // from this many choices of experts on, sorting them pays for its launch
   std::array<WideShape, 10> hopper_shapes;
   std::array<WideShape, 2> portable_shapes;
+  std::array<WideShape, 3> e4m3_shapes;
 };
 
 // Fitted to an H200, and used on every card.
@@ -52,6 +53,7 @@ inline constexpr Costs kCosts{
                        {128, 16, 1150, 5000},
                        {128, 12, 958, 5000},
                        {128, 8, 767, 5000}}},
-    .portable_shapes = {{{64, 8, 750, 2500, 2}, {128, 8, 1150, 5000, 2}}}};
+    .portable_shapes = {{{64, 8, 750, 2500, 2}, {128, 8, 1150, 5000, 2}}},
+    .e4m3_shapes = {{{128, 16, 600, 4000}, {128, 12, 480, 3500}, {128, 8, 380, 3000}}}};
 
 }  // namespace lanner::cuda

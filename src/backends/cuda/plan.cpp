@@ -15,7 +15,7 @@ Plan::Plan(const Program& program, const Limits& limits, const Allocations& memo
     : program_(program),
       limits_(limits),
       memory_(memory),
-      weights_(program, memory.weights),
+      weights_(program, limits.compact_weights, memory.weights),
       scratch_(program, limits, weights_, memory.scratch, memory.scratch_offsets) {
   place_caches();
   for (const NamedValue& input : program.inputs) inputs.push_back(scratch_.floats(input.value));
@@ -53,7 +53,7 @@ void Plan::add_row_map(RowMap map, const Value& out, const char* name, bool pick
     fail("the CUDA backend normalizes rows of at most {}, not {}", kMaxNormWidth, out.width);
   }
   map.width = out.width;
-  map.out = scratch_.target(out, Scratch::Writes::AnyOperand);
+  map.out = scratch_.target(out, Scratch::Writes::AnyOperand, true);
   stages.push_back({scratch_.rows_of(out), [=](Queue& queue, const Frame& frame, int rows) {
                       RowMap sized = map;
                       sized.out.operand = sized_for(map.out.operand, rows, false);

@@ -65,7 +65,7 @@ class Plan {
   void add(const Linear& op);
   void add(const Route& op);
   void add(const Experts& op);
-  Operand operand_of(const Value& value, const std::optional<NormSpec>& norm);
+  Operand operand_of(const Value& value, const std::optional<NormSpec>& norm, bool e4m3 = false);
 
   // In plan_attention.cpp.
   void add(const Rope& op);

@@ -19,7 +19,7 @@ bool is_skinny(const Queue& queue, int rows) {
 }
 
 double matrix_bytes(const Product& p, const Matrix& part) {
-  return static_cast<double>(part.tiles) * p.chunks() * layout_info(part.layout).chunk_bytes();
+  return static_cast<double>(part.tiles) * p.chunks() * part.packing.chunk_bytes;
 }
 
 // `matrices` counts how many experts are read.
@@ -33,13 +33,15 @@ Work work_of(const Product& p, const std::string& name, double matrices = 1) {
 }
 
 void launch_wide(Queue& queue, const Product& product, const Work& work) {
+  if (product.in.scales) return launch_wide_e4m3(queue, product, work);
   (queue.card().hopper ? launch_wide_hopper : launch_wide_portable)(queue, product, work);
 }
 
 // The shapes that the card's kernel has. Each one's `resident` counts the whole card.
-std::vector<WideShape> wide_shapes(const Card& card) {
+std::vector<WideShape> wide_shapes(const Card& card, bool e4m3) {
   std::vector<WideShape> shapes(kCosts.portable_shapes.begin(), kCosts.portable_shapes.end());
   if (card.hopper) shapes.assign(kCosts.hopper_shapes.begin(), kCosts.hopper_shapes.end());
+  if (e4m3) shapes.assign(kCosts.e4m3_shapes.begin(), kCosts.e4m3_shapes.end());
   for (WideShape& shape : shapes) shape.resident *= card.multiprocessors;
   return shapes;
 }
@@ -55,7 +57,7 @@ template <class Cycles>
 void choose_shape(const Card& card, Product& p, Cycles cycles) {
   double least = INFINITY;
   Product trial = p;
-  for (const WideShape& shape : wide_shapes(card)) {
+  for (const WideShape& shape : wide_shapes(card, p.in.scales != nullptr)) {
     trial.tile_rows = shape.tile_rows, trial.weight_tiles = shape.weight_tiles;
     if (const double count = cycles(trial, shape); count < least) least = count, p = trial;
   }
@@ -70,6 +72,7 @@ struct LinearStage {
   bool direct;
   Floats sums;
   int64_t sums_floats;
+  Operand rounded;  // if the weights take E4M3 inputs that the operand does not have
 
   void operator()(Queue& queue, const Frame&, int rows) const {
     const bool skinny = is_skinny(queue, rows);
@@ -78,6 +81,12 @@ struct LinearStage {
     p.in = sized_for(p.in, rows, skinny);
     p.out.operand = sized_for(p.out.operand, rows, skinny);
     const Work work = work_of(p, name);
+    if (!multiplies_e4m3(queue, rows)) {
+      p.in.scales = nullptr;
+    } else if (rounded.data) {
+      launch_round_to_e4m3(queue, p.in, sized_for(rounded, rows, false), rows);
+      p.in = sized_for(rounded, rows, false);
+    }
     if (skinny) {
       if (rows > (queue.card().hopper ? 1 : 2) * kSkinnyRows && launch_in_segments(queue, p))
         return;
@@ -85,20 +94,24 @@ struct LinearStage {
       return launch_skinny(queue, p, work);
     }
     choose_shape(queue.card(), p, [&](Product& trial, const WideShape& shape) {
-      return choose_splits(trial, shape);
+      const bool writes_e4m3 = direct && trial.in.scales && trial.out.operand.scales;
+      return writes_e4m3 && shape.weight_tiles != kE4m3GatedTiles ? INFINITY
+                                                                  : choose_splits(trial, shape);
     });
     if (direct && p.splits == 1) return launch_wide(queue, p, work);
 
     p.split_stride = int64_t{rows} * sums.stride;
-    const RowMap finish{.in = sums,
-                        .width = width,
-                        .terms = p.splits,
-                        .term_stride = p.split_stride,
-                        .curve = p.curve,
-                        .gated = p.gated,
-                        .up = p.up,
-                        .residual = p.residual,
-                        .out = p.out};
+    RowMap finish{.in = sums,
+                  .width = width,
+                  .terms = p.splits,
+                  .term_stride = p.split_stride,
+                  .curve = p.curve,
+                  .gated = p.gated,
+                  .up = p.up,
+                  .residual = p.residual,
+                  .out = p.out};
+    // That rounding is far finer than the inputs'.
+    p.sums_in_bf16 = finish.in_is_bf16 = p.in.scales && can_read_bf16(finish);
     p.gated = false;
     p.out = {.floats = sums};
     launch_wide(queue, p, work);
@@ -185,11 +198,12 @@ struct ExpertsStage {
     Product first = in, second = out;
     first.rows = second.rows = assignments;
     first.tile_rows = second.tile_rows = skinny_tile_rows(sorted ? std::min(rows, average + 3) : 1);
+    const bool e4m3 = wide && gathered.scales && multiplies_e4m3(queue, rows);
     if (wide) {
       const int wanted = average > kCosts.medium_tile_expert_rows  ? 128
                          : average > kCosts.small_tile_expert_rows ? 64
                                                                    : 32;
-      const std::vector<WideShape> shapes = wide_shapes(queue.card());
+      const std::vector<WideShape> shapes = wide_shapes(queue.card(), e4m3);
       const WideShape shape = std::ranges::min(
           shapes, {}, [&](const WideShape& other) { return std::abs(other.tile_rows - wanted); });
       first.tile_rows = second.tile_rows = shape.tile_rows;
@@ -197,6 +211,8 @@ struct ExpertsStage {
     }
     first.in = sized_for(in.in, rows, skinny_rows);
     first.out.operand = second.in = sized_for(out.in, slots, false);
+    Operand slot_rows = wide ? sized_for(gathered, slots, false) : Operand{};
+    if (!e4m3) slot_rows.scales = second.in.scales = nullptr;
     if (sorted) {
       first.order = second.order = order;
       const ExpertSort sort{.routing = routing,
@@ -205,7 +221,7 @@ struct ExpertsStage {
                             .order = order,
                             .place_of = place_of,
                             .in = first.in,
-                            .gathered = wide ? sized_for(gathered, slots, false) : Operand{}};
+                            .gathered = slot_rows};
       launch_expert_sort(queue, sort);
       if (wide) first.in = sort.gathered;
     }
@@ -221,6 +237,7 @@ struct ExpertsStage {
       second.rows = rows, second.residual = map.residual, second.out = map.out;
       return launch_skinny(queue, second, work);
     }
+    second.sums_in_bf16 = map.in_is_bf16 = e4m3 && can_read_bf16(map);
     launch(queue, second, work);
     launch_row_map(queue, map, rows, "combine experts");
   }
@@ -235,11 +252,11 @@ struct ExpertsStage {
 
 }  // namespace
 
-Operand Plan::operand_of(const Value& value, const std::optional<NormSpec>& norm) {
-  if (const auto written = scratch_.find_operand(value, norm)) return *written;
+Operand Plan::operand_of(const Value& value, const std::optional<NormSpec>& norm, bool e4m3) {
+  if (const auto written = scratch_.find_operand(value, norm, e4m3)) return *written;
   const RowMap map{.in = scratch_.floats(value),
                    .width = value.width,
-                   .out = {.operand = scratch_.add_operand(value, norm, false)}};
+                   .out = {.operand = scratch_.add_operand(value, norm, false, e4m3)}};
   stages.push_back({scratch_.rows_of(value), [=](Queue& queue, const Frame&, int rows) {
                       RowMap sized = map;
                       sized.out.operand = sized_for(map.out.operand, rows, false);
@@ -249,7 +266,8 @@ Operand Plan::operand_of(const Value& value, const std::optional<NormSpec>& norm
 }
 
 void Plan::add(const Linear& op) {
-  Product p{.in = operand_of(op.in, op.norm),
+  const bool e4m3 = takes_e4m3_inputs(program_, op);
+  Product p{.in = operand_of(op.in, op.norm, e4m3),
             .curve = curve_of(op.activation),
             .gated = op.gated,
             .up = scratch_.floats(op.up),
@@ -265,9 +283,11 @@ void Plan::add(const Linear& op) {
     columns += matrix.rows;
   }
   using Writes = Scratch::Writes;
-  p.out = scratch_.target(op.out, op.gated           ? Writes::PlainOperand
-                                  : p.part_count > 1 ? Writes::Floats
-                                                     : Writes::AnyOperandWithSquares);
+  p.out = scratch_.target(op.out,
+                          op.gated           ? Writes::PlainOperand
+                          : p.part_count > 1 ? Writes::Floats
+                                             : Writes::AnyOperandWithSquares,
+                          e4m3 || !op.gated);
   const bool direct = op.gated ? p.curve.kind == Curve::Kind::Sigmoid && !p.out.floats.data
                                : !op.activation && !op.residual && !p.out.operand.data;
   const int stride = round_up(columns, 4);
@@ -275,13 +295,17 @@ void Plan::add(const Linear& op) {
   const int64_t floats = std::max(
       direct ? 0 : whole,
       std::min(kMaxSegments * whole, std::max(kSplitFloats, int64_t{4} * kSlabRows * stride)));
+  const Operand rounded = e4m3 && !p.in.scales ? scratch_.temporary_operand(
+                                                     op.in.width, scratch_.most_rows(op.in), true)
+                                               : Operand{};
   stages.push_back(
       {scratch_.rows_of(op.out), LinearStage{.name = str("product {} x {}", columns, op.in.width),
                                              .product = p,
                                              .width = op.out.width,
                                              .direct = direct,
                                              .sums = {scratch_.temporary<float>(floats), stride},
-                                             .sums_floats = floats}});
+                                             .sums_floats = floats,
+                                             .rounded = rounded}});
 }
 
 void Plan::add(const Route& op) { routes_.push_back(&op); }
@@ -304,36 +328,42 @@ void Plan::add(const Experts& op) {
   const int assignments = scratch_.most_rows(op.out) * routing.per_row();
   const int slots = assignments + 8 * routing.places(), stride = round_up(op.out.width, 4);
   const Matrix gate = weights_.matrix(op.gate, &op.up, op.experts);
+  const auto both_take_e4m3 = [&](const Projection& in, const Projection& out, int count) {
+    return takes_e4m3_inputs(program_.weights[in.weight], count) &&
+           takes_e4m3_inputs(program_.weights[out.weight], count);
+  };
+  const bool e4m3 = both_take_e4m3(op.gate, op.down, op.experts) &&
+                    (!op.shared || both_take_e4m3(op.shared->gate, op.shared->down, 1));
   const Floats results{scratch_.temporary<float>(int64_t{assignments} * stride), stride};
   ExpertsStage stage{
       .in_name = str("experts {} x {}", gate.rows, op.in.width),
       .out_name = str("experts {} x {}", op.out.width, gate.rows / 2),
       .in = {.kind = Product::Kind::ExpertsIn,
-             .parts = {gate},
              .part_count = 1,
              .in = operand_of(op.in, op.norm),
              .curve = curve_of(op.activation),
              .gated = true,
              .among_experts = true,
-             .routing = routing},
+             .routing = routing,
+             .parts = {gate}},
       .out = {.kind = Product::Kind::ExpertsOut,
-              .parts = {weights_.matrix(op.down, nullptr, op.experts)},
               .part_count = 1,
-              .in = scratch_.temporary_operand(gate.rows / 2, slots),
+              .in = scratch_.temporary_operand(gate.rows / 2, slots, e4m3),
               .out = {.floats = results},
               .among_experts = true,
-              .routing = routing},
+              .routing = routing,
+              .parts = {weights_.matrix(op.down, nullptr, op.experts)}},
       .order = {scratch_.temporary<int>(1), scratch_.temporary<ExpertTile>(assignments),
                 scratch_.temporary<int>(slots), scratch_.temporary<int>(assignments)},
       .place_of = scratch_.temporary<int>(assignments),
-      .gathered = scratch_.temporary_operand(op.in.width, slots),
+      .gathered = scratch_.temporary_operand(op.in.width, slots, e4m3),
       .combine = {.in = {results.data, routing.per_row() * stride},
                   .width = op.out.width,
                   .terms = routing.per_row(),
                   .term_stride = stride,
                   .routing = routing,
                   .residual = scratch_.floats(op.residual),
-                  .out = scratch_.target(op.out, Scratch::Writes::AnyOperandWithSquares)}};
+                  .out = scratch_.target(op.out, Scratch::Writes::AnyOperandWithSquares, true)}};
   if (op.shared) {
     stage.in.parts[1] = weights_.matrix(op.shared->gate, &op.shared->up);
     stage.out.parts[1] = weights_.matrix(op.shared->down);

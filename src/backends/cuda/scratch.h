@@ -40,18 +40,21 @@ class Scratch {
   T* temporary(int64_t count) {
     return reinterpret_cast<T*>(use(reserve(count * sizeof(T))));
   }
-  Operand temporary_operand(int width, int most_rows);
+  Operand temporary_operand(int width, int most_rows, bool e4m3 = false);
 
   Floats floats(const Value& value);
   Floats floats(const std::optional<Value>& value) { return value ? floats(*value) : Floats{}; }
   RmsNorm norm(const std::optional<NormSpec>& spec);
 
-  // The forms of an op's result that later ops need.
-  Target target(const Value& out, Writes writes);
+  // The forms of an op's result that later ops need. In each of these, `e4m3` says that the kernel
+  // can write or read that form.
+  Target target(const Value& out, Writes writes, bool e4m3 = false);
   // An operand that an earlier kernel wrote, if there is one.
-  std::optional<Operand> find_operand(const Value& value, const std::optional<NormSpec>& norm);
+  std::optional<Operand> find_operand(const Value& value, const std::optional<NormSpec>& norm,
+                                      bool e4m3 = false);
   // A new one, which the caller must have written.
-  Operand add_operand(const Value& value, const std::optional<NormSpec>& norm, bool with_squares);
+  Operand add_operand(const Value& value, const std::optional<NormSpec>& norm, bool with_squares,
+                      bool e4m3 = false);
 
  private:
   struct Request {
@@ -66,8 +69,9 @@ class Scratch {
   };
   struct Uses {
     int reads = 0;
-    std::vector<Request> requests;  // the reads by products
-    int place = -1;                 // of the floats
+    std::vector<Request> requests;       // the reads by products
+    std::vector<Request> e4m3_requests;  // those of them that can read that form
+    int place = -1;                      // of the floats
   };
 
   int reserve(int64_t bytes);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cuda/kernels/pack.h"
+#include "backends/cuda/kernels/packings.h"
 #include "backends/cuda/runtime.h"
 #include "base/os/machine.h"
 #include "base/sizes.h"
@@ -20,11 +21,18 @@ int chunks_of(const Weight& weight) {
   return static_cast<int>(ceil_div(weight.cols, kChunkColumns));
 }
 
-int64_t tile_bytes(const Weight& weight) {
-  return int64_t{chunks_of(weight)} * layout_info(layout_for(weight.format)).chunk_bytes();
+}  // namespace
+
+bool takes_e4m3_inputs(const Weight& weight, int experts) {
+  return packing_for(weight.encoding(), false).takes_e4m3_inputs &&
+         weight.cols % kE4m3Columns == 0 && weight.rows / experts % 4 == 0;
 }
 
-}  // namespace
+bool takes_e4m3_inputs(const Program& program, const Linear& op) {
+  return std::ranges::all_of(op.parts, [&](const Projection& part) {
+    return takes_e4m3_inputs(program.weights[part.weight]);
+  });
+}
 
 // One thread's way to the device. While some lanes read the checkpoint, others copy and pack.
 class WeightStore::Lane {
@@ -54,14 +62,21 @@ class WeightStore::Lane {
                           stream_.get()),
           "copying weights");
     const int64_t first_tile = int64_t{piece.expert} * matrix.tiles + piece.first_tile;
+    const Packing& packing = matrix.packing;
+    const int chunks = chunks_of(first);
     launch_pack(queue_, {.format = first.format,
+                         .planes = first.encoding().planes(first.cols),
                          .sources = {device_.get(), matrix.up ? device_.get() + bytes : nullptr},
-                         .row_bytes = first.row_bytes(),
                          .rows = static_cast<int>(rows) * sources,
                          .columns = static_cast<int>(first.cols),
                          .tiles = piece.tiles,
-                         .chunks = chunks_of(first),
-                         .out = matrix.data + first_tile * tile_bytes(first)});
+                         .chunks = chunks,
+                         .packing = packing,
+                         .out = matrix.data + first_tile * chunks * packing.chunk_bytes,
+                         .block_scales =
+                             matrix.block_scales + piece.first_tile * 8 * packing.block_words +
+                             int64_t{piece.expert} * packing.blocks(chunks) * matrix.block_stride(),
+                         .block_stride = matrix.block_stride()});
     check(cudaStreamSynchronize(stream_.get()), "packing weights");
   }
 
@@ -87,9 +102,18 @@ Matrix WeightStore::matrix(const Projection& first, const Projection* up, int ex
     return other.first == first.weight && other.up == up_weight && other.experts == experts;
   });
   if (placed == matrices_.end()) {
-    placed =
-        matrices_.insert(placed, {first.weight, up_weight, experts, tiles,
-                                  reserve(tile_bytes(weight) * tiles * experts + kReadPastEnd)});
+    PlacedMatrix added{first.weight, up_weight, experts, tiles,
+                       packing_for(weight.encoding(), compact_)};
+    const int chunks = chunks_of(weight);
+    added.data =
+        reserve(int64_t{experts} * tiles * chunks * added.packing.chunk_bytes + kReadPastEnd);
+    // A chunk past the end may lie in one more block.
+    const int blocks = added.packing.blocks(chunks);
+    const int64_t all_blocks =
+        int64_t{experts - 1} * blocks + added.packing.blocks(chunks + chunks % 2);
+    added.block_scales =
+        reinterpret_cast<uint32_t*>(reserve(4 * all_blocks * added.block_stride()));
+    placed = matrices_.insert(placed, added);
   }
   float* bias = nullptr;
   if (first.bias || (up && up->bias)) {
@@ -97,7 +121,20 @@ Matrix WeightStore::matrix(const Projection& first, const Projection* up, int ex
     vectors_.push_back({first.bias, up ? up->bias : std::nullopt, up != nullptr, experts,
                         tiles * kTileRows, bias});
   }
-  return {placed->data, bias, layout_for(weight.format), sources * outputs, tiles, 0};
+  return {.data = placed->data,
+          .bias = bias,
+          .rows = sources * outputs,
+          .tiles = tiles,
+          .packing = placed->packing,
+          .block_scales = placed->block_scales,
+          .grid = grid(placed->packing)};
+}
+
+const uint32_t* WeightStore::grid(const Packing& packing) {
+  if (packing.grid_bytes == 0) return nullptr;
+  uint32_t*& place = grids_[packing.format];
+  if (!place) place = reinterpret_cast<uint32_t*>(reserve(packing.grid_bytes));
+  return place;
 }
 
 const float* WeightStore::vector(std::optional<WeightId> weight) {
@@ -123,6 +160,12 @@ void WeightStore::upload_vectors() const {
       }
     }
     check(cudaMemcpyAsync(vector.data, padded.data(), 4 * padded.size(), cudaMemcpyHostToDevice,
+                          cudaStreamPerThread),
+          "copying weights");
+  }
+  for (const auto& [format, place] : grids_) {
+    const std::vector<uint32_t> table = grid_table(format);
+    check(cudaMemcpyAsync(place, table.data(), 4 * table.size(), cudaMemcpyHostToDevice,
                           cudaStreamPerThread),
           "copying weights");
   }

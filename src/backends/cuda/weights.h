@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -11,7 +12,8 @@ namespace lanner::cuda {
 // Gives each weight that a plan asks for a place in one allocation, and then fills those places.
 class WeightStore {
  public:
-  WeightStore(const Program& program, uint8_t* memory) : program_(program), memory_(memory) {}
+  WeightStore(const Program& program, bool compact, uint8_t* memory)
+      : program_(program), compact_(compact), memory_(memory) {}
 
   // With `up`, its rows alternate with those of `first`.
   Matrix matrix(const Projection& first, const Projection* up = nullptr, int experts = 1);
@@ -26,7 +28,11 @@ class WeightStore {
     WeightId first;
     std::optional<WeightId> up;
     int experts, tiles;
+    Packing packing;
     uint8_t* data;
+    uint32_t* block_scales;
+
+    int block_stride() const { return tiles * 8 * packing.block_words; }
   };
   // Rows of `length` values, `stride` apart, with `first` and `up` alternating if there are both.
   struct PlacedVector {
@@ -43,13 +49,20 @@ class WeightStore {
   class Lane;
 
   uint8_t* reserve(int64_t bytes);
+  const uint32_t* grid(const Packing& packing);
   void upload_vectors() const;
 
   const Program& program_;
+  bool compact_;
   uint8_t* memory_;
   int64_t bytes_ = 0;
   std::vector<PlacedMatrix> matrices_;
   std::vector<PlacedVector> vectors_;
+  std::map<Format, uint32_t*> grids_;
 };
+
+// Whether a product with this weight can take its inputs in E4M3.
+bool takes_e4m3_inputs(const Weight& weight, int experts = 1);
+bool takes_e4m3_inputs(const Program& program, const Linear& op);
 
 }  // namespace lanner::cuda

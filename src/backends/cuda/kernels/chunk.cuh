@@ -1,151 +1,279 @@
 #pragma once
 
-#include "backends/cuda/kernels/device.cuh"
-#include "backends/cuda/kernels/layout.h"
-#include "quant/traits.h"
+#include <cuda_fp16.h>
 
-// Decodes a chunk of weights (see layout.h) to bf16, in registers and two at a time.
-//
-// A lane has 16 pairs of neighbouring columns. Pair j is register j % 4 of the `a` operand for the
-// 16 columns from j / 4 * 16. The instruction's rows g and g + 8 are the tile's rows 2g and 2g + 1,
-// so a lane's sums are two neighbouring outputs, or a gate and its up.
+#include <type_traits>
+
+#include "backends/cuda/kernels/grid_codes.cuh"
+#include "backends/cuda/kernels/packings.h"
+#include "backends/cuda/kernels/product.h"
+
+// A chunk's weights in bf16: its codes times their scales. codes.cuh has the order.
 
 namespace lanner::cuda {
 
-// Where word `word` of `owner` lies, when each of `owners` has `words`: loads are 16 bytes at most.
-constexpr int word_index(int words, int owners, int owner, int word) {
-  return words <= 4 ? owner * words + word : (word / 4 * owners + owner) * 4 + word % 4;
-}
-
-// Where each bit of the four FP4 codes in 16 bits lies. Three codes need just a shift and a mask to
-// become the sign, the two lowest exponent bits and the highest fraction bit of a bf16.
-constexpr int fp4_bit_position(int code, int bit) {
-  if (code < 3) return (bit == 3 ? 15 : 6 + bit) - 3 * code;
-  return bit < 2 ? 10 + bit : 11 + bit;
+LANNER_DEVICE __nv_bfloat162 for_row(uint32_t pair_of_rows, int row) {
+  return row ? __high2bfloat162(pair_of(pair_of_rows)) : __low2bfloat162(pair_of(pair_of_rows));
 }
 
 template <Layout L>
-class Chunk {
+class TunedChunk {
  public:
-  static constexpr LayoutInfo kInfo = layout_info(L);
-  static constexpr int kBytes = kInfo.chunk_bytes();
-
-  LANNER_DEVICE explicit Chunk(const uint8_t* bytes) {
-    load<kLowBits, 32>(low_, bytes, lane_id());
-    load<kHighBits, 32>(high_, bytes + 128 * kLowBits, lane_id());
-    load<kScaleWords, 8>(scales_, bytes + kScalesAt, lane_id() / 4);
+  LANNER_DEVICE explicit TunedChunk(const uint8_t* bytes) : codes_(bytes) {
+    load_words<kScaleWords, 8>(scales_, bytes + code_bytes(kCodes), lane_id() / 4);
   }
 
-  // The 16 columns from step * 16, divided by sum_factor(L).
+  // The 16 columns from step * 16, divided by the packing's sum_factor.
   LANNER_DEVICE void decode(int step, uint32_t (&a)[4]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
+      const __nv_bfloat162 x = codes_.pair(step * 4 + i);
       if constexpr (L == Layout::Dense) {
-        a[i] = low_[step * 4 + i];
+        a[i] = bits_of(x);
       } else {
         const int word = step * 16 / kGroup * (1 + kHasOffset);
-        const __nv_bfloat162 x = values(step * 4 + i), scale = for_row(scales_[word], i % 2);
-        if constexpr (kHasOffset) {
-          a[i] = bits_of(__hfma2(x, scale, for_row(scales_[word + 1], i % 2)));
-        } else {
-          a[i] = bits_of(__hmul2_rn(x, scale));
-        }
+        const __nv_bfloat162 scale = for_row(scales_[word], i % 2);
+        a[i] = bits_of(kHasOffset ? __hfma2(x, scale, for_row(scales_[word + 1], i % 2))
+                                  : __hmul2_rn(x, scale));
       }
     }
   }
 
  private:
-  static constexpr int kLowBits = kInfo.low_bits, kHighBits = kInfo.high_bits, kGroup = kInfo.group;
-  static constexpr int kScaleWords = kInfo.scale_words(), kScalesAt = kInfo.scales_at();
-  static constexpr bool kHasOffset = kInfo.has_offset;
-  static constexpr uint32_t kBoth = 0x00010001;
-  // The bf16 128, whose seven fraction bits count in ones.
-  static constexpr uint32_t k128 = 0x4300 * kBoth;
+  static constexpr Codes kCodes = layout_info(L).codes;
+  static constexpr int kGroup = layout_info(L).group, kScaleWords = layout_info(L).scale_words();
+  static constexpr bool kHasOffset = layout_info(L).has_offset;
 
-  template <int Words, int Owners>
-  static LANNER_DEVICE void load(uint32_t* out, const uint8_t* bytes, int owner) {
-    if constexpr (Words == 1) {
-      out[0] = reinterpret_cast<const uint32_t*>(bytes)[owner];
-    } else if constexpr (Words == 2) {
-      const uint2 two = reinterpret_cast<const uint2*>(bytes)[owner];
-      out[0] = two.x, out[1] = two.y;
-    } else {
+  CodeWords<kCodes> codes_;
+  uint32_t scales_[kScaleWords + 1];
+};
+
+struct GeneralChunk {
+  uint32_t pairs[16];
+  uint32_t scales[4], offsets[4] = {};  // for each step
+
+  LANNER_DEVICE void decode(int step, uint32_t (&a)[4]) const {
 #pragma unroll
-      for (int i = 0; i < Words; i += 4) {
-        const uint4 four = reinterpret_cast<const uint4*>(bytes)[i / 4 * Owners + owner];
-        out[i] = four.x, out[i + 1] = four.y, out[i + 2] = four.z, out[i + 3] = four.w;
-      }
+    for (int i = 0; i < 4; ++i) {
+      a[i] = bits_of(__hfma2(pair_of(pairs[step * 4 + i]), for_row(scales[step], i % 2),
+                             for_row(offsets[step], i % 2)));
     }
   }
-
-  static LANNER_DEVICE __nv_bfloat162 for_row(uint32_t word, int row) {
-    return row ? __high2bfloat162(pair_of(word)) : __low2bfloat162(pair_of(word));
-  }
-
-  // The small integers that pair j's codes stand for, exactly; for FP4, 2^-127 of them.
-  LANNER_DEVICE __nv_bfloat162 values(int j) const {
-    constexpr int kPairsInWord = 16 / kLowBits;
-    const uint32_t word = low_[j / kPairsInWord], low = word >> (j % kPairsInWord * kLowBits);
-    if constexpr (L == Layout::Int8) {  // 128 + the low seven bits, less 128 or with the sign 256
-      return __hsub2_rn(pair_of(mask_or(low, 0x7f * kBoth, k128)),
-                        pair_of(mask_or(low, 0x80 * kBoth, k128)));
-    } else if constexpr (L == Layout::Fp4) {
-      return pair_of(j % 4 < 3
-                         ? word << (j % 4 * 3) & 0x81c0 * kBoth
-                         : mask_or(word << 1, 0x8000 * kBoth,
-                                   mask_or(word >> 5, 0x100 * kBoth, word >> 4 & 0xc0 * kBoth)));
-    } else if constexpr (L == Layout::Table4) {  // the lanes hold the table
-      const auto entry = static_cast<float>(Traits<Format::IQ4_NL>::value(lane_id() % 16));
-      return pair_of(__byte_perm(__shfl_sync(kAllLanes, __float_as_uint(entry), low, 16),
-                                 __shfl_sync(kAllLanes, __float_as_uint(entry), low >> 16, 16),
-                                 0x7632));
-    } else {
-      uint32_t biased = mask_or(low, ((1 << kLowBits) - 1) * kBoth, k128);
-      if constexpr (kHighBits > 0) {
-        const uint32_t high = high_[j * kHighBits / 16];
-        const int shift = j * kHighBits % 16 - kLowBits;
-        biased = mask_or(shift < 0 ? high << -shift : high >> shift,
-                         (((1 << kHighBits) - 1) << kLowBits) * kBoth, biased);
-      }
-      return __hsub2_rn(pair_of(biased), pair_of(k128 + (kBoth << (kLowBits + kHighBits - 1))));
-    }
-  }
-
-  uint32_t low_[kLowBits], high_[kHighBits + 1], scales_[kScaleWords + 1];
 };
 
+// The chunks that a warp will read, of `tile` and the tiles after it.
+struct ChunkRange {
+  int expert, tile, first_chunk, chunks, chunks_in_tile;
+};
+
+// Reads the chunks of one matrix from wherever a kernel has put them.
 template <Layout L>
-struct LayoutTag {
-  static constexpr Layout kLayout = L;
+struct TunedReader {
+  static constexpr bool kIsGeneral = false, kIsFixed = true;
+
+  LANNER_DEVICE TunedReader(const Matrix&, const ChunkRange&, const uint32_t*) {}
+  static constexpr int chunk_bytes() { return layout_info(L).chunk_bytes(); }
+  LANNER_DEVICE TunedChunk<L> read(const uint8_t* bytes, int, int = 0) const {
+    return TunedChunk<L>(bytes);
+  }
 };
 
-// A kernel holds its inner loop once for each layout and chooses when it runs, so one launch can
-// multiply parts of different formats.
-template <class Visit>
-LANNER_DEVICE void with_layout(Layout layout, Visit&& visit) {
-  switch (layout) {
-    case Layout::Dense: return visit(LayoutTag<Layout::Dense>{});
-    case Layout::Int8: return visit(LayoutTag<Layout::Int8>{});
-    case Layout::Int6: return visit(LayoutTag<Layout::Int6>{});
-    case Layout::Int5: return visit(LayoutTag<Layout::Int5>{});
-    case Layout::Int4: return visit(LayoutTag<Layout::Int4>{});
-    case Layout::Int4Offset: return visit(LayoutTag<Layout::Int4Offset>{});
-    case Layout::Int3: return visit(LayoutTag<Layout::Int3>{});
-    case Layout::Int2: return visit(LayoutTag<Layout::Int2>{});
-    case Layout::Fp4: return visit(LayoutTag<Layout::Fp4>{});
-    case Layout::Table4: return visit(LayoutTag<Layout::Table4>{});
+// Each of four lanes works out the scales for 16 columns. They round as a tuned layout's do. Unless
+// a format is `Fixed`, it reads any packing, and chooses the codes anew for each chunk.
+template <Format... Fixed>
+class GeneralReader {
+  LANNER_DEVICE decltype(auto) packing() const {
+    if constexpr (sizeof...(Fixed) > 0) {
+      constexpr Packing kPacking = packing_for({Fixed..., {.group = kWholeRow}}, true);
+      return Packing(kPacking);
+    } else {
+      return (packing_);
+    }
+  }
+  LANNER_DEVICE int block_shift() const {
+    return (is_scaled(Fixed) || ...) ? packing_.block_shift : packing().block_shift;
+  }
+
+ public:
+  static constexpr bool kIsGeneral = true, kIsFixed = sizeof...(Fixed) > 0;
+
+  // `grid` is the matrix's, or a copy of it.
+  LANNER_DEVICE GeneralReader(const Matrix& part, const ChunkRange& range, const uint32_t* grid)
+      : packing_(part.packing), grid_(grid), stride_(part.tiles * 8 * packing().block_words) {
+    const int entry = lane_id() * packing().groups / 4;
+    entry_bit_ = packing().codes == Codes::Iq2Xxs ? hidden_nibble_at(entry % 2 * 2)
+                                                  : entry * packing().entry_bits();
+    column_ = range.first_chunk * kChunkColumns + lane_id() % 4 * 16;
+    blocks_ = part.block_scales +
+              int64_t{range.expert} * packing_.blocks(range.chunks_in_tile) * stride_ +
+              range.tile * 8 * packing().block_words + lane_id() / 4;
+    if (packing().block_words == 0 || range.chunks == 0) return;
+    const int end = packing_.blocks(range.first_chunk + range.chunks);
+#pragma unroll 1
+    for (int block = (range.first_chunk * kChunkColumns >> block_shift()) + lane_id(); block < end;
+         block += 32) {
+      prefetch_to_l2(blocks_ + block * stride_);
+    }
+  }
+
+  LANNER_DEVICE int chunk_bytes() const { return packing().chunk_bytes; }
+
+  // `chunk` and `tile` count from the range's.
+  LANNER_DEVICE GeneralChunk read(const uint8_t* bytes, int chunk, int tile = 0) const {
+    uint32_t block[2] = {0x3c003c00, 0};  // ones, in f16
+    const uint32_t* at = blocks_ + tile * 8 * packing().block_words +
+                         ((column_ + chunk * kChunkColumns) >> block_shift()) * stride_;
+    if (packing().block_words > 0) block[0] = __ldg(at);
+    if (packing().block_words > 1) block[1] = __ldg(at + 8);
+
+    const auto* entries = reinterpret_cast<const uint32_t*>(bytes + packing().scales_at);
+    uint32_t entry = entries[entry_bit_ / 32];
+    GeneralChunk out;
+    if (uses_grid(packing().codes)) {
+      const uint32_t hidden = decode_grid(packing().codes, bytes, grid_, out.pairs);
+      if (packing().codes == Codes::Iq2Xxs) entry = hidden;
+    } else {
+      decode_planes(bytes, out.pairs);
+    }
+
+    const float2 outer = packing().block_type == Format::F16 ? from_f16(block[0])
+                         : packing().block_type == Format::BF16
+                             ? __bfloat1622float2(pair_of(block[0]))
+                             : float2{__uint_as_float(block[0]), __uint_as_float(block[1])};
+    const float2 inner = read_field(packing().scale, entry, entry_bit_);
+    const float2 scale = {outer.x * packing().factor * inner.x,
+                          outer.y * packing().factor * inner.y};
+    share(scale, out.scales);
+    if (packing().offset_kind == Packing::Offset::None) return out;
+
+    const int bit = entry_bit_ + 2 * packing().scale.bits;
+    const float2 field = read_field(packing().offset, entries[bit / 32], bit);
+    const float2 unit = packing().offset_kind == Packing::Offset::Minimum ? from_f16(block[1])
+                        : packing().offset_kind == Packing::Offset::Zero  ? scale
+                                                                          : float2{-1, -1};
+    share({scale.x * packing().center - field.x * unit.x,
+           scale.y * packing().center - field.y * unit.y},
+          out.offsets);
+    return out;
+  }
+
+ private:
+  template <Codes C>
+  static LANNER_DEVICE void decode_all(const uint8_t* bytes, uint32_t (&pairs)[16]) {
+    const CodeWords<C> codes(bytes);
+#pragma unroll
+    for (int j = 0; j < 16; ++j) pairs[j] = bits_of(codes.pair(j));
+  }
+
+  LANNER_DEVICE void decode_planes(const uint8_t* bytes, uint32_t (&pairs)[16]) const {
+    switch (packing().codes) {
+      case Codes::Dense: return decode_all<Codes::Dense>(bytes, pairs);
+      case Codes::Int8: return decode_all<Codes::Int8>(bytes, pairs);
+      case Codes::Int6: return decode_all<Codes::Int6>(bytes, pairs);
+      case Codes::Int5: return decode_all<Codes::Int5>(bytes, pairs);
+      case Codes::Int4: return decode_all<Codes::Int4>(bytes, pairs);
+      case Codes::Int3: return decode_all<Codes::Int3>(bytes, pairs);
+      case Codes::Int2: return decode_all<Codes::Int2>(bytes, pairs);
+      case Codes::Int1: return decode_all<Codes::Int1>(bytes, pairs);
+      case Codes::Fp4: return decode_all<Codes::Fp4>(bytes, pairs);
+      case Codes::Table4: return decode_all<Codes::Table4>(bytes, pairs);
+      case Codes::Trits: return decode_trits(bytes, pairs);
+      default: return decode_all<Codes::E4m3>(bytes, pairs);
+    }
+  }
+
+  static LANNER_DEVICE float2 from_f16(uint32_t two) {
+    return __half22float2(*reinterpret_cast<const __half2*>(&two));
+  }
+
+  // For two rows, of which the first's lies at `bit` % 32 of `word`.
+  static LANNER_DEVICE float2 read_field(const Field& field, uint32_t word, int bit) {
+    const auto number = [&](int from) {
+      const uint32_t turned = __funnelshift_r(word, word, from - field.at);
+      return fmaf(__uint_as_float(mask_or(turned, field.mask, field.fill)), field.times,
+                  field.plus);
+    };
+    return {number(bit), number(bit + field.bits)};
+  }
+
+  static LANNER_DEVICE void share(float2 own, uint32_t (&by_step)[4]) {
+    const uint32_t pair = to_bf16_pair(own.x, own.y);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) by_step[step] = __shfl_sync(kAllLanes, pair, step, 4);
+  }
+
+  const Packing& packing_;
+  const uint32_t* grid_;
+  const uint32_t* blocks_;
+  int stride_, column_, entry_bit_;
+};
+
+// The loops that a kernel holds, among which it chooses when it runs. So one launch can multiply
+// parts of different formats.
+enum class Loops : uint8_t {
+  Tuned,
+  General,
+  GeneralAndFixed,  // for one row, where reading a packing's description is much of the work
+};
+
+template <Loops Held, class Visit>
+LANNER_DEVICE void with_reader(const Packing& packing, Visit&& visit) {
+  using std::type_identity;
+  if constexpr (Held == Loops::Tuned) {
+    switch (packing.layout) {
+      case Layout::Dense: return visit(type_identity<TunedReader<Layout::Dense>>{});
+      case Layout::Int8: return visit(type_identity<TunedReader<Layout::Int8>>{});
+      case Layout::Int6: return visit(type_identity<TunedReader<Layout::Int6>>{});
+      case Layout::Int5: return visit(type_identity<TunedReader<Layout::Int5>>{});
+      case Layout::Int4: return visit(type_identity<TunedReader<Layout::Int4>>{});
+      case Layout::Int4Offset: return visit(type_identity<TunedReader<Layout::Int4Offset>>{});
+      case Layout::Fp4: return visit(type_identity<TunedReader<Layout::Fp4>>{});
+      case Layout::Table4: return visit(type_identity<TunedReader<Layout::Table4>>{});
+      case Layout::General: return;
+    }
+  } else {
+    if constexpr (Held == Loops::GeneralAndFixed) {
+      using enum Format;
+      switch (packing.format) {
+        case Q2_K: return visit(type_identity<GeneralReader<Q2_K>>{});
+        case Q3_K: return visit(type_identity<GeneralReader<Q3_K>>{});
+        case IQ2_XXS: return visit(type_identity<GeneralReader<IQ2_XXS>>{});
+        case IQ2_XS: return visit(type_identity<GeneralReader<IQ2_XS>>{});
+        case IQ2_S: return visit(type_identity<GeneralReader<IQ2_S>>{});
+        case IQ3_XXS: return visit(type_identity<GeneralReader<IQ3_XXS>>{});
+        case IQ3_S: return visit(type_identity<GeneralReader<IQ3_S>>{});
+        case NVFP4: return visit(type_identity<GeneralReader<NVFP4>>{});
+        case F8_E4M3:
+          if (packing.block_type == F32) return visit(type_identity<GeneralReader<F8_E4M3>>{});
+          break;
+        default: break;
+      }
+    }
+    visit(type_identity<GeneralReader<>>{});
+  }
+}
+
+// All of a block's threads copy the product's grids to shared memory. A barrier must follow.
+LANNER_DEVICE void copy_grids(const Product& p, uint8_t* to) {
+#pragma unroll 1
+  for (const Matrix* part = p.parts; part < p.parts + p.matrix_count(); ++part) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < part->packing.grid_bytes / 16; i += blockDim.x) {
+      reinterpret_cast<uint4*>(to + p.grid_at(*part))[i] =
+          __ldg(reinterpret_cast<const uint4*>(part->grid) + i);
+    }
   }
 }
 
 // A warp starts copying whole chunks to shared memory. Both addresses already include lane * 16.
-template <int Bytes, bool ReadOnce>
-LANNER_DEVICE void copy_chunk_async(uint32_t to, const uint8_t* from) {
+template <bool ReadOnce, bool BytesAreFixed>
+LANNER_DEVICE void copy_chunk_async(uint32_t to, const uint8_t* from, int bytes) {
   // Changes nothing, but keeps the address in one register. ptxas 13.0 emits an illegal instruction
   // for a copy that has both a cache hint and an address with a uniform part.
   if (ReadOnce) to = min(to, 0xffffffU);
-#pragma unroll
-  for (int at = 0; at < Bytes; at += 512) {
-    if (at + 512 > Bytes && at + lane_id() * 16 >= Bytes) continue;
+#pragma unroll(BytesAreFixed ? 8 : 1)
+  for (int at = 0; at < bytes; at += 512) {
+    if ((!BytesAreFixed || at + 512 > bytes) && at + lane_id() * 16 >= bytes) continue;
     ReadOnce ? copy16_async_once(to + at, from + at) : copy16_async(to + at, from + at);
   }
 }

@@ -1,6 +1,7 @@
 // Groups rows by expert, so that an expert's weights are read once for all of its rows. The order
 // within a group is arbitrary; no result depends on it.
 
+#include "backends/cuda/kernels/e4m3.cuh"
 #include "backends/cuda/kernels/product.h"
 #include "backends/cuda/kernels/routing.cuh"
 
@@ -96,7 +97,30 @@ __global__ void gather_kernel(const ExpertSort p, Stamp stamp) {
   }
 }
 
+// The same, rounding to E4M3. With no order, a row is its own slot.
+__global__ void round_kernel(const ExpertSort p, Stamp stamp) {
+  begin_kernel(stamp);
+  const int row = blockIdx.x, slots = p.order.slot_of ? p.routing.per_row() : 1;
+  for (int column = threadIdx.x * 4; column < p.in.width; column += blockDim.x * 4) {
+    const uint2 four = *reinterpret_cast<const uint2*>(element_of(p.in, row, column));
+    const float2 low = __bfloat1622float2(pair_of(four.x)),
+                 high = __bfloat1622float2(pair_of(four.y));
+    const E4m3Block block({low.x, low.y, high.x, high.y});
+    for (int rank = 0; rank < slots; ++rank) {
+      const int slot = p.order.slot_of ? p.order.slot_of[row * slots + rank] : row;
+      if (slot >= 0) block.store(p.gathered, slot, column / kE4m3Columns);
+    }
+  }
+}
+
+int rounding_threads(int width) { return std::min(width / 4, 512); }
+
 }  // namespace
+
+void launch_round_to_e4m3(Queue& queue, const Operand& in, const Operand& out, int rows) {
+  queue.launch(round_kernel, {dim3(rows), rounding_threads(in.width)},
+               ExpertSort{.in = in, .gathered = out}, {"round to FP8", 3.0 * rows * in.width});
+}
 
 void launch_expert_sort(Queue& queue, const ExpertSort& sort) {
   if (sort.rows > kRowsRoutedInSort) {
@@ -104,7 +128,11 @@ void launch_expert_sort(Queue& queue, const ExpertSort& sort) {
   }
   const int blocks = ceil_div(sort.rows * sort.routing.per_row(), kBlockAssignments);
   queue.launch(sort_kernel, {dim3(blocks), kSortThreads}, sort, {"sort by expert"});
-  if (sort.gathered.data) {
+  if (sort.gathered.scales) {
+    queue.launch(
+        round_kernel, {dim3(sort.rows), rounding_threads(sort.in.width)}, sort,
+        {"gather by expert", 1.0 * sort.rows * sort.in.width * (sort.routing.per_row() + 2)});
+  } else if (sort.gathered.data) {
     queue.launch(
         gather_kernel, {dim3(sort.rows), 128}, sort,
         {"gather by expert", 2.0 * sort.rows * sort.in.width * (sort.routing.per_row() + 1)});

@@ -43,6 +43,15 @@ struct Barrier {
   }
 };
 
+// A place in a ring of stages.
+struct Cursor {
+  int stage = 0, parity = 0;
+
+  LANNER_DEVICE void advance(int stages) {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+};
+
 // Lets the copy engine and tensor cores see this thread's writes to shared memory.
 LANNER_DEVICE void fence_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -99,6 +108,11 @@ LANNER_DEVICE uint64_t describe_matrix(const void* start, int row_stride) {
          static_cast<uint64_t>(row_stride >> 4) << 32 | uint64_t{1} << 62;
 }
 
+// The same with atoms of 8 rows by 64 bytes.
+LANNER_DEVICE uint64_t describe_narrow_matrix(const void* start, int row_stride) {
+  return describe_matrix(start, row_stride) + (uint64_t{1} << 62);
+}
+
 LANNER_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 LANNER_DEVICE void commit_products() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -128,20 +142,23 @@ LANNER_DEVICE void pin(uint32_t (&registers)[N][4]) {
 #define LANNER_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define LANNER_NAMES_32 LANNER_NAMES_16 "," \
   "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define LANNER_NAMES_64 LANNER_NAMES_32 "," \
-  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+#define LANNER_NAMES_48 LANNER_NAMES_32 "," \
+  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define LANNER_NAMES_64 LANNER_NAMES_48 "," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define LANNER_NAMES_128 LANNER_NAMES_64 "," \
   "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
   "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95," \
   "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
   "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define LANNER_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define LANNER_SUMS_16(i) \
-  LANNER_SUMS_4(i), LANNER_SUMS_4(i + 4), LANNER_SUMS_4(i + 8), LANNER_SUMS_4(i + 12)
-#define LANNER_SUMS_32(i) LANNER_SUMS_16(i), LANNER_SUMS_16(i + 16)
-#define LANNER_SUMS_64(i) LANNER_SUMS_32(i), LANNER_SUMS_32(i + 32)
-#define LANNER_SUMS_128(i) LANNER_SUMS_64(i), LANNER_SUMS_64(i + 64)
+// USE is an operand's constraint.
+#define LANNER_SUMS_4(USE, i) USE(sums[i]), USE(sums[i + 1]), USE(sums[i + 2]), USE(sums[i + 3])
+#define LANNER_SUMS_16(USE, i) LANNER_SUMS_4(USE, i), LANNER_SUMS_4(USE, i + 4), \
+  LANNER_SUMS_4(USE, i + 8), LANNER_SUMS_4(USE, i + 12)
+#define LANNER_SUMS_32(USE, i) LANNER_SUMS_16(USE, i), LANNER_SUMS_16(USE, i + 16)
+#define LANNER_SUMS_48(USE, i) LANNER_SUMS_32(USE, i), LANNER_SUMS_16(USE, i + 32)
+#define LANNER_SUMS_64(USE, i) LANNER_SUMS_32(USE, i), LANNER_SUMS_32(USE, i + 32)
+#define LANNER_SUMS_128(USE, i) LANNER_SUMS_64(USE, i), LANNER_SUMS_64(USE, i + 64)
 
 // sums[64 x N] += a[64 x 16] * b, each warp holding 16 rows as mma() does. b has N rows of 16
 // columns, or if `BIsRowMajor`, 16 rows of N. In the second form `a` too is in shared memory, and
@@ -152,20 +169,38 @@ LANNER_DEVICE void pin(uint32_t (&registers)[N][4]) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {"                     \
                  LANNER_NAMES_##COUNT "}, {%" #P0 ",%" #P1 ",%" #P2 ",%" #P3 "}, %" #P4           \
                  ", 1, 1, 1, %" #P5 ";"                                                           \
-                 : LANNER_SUMS_##COUNT(0)                                                         \
+                 : LANNER_SUMS_##COUNT("+f", 0)                                                   \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{BIsRowMajor}));    \
   }                                                                                               \
   template <bool Accumulate>                                                                      \
   LANNER_DEVICE void wgmma_shared(float (&sums)[COUNT], uint64_t a, uint64_t b) {                 \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {"                     \
                  LANNER_NAMES_##COUNT "}, %" #P0 ", %" #P1 ", %" #P2 ", 1, 1, 0, 0;"              \
-                 : LANNER_SUMS_##COUNT(0)                                                         \
+                 : LANNER_SUMS_##COUNT("+f", 0)                                                   \
                  : "l"(a), "l"(b), "n"(int{Accumulate}));                                         \
   }
 LANNER_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
 LANNER_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
 LANNER_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
 LANNER_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
+
+// sums[64 x N] = a[64 x 32] * b in E4M3, or with `Accumulate` +=. Both are in shared memory.
+#define LANNER_WGMMA_E4M3(N, COUNT, P0, P1, USE, ADDS)                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {"                       \
+               LANNER_NAMES_##COUNT "}, %" #P0 ", %" #P1 ", " #ADDS ", 1, 1;"                     \
+               : LANNER_SUMS_##COUNT(USE, 0) : "l"(a), "l"(b))
+#define LANNER_DEFINE_WGMMA_E4M3(N, COUNT, P0, P1)                                                \
+  template <bool Accumulate>                                                                      \
+  LANNER_DEVICE void wgmma_e4m3(float (&sums)[COUNT], uint64_t a, uint64_t b) {                   \
+    if constexpr (Accumulate) {                                                                   \
+      LANNER_WGMMA_E4M3(N, COUNT, P0, P1, "+f", 1);                                               \
+    } else {                                                                                      \
+      LANNER_WGMMA_E4M3(N, COUNT, P0, P1, "=f", 0);                                               \
+    }                                                                                             \
+  }
+LANNER_DEFINE_WGMMA_E4M3(64, 32, 32, 33)
+LANNER_DEFINE_WGMMA_E4M3(96, 48, 48, 49)
+LANNER_DEFINE_WGMMA_E4M3(128, 64, 64, 65)
 // clang-format on
 
 }  // namespace lanner::cuda

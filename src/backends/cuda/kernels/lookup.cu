@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kWarps = 8;
 
-__global__ void lookup_kernel(const Lookup p, Stamp stamp) {
+__global__ void lookup_kernel(const __grid_constant__ Lookup p, Stamp stamp) {
   let_next_kernel_start();
   const RowInfo info = p.rows[blockIdx.x];
   wait_for_inputs(stamp);
@@ -22,15 +22,15 @@ __global__ void lookup_kernel(const Lookup p, Stamp stamp) {
                                             : info.type;
   if (index == kLastSampled) index = p.last_sampled[info.slot];
 
+  const int tile = index / kTileRows;
+  const GeneralReader<> reader(p.table, {0, tile, chunk, 0, chunks}, p.table.grid);
+  const GeneralChunk weights =
+      reader.read(p.table.data + (int64_t{tile} * chunks + chunk) * reader.chunk_bytes(), 0);
   uint32_t a[4][4];
-  with_layout(p.table.layout, [&](auto tag) {
-    using C = Chunk<decltype(tag)::kLayout>;
-    const C weights(p.table.data + (int64_t{index / kTileRows} * chunks + chunk) * C::kBytes);
 #pragma unroll
-    for (int step = 0; step < 4; ++step) weights.decode(step, a[step]);
-  });
+  for (int step = 0; step < 4; ++step) weights.decode(step, a[step]);
   if (lane_id() / 4 != index % kTileRows / 2) return;
-  const float scale = p.scale * sum_factor(p.table.layout);
+  const float scale = p.scale * p.table.packing.sum_factor;
   float* out = row_of(p.out, blockIdx.x);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {

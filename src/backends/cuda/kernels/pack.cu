@@ -1,124 +1,303 @@
 // Rearranges a checkpoint's rows into chunks, a warp to a chunk. It runs once, at load, behind a
 // far slower copy from the host, so it reads one weight at a time through the format's traits.
 
-#include "backends/cuda/kernels/chunk.cuh"
+#include <cuda_fp16.h>
+
+#include "backends/cuda/kernels/grid_codes.cuh"
 #include "backends/cuda/kernels/pack.h"
+#include "quant/grid_traits.h"
 
 namespace lanner::cuda {
 namespace {
 
 constexpr int kWarps = 4;
+constexpr int kMostChunkWords = layout_info(Layout::Dense).chunk_bytes() / 4;
 
-// The chunk that this warp writes.
-struct Place {
-  int first_row, first_column;
+// The chunk that this warp builds, in shared memory.
+struct Draft {
+  const Pack& p;
+  int tile, first_column;
   uint32_t* words;
 
-  // Of the low half of pair j; see chunk.cuh.
-  LANNER_DEVICE int row(int j) const { return first_row + lane_id() / 4 * 2 + j % 2; }
+  // Of the low half of pair j; see codes.cuh.
+  LANNER_DEVICE int row(int j) const { return lane_id() / 4 * 2 + j % 2; }
   LANNER_DEVICE int column(int j) const { return first_column + j / 2 * 8 + lane_id() % 4 * 2; }
+
+  // Null for padding.
+  LANNER_DEVICE const uint8_t* source(int row_in_tile, int column) const {
+    const int row = tile * kTileRows + row_in_tile;
+    if (row >= p.rows || column >= p.columns) return nullptr;
+    if (!p.sources[1]) return p.sources[0] + row * p.planes.row_bytes;
+    return (row % 2 ? p.sources[1] : p.sources[0]) + row / 2 * p.planes.row_bytes;
+  }
+
+  LANNER_DEVICE void put(int bit, uint32_t value) const {
+    atomicXor(words + bit / 32, value << bit % 32);
+  }
 };
 
-LANNER_DEVICE bool find_place(const Pack& p, int chunk_bytes, Place& place) {
-  const int index = blockIdx.x * kWarps + threadIdx.x / 32;
-  place = {index / p.chunks * kTileRows, index % p.chunks * kChunkColumns,
-           reinterpret_cast<uint32_t*>(p.out + int64_t{index} * chunk_bytes)};
-  return index < p.tiles * p.chunks;
-}
+// One weight's place in the checkpoint.
+template <class Tag>
+struct Source {
+  using T = Traits<Tag::kFormat>;
+  static constexpr bool kIsScaled = is_scaled(Tag::kFormat);
 
-LANNER_DEVICE const uint8_t* source_row(const Pack& p, int row, int column) {
-  if (row >= p.rows || column >= p.columns) return nullptr;
-  if (!p.sources[1]) return p.sources[0] + row * p.row_bytes;
-  return (row % 2 ? p.sources[1] : p.sources[0]) + row / 2 * p.row_bytes;
-}
+  const Planes& planes;
+  const uint8_t* row;
+  int column;
 
-__global__ void pack_floats(const Pack p, Stamp stamp) {
-  wait_for_inputs(stamp);
-  Place place;
-  if (!find_place(p, Chunk<Layout::Dense>::kBytes, place)) return;
+  LANNER_DEVICE Source(const Draft& draft, int row_in_tile, int at)
+      : planes(draft.p.planes), row(draft.source(row_in_tile, at)), column(at) {}
+
+  LANNER_DEVICE explicit operator bool() const { return row != nullptr; }
+  LANNER_DEVICE const uint8_t* block() const {
+    return row + column / Tag::kBlockWeights * Tag::kBlockBytes;
+  }
+  LANNER_DEVICE int index() const { return column % Tag::kBlockWeights; }
+  LANNER_DEVICE int group() const { return index() / T::kGroup; }
+  LANNER_DEVICE float plane_scale() const {
+    return kIsScaled ? planes.scale(row, column / planes.scaling.group) : 1;
+  }
+  LANNER_DEVICE int zero() const { return planes.zero(row, column / planes.scaling.group); }
+  LANNER_DEVICE float scale() const { return T::scale(block(), group()) * plane_scale(); }
+};
+
+template <class T>
+concept HasTwoLevels = requires(const uint8_t* block) { T::group_scale(block, 0); };
+template <class T>
+concept HasMinimums = requires(const uint8_t* block) { T::group_offset(block, 0); };
+
+LANNER_DEVICE void put_floats(const Draft& draft) {
+  const Format format = draft.p.format;
   const auto weight = [&](int row, int column) {
-    const uint8_t* source = source_row(p, row, column);
+    const uint8_t* source = draft.source(row, column);
     if (!source) return 0.0F;
-    if (p.format == Format::F32) return reinterpret_cast<const float*>(source)[column];
+    if (format == Format::F32) return reinterpret_cast<const float*>(source)[column];
     const uint16_t bits = reinterpret_cast<const uint16_t*>(source)[column];
-    return p.format == Format::F16 ? f16_to_float(bits) : bf16_to_float(bits);
+    return format == Format::F16 ? f16_to_float(bits) : bf16_to_float(bits);
   };
 #pragma unroll 1
   for (int j = 0; j < 16; ++j) {
-    place.words[word_index(16, 32, lane_id(), j)] = to_bf16_pair(
-        weight(place.row(j), place.column(j)), weight(place.row(j), place.column(j) + 1));
+    draft.words[word_index(16, 32, lane_id(), j)] = to_bf16_pair(
+        weight(draft.row(j), draft.column(j)), weight(draft.row(j), draft.column(j) + 1));
+  }
+}
+
+__device__ __noinline__ void put_code(const Draft& draft, int j, int half, uint32_t code) {
+  const Codes codes = draft.p.packing.codes;
+  const int lane = lane_id();
+  const auto put_plane = [&](int first_word, int bits, uint32_t value) {
+    const int word = first_word + word_index(bits, 32, lane, j * bits / 16);
+    draft.put(word * 32 + j * bits % 16 + 16 * half, value & ((1 << bits) - 1));
+  };
+  const int word_of_four = word_index(4, 32, lane, j / 4) * 32;
+  if (codes == Codes::E4m3) {
+    draft.put((e4m3_bytes_at(lane, j % 2) + j / 2 * 2 + half) * 8, code);
+  } else if (codes == Codes::Table4) {
+    draft.put(word_of_four + 4 * table4_nibble(j % 4, half), code ^ 8);
+  } else if (codes == Codes::Fp4) {
+    for (int bit = 0; bit < 4; ++bit) {
+      draft.put(word_of_four + fp4_bit_position(j % 4, bit) + 16 * half, code >> bit & 1);
+    }
+  } else {
+    const auto [low_bits, high_bits] = planes_of(codes);
+    put_plane(0, low_bits, codes == Codes::Int8 ? code ^ 128 : code);  // two's complement
+    if (high_bits > 0) put_plane(32 * low_bits, high_bits, code >> low_bits);
+  }
+}
+
+// code(j, half) is 0, 1 or 2.
+template <class Code>
+LANNER_DEVICE void put_trits(const Draft& draft, Code code) {
+#pragma unroll 1
+  for (int i = 0; i < 6; ++i) {
+    const int five = i / 2, half = i % 2;
+    int digits = 0;
+#pragma unroll 1
+    for (int j = 5 * five; j < 5 * five + 5; ++j) digits = digits * 3 + code(j, half);
+    const int byte =
+        five < 2 ? lane_id() * 4 + five + 2 * half : kLastTritBytesAt + lane_id() * 2 + half;
+    draft.put(byte * 8, ceil_div(digits * 256, 243));
+  }
+  draft.put(kTritNibblesAt * 8 + lane_id() * 4, code(15, 0) | code(15, 1) << 2);
+}
+
+// Of the four lanes that have this pair of rows.
+LANNER_DEVICE void hide(const Draft& draft, int rows, int nibble, uint32_t bits) {
+  const int signs_at = grid_planes_of(draft.p.packing.codes).signs_at();
+  draft.put(signs_at * 8 + (rows * 4 + 3) * 32 + hidden_nibble_at(nibble), bits);
+}
+
+template <class Tag>
+LANNER_DEVICE void put_indices(const Draft& draft) {
+  using T = Traits<Tag::kFormat>;
+  constexpr bool kHasDelta = Tag::kFormat == Format::IQ1_S || Tag::kFormat == Format::IQ1_M;
+  const GridPlanes planes = grid_planes_of(draft.p.packing.codes);
+  const int lane = lane_id(), words = planes.index_words;
+#pragma unroll 1
+  for (int i = 0; i < 4 * words; ++i) {
+    const int word = i / 4, k = i % 4, j = run_of_index(words, lane, word, k);
+    const Source<Tag> source(draft, draft.row(j), draft.column(j));
+    if (!source) continue;
+    int index = T::index(source.block(), source.index() / T::kEntryWeights);
+    if constexpr (kHasDelta) index += T::delta(source.block(), source.index() / 8) < 0 ? 2048 : 0;
+    draft.put((lane * 4 * words + i) * 8, index & 255);
+    if (Tag::kFormat == Format::IQ2_XS) hide(draft, lane / 4, lane % 4, index >> 8 << k);
+    for (int plane = word; plane < planes.nibble_planes; plane += words) {
+      draft.put((planes.nibbles_at() + 16 * plane) * 8 + lane * 4 + k,
+                index >> (8 + plane / words) & 1);
+    }
+  }
+  if constexpr (!kHasDelta) {
+#pragma unroll 1
+    for (int j = 0; j < 16; ++j) {
+      const Source<Tag> source(draft, draft.row(j), draft.column(j));
+      const int signs = source ? T::signs(source.block(), source.index() / 8) >> lane % 4 * 2 : 0;
+      draft.put(planes.signs_at() * 8 + lane * 32,
+                (signs & 1U) << sign_bit(j, 0) | (signs >> 1 & 1U) << sign_bit(j, 1));
+    }
   }
 }
 
 template <class Tag>
-__global__ void pack_blocks(const Pack p, Stamp stamp) {
+LANNER_DEVICE uint32_t scale_field(const Packing& packing, const Source<Tag>& source) {
   using T = Traits<Tag::kFormat>;
-  constexpr Layout kLayout = layout_for(Tag::kFormat);
-  constexpr LayoutInfo kInfo = layout_info(kLayout);
-  wait_for_inputs(stamp);
-  Place place;
-  if (!find_place(p, kInfo.chunk_bytes(), place)) return;
-  const auto block_at = [&](int row, int column) {
-    const uint8_t* source = source_row(p, row, column);
-    return source ? source + column / Tag::kBlockWeights * Tag::kBlockBytes : nullptr;
-  };
-
-  const auto write_plane = [&](uint32_t* plane, int bits, int first_bit) {
-#pragma unroll 1
-    for (int word = 0; word < bits; ++word) {
-      uint32_t packed = 0;
-#pragma unroll 1
-      for (int i = 0; i < 32 / bits; ++i) {
-        const int pair = i / 2, half = i % 2, j = word * 16 / bits + pair;
-        const int column = place.column(j) + half;
-        const uint8_t* block = block_at(place.row(j), column);
-        uint32_t code = block ? T::code(block, column % Tag::kBlockWeights) : 0;
-        if (kLayout == Layout::Int8) code ^= 128;  // two's complement
-        code = code >> first_bit & ((1 << bits) - 1);
-        if (kLayout == Layout::Fp4) {
-          for (int bit = 0; bit < 4; ++bit) {
-            packed |= (code >> bit & 1) << (fp4_bit_position(pair, bit) + 16 * half);
-          }
-        } else {
-          packed |= code << (pair * bits + 16 * half);
-        }
-      }
-      plane[word_index(bits, 32, lane_id(), word)] = packed;
+  if (packing.scale.bits == 16)
+    return to_bf16_pair(source.scale() * scale_factor(packing.codes), 0);
+  if constexpr (Tag::kFormat == Format::MXFP4) {
+    return source.block()[0];
+  } else if constexpr (Tag::kFormat == Format::NVFP4) {
+    return source.scale() == 0 ? 0 : source.block()[source.group()] & 127;
+  } else if constexpr (HasTwoLevels<T>) {
+    const int scale = T::group_scale(source.block(), source.group());
+    if constexpr (Tag::kFormat == Format::IQ1_S) {
+      return scale / 2 + (T::delta(source.block(), source.index() / 8) < 0 ? 8 : 0);
     }
-  };
-  write_plane(place.words, kInfo.low_bits, 0);
-  if constexpr (kInfo.high_bits > 0) {
-    write_plane(place.words + 32 * kInfo.low_bits, kInfo.high_bits, kInfo.low_bits);
+    return uses_grid(Tag::kFormat) ? scale / 2 : T::kHasOffset ? scale : scale + 128;
+  } else {
+    return 0;
   }
+}
 
-  // Codes decode to values around zero, which halves the error of rounding the scale to bf16. The
-  // offset makes up for it.
-  const int g = lane_id() / 4;
-#pragma unroll 1
-  for (int word = lane_id() % 4; word < kInfo.scale_words(); word += 4) {
-    const int column = place.first_column + word / (1 + kInfo.has_offset) * kInfo.group;
-    const auto entry = [&](int row) {
-      const uint8_t* block = block_at(row, column);
-      if (!block) return 0.0F;
-      const int group = column % Tag::kBlockWeights / T::kGroup;
-      const float scale = T::scale(block, group);
-      if (kLayout == Layout::Fp4) return scale * kFp4ScaleFactor;
-      if (!kInfo.has_offset || word % 2 == 0) return scale;
-      return scale * static_cast<float>(T::value(1 << (T::kBits - 1))) - T::offset(block, group);
-    };
-    place.words[kInfo.scales_at() / 4 + word_index(kInfo.scale_words(), 8, g, word)] =
-        to_bf16_pair(entry(place.row(0)), entry(place.row(1)));
+// Codes decode to values around zero, which halves the error of rounding the scale to bf16. A
+// stored offset makes up for it.
+template <class Tag>
+LANNER_DEVICE uint32_t offset_field(const Packing& packing, const Source<Tag>& source) {
+  using T = Traits<Tag::kFormat>;
+  if constexpr (!uses_grid(Tag::kFormat)) {
+    if (packing.offset_kind == Packing::Offset::Zero) return source.zero();
+    if constexpr (HasMinimums<T>) {
+      if (packing.offset.bits < 16) return T::group_offset(source.block(), source.group());
+    }
+    const int middle = 1 << (T::kBits - 1);
+    const auto value = Source<Tag>::kIsScaled ? middle - source.zero() : T::value(middle);
+    return to_bf16_pair(
+        source.scale() * static_cast<float>(value) - T::offset(source.block(), source.group()), 0);
+  } else {
+    return 0;
   }
+}
+
+template <class Tag>
+LANNER_DEVICE void put_fields(const Draft& draft) {
+  const Packing& packing = draft.p.packing;
+#pragma unroll 1
+  for (int i = lane_id(); i < kTileRows * packing.groups; i += 32) {
+    const int entry = i / 2, row = i % 2, rows = entry / packing.groups;
+    const int group = entry % packing.groups;
+    const Source<Tag> source(draft, 2 * rows + row,
+                             draft.first_column + group * kChunkColumns / packing.groups);
+    if (!source) continue;
+    const int at = packing.scales_at * 8 + entry * packing.entry_bits();
+    if (Tag::kFormat == Format::IQ2_XXS) {
+      hide(draft, rows, 2 * group + row, scale_field(packing, source));
+    } else if (packing.scale.bits > 0) {
+      draft.put(at + row * packing.scale.bits, scale_field(packing, source));
+    }
+    if (packing.offset.bits > 0) {
+      draft.put(at + 2 * packing.scale.bits + row * packing.offset.bits,
+                offset_field(packing, source));
+    }
+  }
+}
+
+template <class Tag>
+LANNER_DEVICE void write_block_scales(const Draft& draft) {
+  using T = Traits<Tag::kFormat>;
+  const Packing& packing = draft.p.packing;
+  const int row = lane_id() % kTileRows, column = draft.first_column + lane_id() / kTileRows * 32;
+  if (packing.block_words == 0 || column % (1 << packing.block_shift) != 0) return;
+  const Source<Tag> source(draft, row, column);
+  float first = 0, second = 0;
+  if (source) {
+    if constexpr (HasTwoLevels<T>) {
+      first = T::block_scale(source.block());
+      if constexpr (HasMinimums<T>) second = T::block_offset(source.block());
+    } else {
+      first = Source<Tag>::kIsScaled ? source.plane_scale() : source.scale();
+    }
+  }
+  uint32_t* out = draft.p.block_scales + (column >> packing.block_shift) * draft.p.block_stride +
+                  draft.tile * 8 * packing.block_words;
+  if (packing.block_type == Format::F32) {
+    out[row % 2 * 8 + row / 2] = __float_as_uint(first);
+  } else if (packing.block_type == Format::BF16) {
+    reinterpret_cast<uint16_t*>(out)[row] = to_bf16_pair(first, 0);
+  } else {
+    reinterpret_cast<__half*>(out)[row] = first;
+    if (packing.block_words == 2) reinterpret_cast<__half*>(out)[kTileRows + row] = second;
+  }
+}
+
+template <class Tag>
+LANNER_DEVICE void put_blocks(const Draft& draft) {
+  if constexpr (uses_grid(Tag::kFormat)) {
+    put_indices<Tag>(draft);
+  } else {
+    const auto code = [&](int j, int half) {
+      const Source<Tag> source(draft, draft.row(j), draft.column(j) + half);
+      return source ? Traits<Tag::kFormat>::code(source.block(), source.index()) : 0;
+    };
+    if constexpr (Tag::kFormat == Format::TQ1_0) {
+      put_trits(draft, code);
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < 32; ++i) put_code(draft, i / 2, i % 2, code(i / 2, i % 2));
+    }
+  }
+  put_fields<Tag>(draft);
+  write_block_scales<Tag>(draft);
+}
+
+// `Tag` is void for floats.
+template <class Tag>
+__global__ void pack_kernel(const __grid_constant__ Pack p, Stamp stamp) {
+  __shared__ uint32_t drafts[kWarps][kMostChunkWords];
+  wait_for_inputs(stamp);
+  const int index = blockIdx.x * kWarps + threadIdx.x / 32, words = p.packing.chunk_bytes / 4;
+  if (index >= p.tiles * p.chunks) return;
+  const Draft draft{p, index / p.chunks, index % p.chunks * kChunkColumns,
+                    drafts[threadIdx.x / 32]};
+#pragma unroll 1
+  for (int i = lane_id(); i < words; i += 32) draft.words[i] = 0;
+  __syncwarp();
+  if constexpr (std::is_void_v<Tag>) {
+    put_floats(draft);
+  } else {
+    put_blocks<Tag>(draft);
+  }
+  __syncwarp();
+  uint32_t* out = reinterpret_cast<uint32_t*>(p.out) + int64_t{index} * words;
+#pragma unroll 1
+  for (int i = lane_id(); i < words; i += 32) out[i] = draft.words[i];
 }
 
 }  // namespace
 
 void launch_pack(Queue& queue, const Pack& pack) {
-  auto* kernel = pack_floats;
+  auto* kernel = pack_kernel<void>;
   if (is_quantized(pack.format)) {
-    with_block_format(pack.format, [&](auto tag) {
-      if constexpr (decltype(tag)::kFormat <= Format::MXFP4) kernel = pack_blocks<decltype(tag)>;
-    });
+    with_block_format(pack.format, [&](auto tag) { kernel = pack_kernel<decltype(tag)>; });
   }
   queue.fence();
   queue.launch(kernel, {dim3(ceil_div(pack.tiles * pack.chunks, kWarps)), kWarps * 32}, pack,

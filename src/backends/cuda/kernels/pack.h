@@ -8,11 +8,14 @@ namespace lanner::cuda {
 // Rows as a checkpoint stores them, on the device, to be written as whole tiles.
 struct Pack {
   Format format;
+  Planes planes;
   const uint8_t* sources[2];  // with two, their rows alternate
-  int64_t row_bytes;
-  int rows, columns;  // both sources together; whatever lies beyond becomes zero
+  int rows, columns;          // both sources together; whatever lies beyond becomes zero
   int tiles, chunks;
+  Packing packing;
   uint8_t* out;
+  uint32_t* block_scales;  // of the first tile and block
+  int block_stride;        // in words
 };
 
 void launch_pack(Queue& queue, const Pack& pack);

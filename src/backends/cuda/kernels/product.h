@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 
 #include "backends/cuda/kernels/layout.h"
 #include "backends/cuda/kernels/queue.h"
@@ -15,10 +16,11 @@ namespace lanner::cuda {
 struct Matrix {
   const uint8_t* data;
   const float* bias;  // [expert][tiles * 16], or null
-  Layout layout;
-  int rows;          // of one expert
-  int tiles;         // of one expert, padded so that the outputs fill whole chunks
-  int first_column;  // of the output
+  int rows;           // of one expert
+  int tiles;          // of one expert, padded so that the outputs fill whole chunks
+  int first_column;   // of the output
+  Packing packing;
+  const uint32_t *block_scales, *grid;  // if the packing has them
 };
 
 // Slots that go to one expert. A slot holds an assignment: row * per_row + rank.
@@ -45,7 +47,6 @@ struct Product {
     ExpertsMixed,
   };
   Kind kind = Kind::Plain;
-  Matrix parts[kMaxLinearParts];  // experts have one part, and after it the shared expert's matrix
   int part_count = 0;
   Operand in;
   int rows = 0;       // or assignments
@@ -65,6 +66,9 @@ struct Product {
   int in_turn = 1;       // or one block sums this many segments, and adds them in order
   int weight_tiles = 0;  // that one block multiplies
   int64_t split_stride = 0;
+  bool sums_in_bf16 = false;  // FP8 only: they fill the first half of each row of floats
+
+  Matrix parts[kMaxLinearParts];  // experts have one part, and after it the shared expert's matrix
 
   constexpr int chunks() const { return (in.width + kChunkColumns - 1) / kChunkColumns; }
   // Segments of the columns are whole pairs of chunks.
@@ -85,6 +89,27 @@ struct Product {
     return parts[1];
   }
   constexpr int matrix_count() const { return part_count + routing.places() - routing.held; }
+  constexpr std::span<const Matrix> matrices() const { return {parts, parts + matrix_count()}; }
+  constexpr bool is_general() const {
+    return std::ranges::any_of(
+        matrices(), [](const Matrix& part) { return part.packing.layout == Layout::General; });
+  }
+  constexpr int largest_chunk() const {
+    int bytes = 0;
+    for (const Matrix& part : matrices()) bytes = std::max<int>(bytes, part.packing.chunk_bytes);
+    return bytes;
+  }
+  // In shared memory the matrices' grids follow each other, and neighbours share one if they can.
+  constexpr int grid_at(const Matrix& part) const {
+    int at = 0;
+    for (const Matrix* before = parts; before < &part; ++before) {
+      if (before[1].grid != before->grid) at += before->packing.grid_bytes;
+    }
+    return at;
+  }
+  constexpr int grid_bytes() const {
+    return grid_at(matrices().back()) + matrices().back().packing.grid_bytes;
+  }
   // An upper bound for experts, whose tiles only the device knows.
   constexpr int row_tiles() const {
     if (kind == Kind::Plain) return (rows + tile_rows - 1) / tile_rows;
@@ -103,6 +128,10 @@ struct Product {
 // For few rows, where reading the weights is the cost. Does all that a Product can ask, and a
 // row's bits do not depend on the other rows.
 inline constexpr int kSkinnyRows = 16;
+// Whether a step's products round their inputs to E4M3, where their weights allow it.
+inline bool multiplies_e4m3(const Queue& queue, int rows) {
+  return queue.card().hopper && !queue.deterministic() && rows > kSkinnyRows;
+}
 int skinny_tile_rows(int rows);
 // How many segments a deterministic product sums its columns in.
 int skinny_segments(const Card& card, Product product);
@@ -117,6 +146,11 @@ void launch_skinny(Queue& queue, const Product& product, const Work& work);
 inline constexpr int kMaxInTurnRows = 64, kMaxFactorRows = 256;
 void launch_wide_portable(Queue& queue, const Product& product, const Work& work);
 void launch_wide_hopper(Queue& queue, const Product& product, const Work& work);
+
+// For FP8 weights and an operand in its E4M3 form, on Hopper. It writes an operand in that form
+// only with so many tiles in a block.
+inline constexpr int kE4m3TileRows = 128, kE4m3GatedTiles = 16;
+void launch_wide_e4m3(Queue& queue, const Product& product, const Work& work);
 
 // Finishes some rows as the skinny product would, from the wide product's sums for the same
 // segments.
@@ -148,5 +182,8 @@ struct ExpertSort {
   Operand in, gathered;  // if `gathered` is given, each slot gets a copy of its row
 };
 void launch_expert_sort(Queue& queue, const ExpertSort& sort);
+
+// Copies an operand's rows to one in the E4M3 form.
+void launch_round_to_e4m3(Queue& queue, const Operand& in, const Operand& out, int rows);
 
 }  // namespace lanner::cuda

@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "backends/cuda/kernels/layout.h"
+#include "backends/cuda/kernels/e4m3.cuh"
+#include "backends/cuda/kernels/product.h"
 #include "backends/cuda/kernels/routing.cuh"
 #include "backends/cuda/kernels/rows.h"
 
@@ -22,7 +23,7 @@ LANNER_DEVICE float squares_of(float4 a) {
 }
 
 // What a variant of the kernel can do. The general one's branches keep its loads from overlapping.
-enum class Variant { Copy, Sum, General };
+enum class Variant { Copy, Sum, SumBf16, General };
 
 // Zeros past the width. A slice may start at any column, and so be unaligned.
 template <Variant V>
@@ -41,12 +42,21 @@ LANNER_DEVICE float4 gain4(const RmsNorm& norm, int column) {
   return norm.gain ? *reinterpret_cast<const float4*>(norm.gain + column) : float4{1, 1, 1, 1};
 }
 
+template <Variant V>
+LANNER_DEVICE float4 load_term(const float* row, int column, int width) {
+  if (V != Variant::SumBf16) return load4<V>(row, column, width);
+  const uint2 four = column < width ? reinterpret_cast<const uint2*>(row)[column / 4] : uint2{};
+  const float2 low = __bfloat1622float2(pair_of(four.x)),
+               high = __bfloat1622float2(pair_of(four.y));
+  return {low.x, low.y, high.x, high.y};
+}
+
 // `weights` is null for a plain sum.
 template <Variant V>
 LANNER_DEVICE float4 sum_terms(const RowMap& p, const float* row, int column, int width,
                                const float* weights) {
   constexpr int kAtOnce = V == Variant::Sum ? 8 : 4;
-  if (V == Variant::Copy || (p.terms == 1 && !weights)) return load4<V>(row, column, width);
+  if (V == Variant::Copy || (p.terms == 1 && !weights)) return load_term<V>(row, column, width);
   float4 sum = {};
 #pragma unroll 1
   for (int first = 0; first < p.terms; first += kAtOnce) {
@@ -55,8 +65,8 @@ LANNER_DEVICE float4 sum_terms(const RowMap& p, const float* row, int column, in
     for (int i = 0; i < kAtOnce; ++i) {
       // An expert that another rank holds has no weight, and has written nothing.
       const bool present = first + i < p.terms && (!weights || weights[first + i] != 0);
-      terms[i] =
-          load4<Variant::Sum>(row + (first + i) * p.term_stride, column, present ? width : 0);
+      terms[i] = load_term<V == Variant::General ? Variant::Sum : V>(
+          row + (first + i) * p.term_stride, column, present ? width : 0);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) sum = sum + terms[i] * (weights ? weights[first + i] : 1);
@@ -89,6 +99,7 @@ LANNER_DEVICE float4 activated(const RowMap& p, const float* in, int row, int co
 }
 
 LANNER_DEVICE void store_operand(const Operand& operand, int row, int column, float4 y) {
+  if (operand.scales) return E4m3Block(y).store(operand, row, column / kE4m3Columns);
   *reinterpret_cast<uint2*>(element_of(operand, row, column)) = {to_bf16_pair(y.x, y.y),
                                                                  to_bf16_pair(y.z, y.w)};
 }
@@ -186,6 +197,7 @@ Variant variant_for(const RowMap& map) {
       map.curve.kind != Curve::Kind::None) {
     return Variant::General;
   }
+  if (map.in_is_bf16) return Variant::SumBf16;
   return map.terms > 1 || map.routing.experts ? Variant::Sum : Variant::Copy;
 }
 
@@ -255,25 +267,32 @@ __global__ void mean_kernel(const RowMean p, Stamp stamp) {
 
 }  // namespace
 
-void launch_row_map(Queue& queue, const RowMap& map, int rows, const char* name) {
+bool can_read_bf16(const RowMap& map) { return variant_for(map) != Variant::General; }
+
+void launch_row_map(Queue& queue, RowMap map, int rows, const char* name) {
+  if (!multiplies_e4m3(queue, rows)) map.out.operand.scales = nullptr;
   const int padded = round_up(map.width, kChunkColumns);
   const bool whole_row = map.norm.on || (map.out.operand.norm.on && !map.out.operand.squares);
   const Variant variant = variant_for(map);
   // Many small blocks move more bytes; one large block answers sooner.
   const bool few = queue.deterministic() || rows <= 2 * queue.card().multiprocessors;
   // After a wide product, which leaves no room beside it anyway, a row gets a multiprocessor.
-  const bool alone =
-      variant == Variant::Sum && !map.routing.experts && rows <= queue.card().multiprocessors;
+  const bool alone = (variant == Variant::Sum || variant == Variant::SumBf16) &&
+                     !map.routing.experts && rows <= queue.card().multiprocessors;
   const int most = !whole_row || !few ? 256 : alone ? 1024 : most_threads(variant);
   const int threads = std::min(round_up(padded / 4, 32), most);
-  const int floats = map.terms * (1 + map.gated) + (map.up.data != nullptr) +
-                     (map.residual.data != nullptr) + (map.out.floats.data != nullptr);
-  queue.launch(variant == Variant::Copy  ? row_map_kernel<Variant::Copy>
-               : variant == Variant::Sum ? row_map_kernel<Variant::Sum>
-                                         : row_map_kernel<Variant::General>,
+  const int bytes = map.terms * (1 + map.gated) * (map.in_is_bf16 ? 2 : 4) +
+                    4 * (!!map.up.data + !!map.residual.data + !!map.out.floats.data) +
+                    (map.out.operand.scales ? 1
+                     : map.out.operand.data ? 2
+                                            : 0);
+  queue.launch(variant == Variant::Copy      ? row_map_kernel<Variant::Copy>
+               : variant == Variant::Sum     ? row_map_kernel<Variant::Sum>
+               : variant == Variant::SumBf16 ? row_map_kernel<Variant::SumBf16>
+                                             : row_map_kernel<Variant::General>,
                {dim3(rows, whole_row ? 1 : ceil_div(padded / 4, threads)), threads,
                 whole_row ? padded * 4 : 0},
-               map, {name, (4.0 * floats + (map.out.operand.data ? 2 : 0)) * rows * map.width});
+               map, {name, 1.0 * bytes * rows * map.width});
 }
 
 void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows) {

@@ -20,6 +20,7 @@ struct RowMap {
   int width = 0;
   int terms = 1;
   int64_t term_stride = 0;
+  bool in_is_bf16 = false;  // in the first half of each row of floats
   Routing routing;
   Curve curve;
   bool gated = false;
@@ -30,7 +31,8 @@ struct RowMap {
   float scale = 1;
   Target out;  // its operand may have squares only if it sums experts, with no `norm`
 };
-void launch_row_map(Queue& queue, const RowMap& map, int rows, const char* name);
+bool can_read_bf16(const RowMap& map);
+void launch_row_map(Queue& queue, RowMap map, int rows, const char* name);
 
 // Any Norm op.
 struct GroupNorm {

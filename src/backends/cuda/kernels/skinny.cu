@@ -64,8 +64,8 @@ LANNER_DEVICE RowTile find_expert_rows(const Product& p, int index, bool mixes, 
   return {expert, index, mixes || expert >= 0 ? 1 : 0};
 }
 
-template <int Tiles, int Rows, bool TakesExperts = true>
-__global__ void __maxnreg__(Rows > 8 ? 96 : 64)
+template <int Tiles, int Rows, bool General, bool TakesExperts = true>
+__global__ void __maxnreg__(Rows > 8 || (General && Rows > 1) ? 96 : 64)
     skinny_kernel(const __grid_constant__ Skinny arguments, Stamp stamp) {
   constexpr int kGroups = ceil_div(Rows, 8);
   extern __shared__ __align__(128) uint8_t rings[];
@@ -76,6 +76,11 @@ __global__ void __maxnreg__(Rows > 8 ? 96 : 64)
 
   const Product& p = arguments.product;
   const Division& division = arguments.division;
+  uint8_t* grids = rings + division.warps() * division.ring_bytes;
+  if constexpr (General) {
+    copy_grids(p, grids);
+    __syncthreads();
+  }
   const bool plain = !TakesExperts || p.kind == Product::Kind::Plain;
   const bool mixes = kCanMix && p.kind == Product::Kind::ExpertsMixed;
   // The choice of experts is an input. The next kernel starts only once it is known, and so can use
@@ -112,12 +117,16 @@ __global__ void __maxnreg__(Rows > 8 ? 96 : 64)
   if (mixes && part.bias && chunks > 0 && segment == 0) {
     const float* bias =
         part.bias + (rows.expert * part.tiles + tile) * kTileRows + lane_id() / 4 * 2;
-    sums[0][0][0] = bias[0] / sum_factor(part.layout),
-    sums[0][0][2] = bias[1] / sum_factor(part.layout);
+    sums[0][0][0] = bias[0] / part.packing.sum_factor,
+    sums[0][0][2] = bias[1] / part.packing.sum_factor;
   }
-  with_layout(part.layout, [&](auto tag) {
-    Ring<decltype(tag)::kLayout, Tiles, Rows> ring(
-        memory, part.data, rows.expert * part.tiles + tile, p.chunks(), first_chunk, chunks);
+  constexpr Loops kLoops = !General   ? Loops::Tuned
+                           : Rows > 1 ? Loops::General
+                                      : Loops::GeneralAndFixed;
+  with_reader<kLoops>(part.packing, [&](auto tag) {
+    Ring<typename decltype(tag)::type, Tiles, Rows> ring(
+        memory, part, {rows.expert, tile, first_chunk, chunks, p.chunks()},
+        reinterpret_cast<const uint32_t*>(grids + p.grid_at(part)));
     ring.find_inputs(p.in, first_chunk, rows.count, input_row);
     if (!waits_first) {
       ring.fetch_early();
@@ -134,7 +143,7 @@ __global__ void __maxnreg__(Rows > 8 ? 96 : 64)
     ring.multiply(sums);
   });
 
-  const float scale = sum_factor(part.layout) * (mixes ? expert_weights[warp] : 1);
+  const float scale = part.packing.sum_factor * (mixes ? expert_weights[warp] : 1);
 #pragma unroll
   for (int i = 0; i < Tiles * kGroups * 2; ++i) {
     const int own = i / (2 * kGroups), group = i / 2 % kGroups;
@@ -160,16 +169,23 @@ __global__ void __maxnreg__(Rows > 8 ? 96 : 64)
 
 auto kernel_for(const Product& p, int team_tiles) {
   const int rows = p.tile_rows;
+  if (p.is_general()) {
+    return rows == 1  ? skinny_kernel<1, 1, true>
+           : rows > 8 ? skinny_kernel<2, kSkinnyRows, true>
+                      : skinny_kernel<2, 8, true>;
+  }
   // The code for experts slows a product by 2%, but a second variant in a layer costs more.
-  if (rows == 1) return p.among_experts ? skinny_kernel<1, 1> : skinny_kernel<1, 1, false>;
-  if (rows > 8) return skinny_kernel<2, kSkinnyRows>;
-  return team_tiles == 1 ? skinny_kernel<1, 8> : skinny_kernel<2, 8>;
+  if (rows == 1) {
+    return p.among_experts ? skinny_kernel<1, 1, false> : skinny_kernel<1, 1, false, false>;
+  }
+  if (rows > 8) return skinny_kernel<2, kSkinnyRows, false>;
+  return team_tiles == 1 ? skinny_kernel<1, 8, false> : skinny_kernel<2, 8, false>;
 }
 
 int ring_bytes(const Product& p, int tiles, int rows) {
   int most = 0;
-  for (int i = 0; i < p.matrix_count(); ++i) {
-    const RingShape shape = ring_shape(layout_info(p.parts[i].layout).chunk_bytes(), tiles, rows);
+  for (const Matrix& part : p.matrices()) {
+    const RingShape shape = ring_shape(part.packing.chunk_bytes, tiles, rows, p.is_general());
     most = std::max(most, shape.stage_bytes * shape.stages);
   }
   return most;
@@ -180,13 +196,13 @@ int shared_room(const Card& card) {
   return card.hopper ? under_half_of_shared(card) : card.shared_bytes - 2048;
 }
 
-int most_warps(const Card& card, int ring_bytes) {
-  return std::min(kMaxWarps, shared_room(card) / ring_bytes);
+int most_warps(const Card& card, const Product& p, int ring_bytes) {
+  return std::min(kMaxWarps, (shared_room(card) - p.grid_bytes()) / ring_bytes);
 }
 
 Division divide_to_mix(const Card& card, const Product& p) {
   const int ring = ring_bytes(p, 1, 1), experts = p.routing.per_row();
-  const int room = most_warps(card, ring) / experts;
+  const int room = most_warps(card, p, ring) / experts;
   for (int teams = 1; teams <= room; ++teams) {
     if (p.blocks(teams) * p.rows > card.multiprocessors) continue;
     return {1, teams, std::min(room / teams, p.most_segments()), ring, experts};
@@ -198,9 +214,9 @@ Division divide_to_mix(const Card& card, const Product& p) {
 std::optional<Division> divide_once(const Card& card, const Product& p, int team_tiles,
                                     int segments) {
   // So that the same segments fit for any number of rows.
-  const int most_segments =
-      std::min(p.most_segments(), (card.shared_bytes - 2048) / ring_bytes(p, 2, kSkinnyRows));
-  const int ring = ring_bytes(p, team_tiles, p.tile_rows), warps = most_warps(card, ring);
+  const int room = card.shared_bytes - 2048 - p.grid_bytes();
+  const int most_segments = std::min(p.most_segments(), room / ring_bytes(p, 2, kSkinnyRows));
+  const int ring = ring_bytes(p, team_tiles, p.tile_rows), warps = most_warps(card, p, ring);
   for (int teams = 1; teams * std::max(segments, 1) <= warps; ++teams) {
     if (p.blocks(teams * team_tiles) * p.row_tiles() > card.multiprocessors) continue;
     return Division{team_tiles, teams, segments ? segments : std::min(warps / teams, most_segments),
@@ -223,12 +239,13 @@ Division divide_finely(const Card& card, const Product& p, int segments) {
 // `segments` is 0 if any number will do.
 Division divide(const Card& card, const Product& p, int segments) {
   if (p.kind == Product::Kind::ExpertsMixed) return divide_to_mix(card, p);
-  std::optional<Division> division = divide_once(card, p, p.tile_rows > 8 ? 2 : 1, segments);
+  const bool only_pairs = p.tile_rows > (p.is_general() ? 1 : 8);
+  std::optional<Division> division = divide_once(card, p, only_pairs ? 2 : 1, segments);
   // Two tiles share their inputs and the loop's overhead, which is a gain unless it leaves warps or
   // multiprocessors idle. But a second variant of the kernel in a layer overflows the instruction
   // cache, which only large matrices make up for.
   const bool large = p.chunks() >= 64 && 10 * p.blocks(1) >= 19 * card.multiprocessors;
-  if (large && p.tile_rows == 8) {
+  if (large && p.tile_rows > 1 && !only_pairs) {
     const std::optional<Division> pairs = divide_once(card, p, 2, segments);
     if (pairs && division && pairs->tiles() <= division->tiles()) division = pairs;
   }
@@ -250,7 +267,7 @@ int skinny_segments(const Card& card, Product p) {
 }
 
 bool can_mix_experts(const Card& card, const Product& p) {
-  return p.routing.per_row() <= most_warps(card, ring_bytes(p, 1, 1));
+  return p.routing.per_row() <= most_warps(card, p, ring_bytes(p, 1, 1));
 }
 
 void launch_skinny(Queue& queue, const Product& p, const Work& work) {
@@ -259,7 +276,7 @@ void launch_skinny(Queue& queue, const Product& p, const Work& work) {
   auto* kernel = kernel_for(p, division.team_tiles);
   const int blocks_for_rows = p.blocks(division.tiles());
   Grid grid{dim3(blocks_for_rows * p.row_tiles()), division.warps() * 32,
-            division.warps() * division.ring_bytes};
+            division.warps() * division.ring_bytes + p.grid_bytes()};
   grid.one_each = static_cast<int>(grid.blocks.x) <= card.multiprocessors;
   // Blocks that start early would crowd the first multiprocessors to have room. Asking for more
   // shared memory holds each multiprocessor to its share.

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backends/cuda/kernels/chunk.cuh"
-
 #include "backends/cuda/kernels/values.cuh"
 
 namespace lanner::cuda {
@@ -15,27 +14,33 @@ struct RingShape {
   int stage_bytes, stages;
 };
 
-constexpr RingShape ring_shape(int chunk_bytes, int tiles, int rows) {
+constexpr RingShape ring_shape(int chunk_bytes, int tiles, int rows, bool general) {
   constexpr int kBytes = 7424;  // fifteen take half of a Hopper multiprocessor's memory
-  const int one = tiles * chunk_bytes + rows * kInputRowBytes, run = 6 * one <= kBytes ? 2 : 1;
-  return {run, run * one, std::clamp(kBytes / (run * one), 2, 8)};
+  const int one = tiles * chunk_bytes + rows * kInputRowBytes;
+  const int run = (general ? rows == 1 : 6 * one <= kBytes) ? 2 : 1, room = kBytes / (run * one);
+  // The general loop has a wait for each number of stages that it may be given.
+  return {run, run * one, std::clamp(room, 2, !general ? 8 : room < 6 ? 4 : 6)};
 }
 
 // One warp's pass over some chunks of `Tiles` tiles, for up to `Rows` rows. Weights and inputs come
 // through a ring of its own in shared memory, so it never waits for another warp.
 //
-// At 4 bits the loop is bound by instructions, so a stage is always whole: an odd last chunk is
-// followed by whatever chunk lies next in memory, and zeros for its inputs.
-template <Layout L, int Tiles, int Rows>
+// At 4 bits the loop is bound by instructions, so a fixed reader takes whole stages: an odd last
+// chunk is followed by whatever chunk lies next in memory, and zeros for its inputs.
+template <class Reader, int Tiles, int Rows>
 class Ring {
  public:
   static constexpr int kGroups = ceil_div(Rows, 8);
 
-  LANNER_DEVICE Ring(uint8_t* memory, const uint8_t* matrix, int first_tile, int chunks_in_tile,
-                     int first_chunk, int chunks)
-      : memory_(memory), tile_stride_(chunks_in_tile * kChunkBytes), chunks_(chunks) {
-    weights_ =
-        matrix + int64_t{first_tile} * tile_stride_ + first_chunk * kChunkBytes + lane_id() * 16;
+  LANNER_DEVICE Ring(uint8_t* memory, const Matrix& part, const ChunkRange& range,
+                     const uint32_t* grid)
+      : reader_(part, range, grid),
+        shape_(ring_shape(reader_.chunk_bytes(), Tiles, Rows, Reader::kIsGeneral)),
+        memory_(memory),
+        tile_stride_(range.chunks_in_tile * reader_.chunk_bytes()),
+        chunks_(range.chunks) {
+    weights_ = part.data + int64_t{range.expert * part.tiles + range.tile} * tile_stride_ +
+               range.first_chunk * reader_.chunk_bytes() + lane_id() * 16;
   }
 
   // source_row(i) is the operand's row for i < rows.
@@ -55,64 +60,88 @@ class Ring {
   // For the time before the inputs exist.
   LANNER_DEVICE void fetch_early() {
 #pragma unroll 1
-    for (int i = 0; i < kStages && i * kRun < chunks_; ++i) copy_weights(i * kStageBytes);
+    for (int i = 0; i < shape_.stages && i * kRun < chunks_; ++i)
+      copy_weights(i * shape_.stage_bytes);
   }
 
   LANNER_DEVICE void start(bool fetched_early) {
 #pragma unroll 1
-    for (int i = 0; i < kStages; ++i) {
+    for (int i = 0; i < shape_.stages; ++i) {
       if (const int left = chunks_ - i * kRun; left > 0) {
-        copy_inputs(i * kStageBytes, left);
-        if (!fetched_early) copy_weights(i * kStageBytes);
+        copy_inputs(i * shape_.stage_bytes, left);
+        if (!fetched_early) copy_weights(i * shape_.stage_bytes);
       }
       commit_copies();
     }
   }
 
   LANNER_DEVICE void multiply(float (&sums)[Tiles][kGroups][4]) {
+    const int ahead = shape_.stages * kRun;
     int stage = 0;
 #pragma unroll 1
-    for (int beyond = chunks_ - kStages * kRun; beyond > -kStages * kRun; beyond -= kRun) {
-      wait_for_copies<kStages - 1>();
+    for (int beyond = chunks_ - ahead; beyond > -ahead; beyond -= kRun) {
+      wait_for_oldest_stage();
       __syncwarp();
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) multiply_chunk(memory_ + stage, i, sums);
+      const int left = beyond + ahead;
+#pragma unroll(Reader::kIsFixed ? kRun : 1)
+      for (int i = 0; i < (Reader::kIsFixed ? kRun : min(kRun, left)); ++i) {
+        multiply_chunk(memory_ + stage, i, chunks_ - left + i, sums);
+      }
       __syncwarp();
       if (beyond > 0) {
         copy_weights(stage);
         copy_inputs(stage, beyond);
       }
       commit_copies();
-      stage = stage == (kStages - 1) * kStageBytes ? 0 : stage + kStageBytes;
+      stage = stage == (shape_.stages - 1) * shape_.stage_bytes ? 0 : stage + shape_.stage_bytes;
     }
   }
 
  private:
-  static constexpr int kChunkBytes = Chunk<L>::kBytes;
-  static constexpr RingShape kShape = ring_shape(kChunkBytes, Tiles, Rows);
-  static constexpr int kRun = kShape.run, kStageBytes = kShape.stage_bytes, kStages = kShape.stages;
-  // A stage has the weights as [tile][run], then the inputs as [run][row].
-  static constexpr int kInputsAt = Tiles * kRun * kChunkBytes;
+  static constexpr RingShape fixed_shape() {
+    if constexpr (Reader::kIsGeneral) {
+      return ring_shape(16, Tiles, Rows, true);  // only its run is the same for any chunk
+    } else {
+      return ring_shape(Reader::chunk_bytes(), Tiles, Rows, false);
+    }
+  }
+  static constexpr int kRun = fixed_shape().run;
   static constexpr int kInputCopies = ceil_div(kRun * Rows, 4);
+
+  // A stage has the weights as [tile][run], then the inputs as [run][row].
+  LANNER_DEVICE int inputs_at() const { return Tiles * kRun * reader_.chunk_bytes(); }
 
   static LANNER_DEVICE int input_line(int copy) { return copy * 4 + lane_id() / 8; }
 
-  static LANNER_DEVICE void multiply_chunk(const uint8_t* stage, int index,
-                                           float (&sums)[Tiles][kGroups][4]) {
+  LANNER_DEVICE void wait_for_oldest_stage() const {
+    if constexpr (Reader::kIsGeneral) {
+      wait_for_copies<5>();
+      if (shape_.stages <= 4) wait_for_copies<3>();
+      if (shape_.stages <= 3) wait_for_copies<2>();
+      if (shape_.stages <= 2) wait_for_copies<1>();
+    } else {
+      wait_for_copies<fixed_shape().stages - 1>();
+    }
+  }
+
+  // `index` counts from the stage's first chunk, and `chunk` from the warp's.
+  LANNER_DEVICE void multiply_chunk(const uint8_t* stage, int index, int chunk,
+                                    float (&sums)[Tiles][kGroups][4]) const {
     uint32_t b[kGroups][2][4];
 #pragma unroll
     for (int i = 0; i < kGroups * 2; ++i) {
       const int row = Rows == 1 ? 0 : lane_id() % 8, piece = (i % 2 * 4 + lane_id() / 8) ^ row;
-      load_matrices(b[i / 2][i % 2], shared_address(stage) + kInputsAt + piece * 16 +
+      load_matrices(b[i / 2][i % 2], shared_address(stage) + inputs_at() + piece * 16 +
                                          (index * Rows + i / 2 * 8 + row) * kInputRowBytes);
     }
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile) {
-      const Chunk<L> chunk(stage + (tile * kRun + index) * kChunkBytes);
+      const auto weights =
+          reader_.read(stage + (tile * kRun + index) * reader_.chunk_bytes(), chunk, tile);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         uint32_t a[4];
-        chunk.decode(step, a);
+        weights.decode(step, a);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           const uint32_t* columns = b[group][step / 2] + step % 2 * 2;
@@ -124,18 +153,19 @@ class Ring {
 
   LANNER_DEVICE void copy_weights(int stage) {
     const uint32_t to = shared_address(memory_) + stage + lane_id() * 16;
+    const int bytes = kRun * reader_.chunk_bytes();
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile) {
-      copy_chunk_async<kRun * kChunkBytes, true>(to + tile * kRun * kChunkBytes,
-                                                 weights_ + tile * tile_stride_);
+      copy_chunk_async<true, Reader::kIsFixed>(to + tile * bytes, weights_ + tile * tile_stride_,
+                                               bytes);
     }
-    weights_ += kRun * kChunkBytes;
+    weights_ += bytes;
   }
 
   // Through L1, since the block's other teams want the same inputs at the same moment. `left`
   // chunks have not been asked for yet.
   LANNER_DEVICE void copy_inputs(int stage, int left) {
-    const uint32_t to = shared_address(memory_) + stage + kInputsAt + lane_id() * 16;
+    const uint32_t to = shared_address(memory_) + stage + inputs_at() + lane_id() * 16;
 #pragma unroll
     for (int i = 0; i < kInputCopies; ++i) {
       if (kRun * Rows % 4 == 0 || input_line(i) < kRun * Rows) {
@@ -145,6 +175,8 @@ class Ring {
     }
   }
 
+  Reader reader_;
+  RingShape shape_;
   uint8_t* memory_;
   const uint8_t* weights_;
   const uint16_t* inputs_[kInputCopies];

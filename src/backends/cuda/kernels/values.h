@@ -35,13 +35,20 @@ struct RmsNorm {
 // Whichever kernel computes a value writes its operand too, normalized if need be. A kernel that
 // sees only part of a row cannot know the norm's factor. It applies the gain and leaves a sum of
 // squares for every 16 columns, and the product multiplies its results by the factor.
+//
+// If it has `scales`, then in a step that multiplies_e4m3 it is in E4M3 instead: [block][row][128],
+// swizzled alike, with a scale for each block of a row. In each 64 columns, the bytes of columns
+// 8m + 2t and the next are bytes 16t + 2m and the next, as in the weights.
 struct Operand {
   uint16_t* data = nullptr;
   int pitch = 0;  // rows, a multiple of 8
   int width = 0;
   RmsNorm norm;
   float* squares = nullptr;  // [row][padded width / 16], if the factor is left to the product
+  float* scales = nullptr;   // [block][row]
 };
+
+inline constexpr int kE4m3Columns = 128;
 
 // Where a kernel puts its results: either form, or both.
 struct Target {

@@ -15,8 +15,11 @@ struct WideJob {
   int split, first_chunk, chunks;
 
   // Tiles past the part's end repeat its last, and their sums are dropped.
+  LANNER_DEVICE ChunkRange range(const Product& p, int tile, int tiles = 1) const {
+    return {expert, min(first_tile + tile, part->tiles - tiles), first_chunk, chunks, p.chunks()};
+  }
   LANNER_DEVICE const uint8_t* weights(const Product& p, int tile, int chunk_bytes) const {
-    const int64_t index = expert * part->tiles + min(first_tile + tile, part->tiles - 1);
+    const int64_t index = expert * part->tiles + range(p, tile).tile;
     return part->data + (index * p.chunks() + first_chunk) * chunk_bytes;
   }
   LANNER_DEVICE const uint16_t* inputs(const Product& p, int chunk) const {
@@ -75,7 +78,7 @@ LANNER_DEVICE void store_wide(const Product& p, const WideJob& job, int tile, in
     bias =
         *reinterpret_cast<const float2*>(part.bias + job.expert * part.tiles * kTileRows + column);
   }
-  const float restore = sum_factor(part.layout);
+  const float restore = part.packing.sum_factor;
   first += lane_id() % 4 * 2;
   const int base = job.first_row + first, live = job.rows - first;
   // Calls store(row relative to `base`, the two outputs).

@@ -30,19 +30,12 @@ struct Wide {
 };
 
 #ifdef LANNER_HOPPER
-// A place in the ring.
-struct Cursor {
-  int stage = 0, parity = 0;
-
-  LANNER_DEVICE void advance(int stages) {
-    if (++stage == stages) stage = 0, parity ^= 1;
-  }
-};
-
 struct Ring {
   uint8_t* memory;
   Barrier *full, *empty;
   int stages, stage_bytes, run;
+
+  LANNER_DEVICE uint8_t* grids() const { return memory + stages * stage_bytes; }
 
   // One thread's part of the next stage, as soon as that is free.
   LANNER_DEVICE void fill(Cursor& at, int offset, const void* from, int bytes,
@@ -63,7 +56,7 @@ LANNER_DEVICE void copy_weights(const Product& p, const Ring& ring, int tile, bo
   Cursor at;
   for (int index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
     const WideJob job = jobs[index];
-    const int chunk_bytes = layout_info(job.part->layout).chunk_bytes();
+    const int chunk_bytes = job.part->packing.chunk_bytes;
     const uint8_t* from = job.weights(p, tile, chunk_bytes);
     const int offset = ring.run * (Rows * 128 + tile * chunk_bytes);
     for (int left = job.chunks; left > 0; left -= ring.run, from += ring.run * chunk_bytes) {
@@ -88,23 +81,24 @@ LANNER_DEVICE void copy_inputs(const Product& p, const Ring& ring, int own) {
   }
 }
 
-template <Layout L, int Rows>
-LANNER_DEVICE void multiply(const Ring& ring, Cursor& at, int chunks, int tile,
-                            float (&sums)[Rows / 2]) {
+// `chunk` counts from the reader's first.
+template <int Rows, class Reader>
+LANNER_DEVICE void multiply(const Ring& ring, const Reader& reader, Cursor& at, int chunk,
+                            int chunks, int tile, float (&sums)[Rows / 2]) {
 #pragma unroll 1
   for (; chunks > 0; chunks -= ring.run) {
     const uint8_t* stage = ring.memory + at.stage * ring.stage_bytes;
-    const uint8_t* weights = stage + ring.run * (Rows * 128 + tile * Chunk<L>::kBytes);
+    const uint8_t* weights = stage + ring.run * (Rows * 128 + tile * reader.chunk_bytes());
     uint64_t inputs = describe_matrix(stage, 1024);
     ring.full[at.stage].wait(at.parity);
 #pragma unroll 1
     for (int left = Rows == 256 ? 1 : min(chunks, ring.run); left > 0; --left) {
-      const Chunk<L> chunk(weights);
+      const auto codes = reader.read(weights, chunk++);
       uint32_t a[4][4];
       pin(sums);
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        chunk.decode(step, a[step]);
+        codes.decode(step, a[step]);
         pin(a[step]);
         begin_products();
         wgmma<false>(sums, a[step], inputs + step * 2);
@@ -112,7 +106,7 @@ LANNER_DEVICE void multiply(const Ring& ring, Cursor& at, int chunks, int tile,
       commit_products();
       wait_for_products<0>();
       pin(sums);
-      weights += Chunk<L>::kBytes, inputs += Rows * 128 / 16;
+      weights += reader.chunk_bytes(), inputs += Rows * 128 / 16;
     }
     if (lane_id() == 0) ring.empty[at.stage].arrive();
     at.advance(ring.stages);
@@ -133,7 +127,7 @@ LANNER_DEVICE const float* share_factors(const Product& p, int warp) {
   return factors;
 }
 
-template <int Rows>
+template <int Rows, bool General>
 LANNER_DEVICE void consume(const Product& p, const Ring& ring, int tile, Stamp stamp) {
   const WideJobs jobs(p);
   const float* factors = nullptr;
@@ -145,21 +139,23 @@ LANNER_DEVICE void consume(const Product& p, const Ring& ring, int tile, Stamp s
       let_next_kernel_start();
       if (Rows <= kMaxInTurnRows && p.in.squares) factors = share_factors(p, tile);
     }
-    const auto multiply_into = [&](float (&sums)[Rows / 2], int chunks) {
-      with_layout(job.part->layout, [&](auto tag) {
-        multiply<decltype(tag)::kLayout, Rows>(ring, at, chunks, tile, sums);
+    const auto multiply_into = [&](float (&sums)[Rows / 2], int first, int chunks) {
+      with_reader<General ? Loops::General : Loops::Tuned>(job.part->packing, [&](auto tag) {
+        const auto* grid = reinterpret_cast<const uint32_t*>(ring.grids() + p.grid_at(*job.part));
+        const typename decltype(tag)::type reader(*job.part, job.range(p, tile), grid);
+        multiply<Rows>(ring, reader, at, first, chunks, tile, sums);
       });
     };
     float sums[Rows / 2] = {};
     if constexpr (Rows > kMaxInTurnRows) {
-      multiply_into(sums, job.chunks);
+      multiply_into(sums, 0, job.chunks);
     } else {
 #pragma unroll 1
       for (int i = 0; i < p.in_turn; ++i) {
+        const int first = p.segment_start(i, p.in_turn);
         float own[Rows / 2] = {};
-        multiply_into(own, p.in_turn == 1
-                               ? job.chunks
-                               : p.segment_start(i + 1, p.in_turn) - p.segment_start(i, p.in_turn));
+        multiply_into(own, first,
+                      p.in_turn == 1 ? job.chunks : p.segment_start(i + 1, p.in_turn) - first);
 #pragma unroll
         for (int j = 0; j < Rows / 2; ++j) sums[j] += own[j];
       }
@@ -169,7 +165,7 @@ LANNER_DEVICE void consume(const Product& p, const Ring& ring, int tile, Stamp s
 }
 #endif
 
-template <int Rows>
+template <int Rows, bool General>
 __global__ void __launch_bounds__((warpgroups_for(Rows) + 1) * 128, 1)
     wide_kernel(const __grid_constant__ Wide arguments, Stamp stamp) {
 #ifdef LANNER_HOPPER
@@ -185,12 +181,13 @@ __global__ void __launch_bounds__((warpgroups_for(Rows) + 1) * 128, 1)
     empty[threadIdx.x].init(p.weight_tiles);
     fence_shared_writes();
   }
+  if constexpr (General) copy_grids(p, ring.grids());
   const int warp = warp_id();
   __syncthreads();
   if (p.kind != Product::Kind::Plain) wait_for_inputs(stamp);  // the experts' jobs are an input
   if (warp < kTiles) {
     take_registers<Rows == 256 ? 232 : 112>();
-    if (warp < p.weight_tiles) consume<Rows>(p, ring, warp, stamp);
+    if (warp < p.weight_tiles) consume<Rows, General>(p, ring, warp, stamp);
     return;
   }
   give_up_registers<Rows == 256 ? 40 : 32>();
@@ -203,29 +200,32 @@ __global__ void __launch_bounds__((warpgroups_for(Rows) + 1) * 128, 1)
 #endif
 }
 
+template <bool General>
+auto kernel_for(int tile_rows) {
+  return tile_rows == 32    ? wide_kernel<32, General>
+         : tile_rows == 64  ? wide_kernel<64, General>
+         : tile_rows == 128 ? wide_kernel<128, General>
+                            : wide_kernel<256, General>;
+}
+
 }  // namespace
 
 void launch_wide_hopper(Queue& queue, const Product& p, const Work& work) {
-  int chunk_bytes = 0;
-  for (int i = 0; i < p.matrix_count(); ++i) {
-    chunk_bytes = std::max(chunk_bytes, layout_info(p.parts[i].layout).chunk_bytes());
-  }
-  const int one = p.tile_rows * 128 + p.weight_tiles * chunk_bytes;
+  const int one = p.tile_rows * 128 + p.weight_tiles * p.largest_chunk();
+  // The general reader may load a word past the last chunk.
+  const int beside_ring = 1024 + (p.is_general() ? p.grid_bytes() + 16 : 0);
+  const int room = std::min(kRingBytes, queue.card().shared_bytes - 2048 - beside_ring);
   // Small copies are bound by their number, so a stage has as many chunks as leave room for three
   // stages. A plain product's segments end with a pair of chunks.
   const int longest = p.tile_rows == 256 ? 1 : p.kind == Product::Kind::Plain ? 2 : 4;
-  const int run = std::clamp(kRingBytes / (3 * one), 1, longest);
+  const int run = std::clamp(room / (3 * one), 1, longest);
   const int stage_bytes = round_up(run * one, 1024);
-  const int stages = std::min(kMaxStages, kRingBytes / stage_bytes);
+  const int stages = std::min(kMaxStages, room / stage_bytes);
   const int jobs = p.row_tiles() * p.blocks(p.weight_tiles) * p.splits;
   const bool read_once = p.rows <= p.tile_rows * std::max(p.routing.held, 1);
-  auto* kernel = p.tile_rows == 32    ? wide_kernel<32>
-                 : p.tile_rows == 64  ? wide_kernel<64>
-                 : p.tile_rows == 128 ? wide_kernel<128>
-                                      : wide_kernel<256>;
-  queue.launch(kernel,
+  queue.launch(p.is_general() ? kernel_for<true>(p.tile_rows) : kernel_for<false>(p.tile_rows),
                {dim3(std::min(jobs, queue.card().multiprocessors)),
-                (warpgroups_for(p.tile_rows) + 1) * 128, stages * stage_bytes + 1024},
+                (warpgroups_for(p.tile_rows) + 1) * 128, stages * stage_bytes + beside_ring},
                Wide{p, stages, stage_bytes, run, read_once}, work);
 }
 

@@ -10,19 +10,23 @@ namespace {
 constexpr int kWeightTiles = 8, kThreads = 256, kStages = 3;
 
 template <int Rows>
-constexpr int kStageBytes = Rows * 128 + kWeightTiles * Chunk<Layout::Dense>::kBytes;
+constexpr int kStageBytes = Rows * 128 + kWeightTiles * layout_info(Layout::Dense).chunk_bytes();
 
-template <Layout L, int Rows>
+template <class Reader, int Rows>
 LANNER_DEVICE void multiply(const Product& p, const WideJob& job, uint8_t* memory,
                             float (&sums)[2][Rows / 4]) {
-  constexpr int kChunkBytes = Chunk<L>::kBytes, kWeightsAt = Rows * 128;
+  constexpr int kWeightsAt = Rows * 128;
   const int warp = warp_id();
-  const uint8_t* weights = job.weights(p, warp, kChunkBytes) + lane_id() * 16;
+  // GeForce has no shared memory left for a grid.
+  const Reader reader(*job.part, job.range(p, warp / 2 * 2, 2), job.part->grid);
+  const int chunk_bytes = reader.chunk_bytes();
+  const uint8_t* weights = job.weights(p, warp, chunk_bytes) + lane_id() * 16;
   const auto start_copy = [&](int chunk) {
     if (chunk < job.chunks) {
       const uint32_t stage = shared_address(memory) + chunk % kStages * kStageBytes<Rows>;
-      copy_chunk_async<kChunkBytes, false>(stage + kWeightsAt + warp * kChunkBytes + lane_id() * 16,
-                                           weights + chunk * kChunkBytes);
+      copy_chunk_async<false, Reader::kIsFixed>(
+          stage + kWeightsAt + warp * chunk_bytes + lane_id() * 16, weights + chunk * chunk_bytes,
+          chunk_bytes);
       const uint16_t* inputs = job.inputs(p, chunk);
 #pragma unroll
       for (int i = 0; i < Rows * 8 / kThreads; ++i) {
@@ -41,8 +45,8 @@ LANNER_DEVICE void multiply(const Product& p, const WideJob& job, uint8_t* memor
     __syncthreads();
     start_copy(chunk + kStages - 1);
     const uint8_t* stage = memory + chunk % kStages * kStageBytes<Rows>;
-    const uint8_t* own = stage + kWeightsAt + warp / 2 * 2 * kChunkBytes;
-    const Chunk<L> first(own), second(own + kChunkBytes);
+    const uint8_t* own = stage + kWeightsAt + warp / 2 * 2 * chunk_bytes;
+    const auto first = reader.read(own, chunk), second = reader.read(own + chunk_bytes, chunk, 1);
     const int row = warp % 2 * Rows / 2 + lane_id() / 16 * 8 + lane_id() % 8;
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
@@ -64,8 +68,8 @@ LANNER_DEVICE void multiply(const Product& p, const WideJob& job, uint8_t* memor
   }
 }
 
-template <int Rows>
-__global__ void __launch_bounds__(kThreads, 2)
+template <int Rows, bool General>
+__global__ void __launch_bounds__(kThreads, General&& Rows > 64 ? 1 : 2)
     wide_kernel(const __grid_constant__ Product p, Stamp stamp) {
   extern __shared__ __align__(128) uint8_t memory[];
   wait_for_inputs(stamp);
@@ -73,8 +77,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (blockIdx.x >= jobs.count()) return;
   const WideJob job = jobs[blockIdx.x];
   float sums[2][Rows / 4] = {};
-  with_layout(job.part->layout,
-              [&](auto tag) { multiply<decltype(tag)::kLayout, Rows>(p, job, memory, sums); });
+  with_reader<General ? Loops::General : Loops::Tuned>(job.part->packing, [&](auto tag) {
+    multiply<typename decltype(tag)::type, Rows>(p, job, memory, sums);
+  });
   const int warp = warp_id();
 #pragma unroll
   for (int tile = 0; tile < 2; ++tile) {
@@ -82,15 +87,18 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
+template <int Rows>
+void launch_shape(Queue& queue, const Product& p, const Work& work) {
+  const dim3 blocks(p.row_tiles() * p.blocks(kWeightTiles) * p.splits);
+  // The general reader may load a word past the last chunk.
+  queue.launch(p.is_general() ? wide_kernel<Rows, true> : wide_kernel<Rows, false>,
+               {blocks, kThreads, kStages * kStageBytes<Rows> + 16}, p, work);
+}
+
 }  // namespace
 
 void launch_wide_portable(Queue& queue, const Product& p, const Work& work) {
-  const dim3 blocks(p.row_tiles() * p.blocks(kWeightTiles) * p.splits);
-  if (p.tile_rows == 64) {
-    queue.launch(wide_kernel<64>, {blocks, kThreads, kStages * kStageBytes<64>}, p, work);
-  } else {
-    queue.launch(wide_kernel<128>, {blocks, kThreads, kStages * kStageBytes<128>}, p, work);
-  }
+  (p.tile_rows == 64 ? launch_shape<64> : launch_shape<128>)(queue, p, work);
 }
 
 }  // namespace lanner::cuda

@@ -1,0 +1,108 @@
+#pragma once
+
+#include "backends/cuda/kernels/codes.cuh"
+
+// Decodes a chunk of an IQ format. Pair j of four neighbouring lanes is one run of eight weights,
+// which one entry of the grid gives, or two. So each of the four lanes looks up a quarter of the
+// entries, and they then trade bytes.
+
+namespace lanner::cuda {
+
+// Which run's entry byte k of a lane's index word `word` is for, in chunks with so many words.
+constexpr int run_of_index(int index_words, int lane, int word, int k) {
+  return index_words == 1 ? 4 * k + lane % 4 : 4 * k + 2 * word + lane % 2;
+}
+
+// In a lane's word of signs.
+constexpr int sign_bit(int j, int half) { return (j % 2 * 2 + half) * 8 + 7 - j / 2; }
+
+// A run of IQ2_XS or IQ2_XXS has an even number of signs, which leaves room for one more bit: it
+// flips the last sign. Four lanes' 16 such bits lie in bytes 1 and 3, as four nibbles. They are the
+// ninth bits of each lane's indices, or the scales.
+constexpr int hidden_nibble_at(int nibble) { return 8 + nibble % 2 * 4 + nibble / 2 * 16; }
+
+// For each 16 columns, a nibble for each of a lane's weights that names its magnitude.
+struct GridRuns {
+  uint32_t nibbles[4];
+  uint32_t signs = 0, hidden = 0;
+};
+
+LANNER_DEVICE uint32_t bits_to_bytes(uint32_t nibble) {
+  return (nibble & 15) * 0x00204081 & 0x01010101;
+}
+
+template <Codes C>
+LANNER_DEVICE GridRuns look_up_runs(const uint8_t* bytes, const uint32_t* table) {
+  constexpr GridPlanes kPlanes = grid_planes_of(C);
+  constexpr int kWords = kPlanes.index_words;
+  constexpr int kSignsAt = kPlanes.signs_at(), kNibblesAt = kPlanes.nibbles_at();
+  const int lane = lane_id();
+  GridRuns runs;
+  uint32_t low[kWords], high[kWords] = {};
+  load_words<kWords, 32>(low, bytes, lane);
+  if constexpr (kPlanes.has_signs) load_words<1, 32>(&runs.signs, bytes + kSignsAt, lane);
+  if constexpr (C == Codes::Iq2Xs || C == Codes::Iq2Xxs) {
+    uint32_t all[4];
+    load_words<4, 8>(all, bytes + kSignsAt, lane / 4);
+    const uint32_t odd = all[0] ^ all[1] ^ all[2] ^ all[3];
+    runs.hidden = odd ^ odd << 8;
+    runs.signs ^= runs.hidden & (lane % 4 == 3 ? 0xff00ff00 : 0);
+    if (C == Codes::Iq2Xs) high[0] = bits_to_bytes(runs.hidden >> hidden_nibble_at(lane % 4));
+  }
+#pragma unroll
+  for (int plane = 0; plane < kPlanes.nibble_planes; ++plane) {
+    const uint32_t nibble = bytes[kNibblesAt + 16 * plane + lane / 2] >> lane % 2 * 4;
+    high[plane % kWords] += bits_to_bytes(nibble) << plane / kWords;
+  }
+  if constexpr (C == Codes::Iq1S) {  // a group's delta is the highest bit of its scale's nibble
+    const uint32_t scales = reinterpret_cast<const uint16_t*>(bytes + code_bytes(C))[lane / 4];
+    high[0] += pick_bytes(scales >> lane % 2 * 4 & 0x0808, 0, 0x1100);
+  }
+
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      word += table[kGridHeaderWords + pick_bytes(low[i], high[i], 0xcc40 + 0x11 * k)] << 16 * i;
+    }
+    word = pick_bytes(word, __shfl_xor_sync(kAllLanes, word, 1), lane % 2 ? 0x3715 : 0x6240);
+    if (kWords == 1) {
+      word = pick_bytes(word, __shfl_xor_sync(kAllLanes, word, 2), lane % 4 < 2 ? 0x5410 : 0x3276);
+    }
+    runs.nibbles[k] = word;
+  }
+  return runs;
+}
+
+// The magnitudes come out tiny, as subnormals. Returns the hidden bits.
+LANNER_DEVICE uint32_t decode_grid(Codes codes, const uint8_t* bytes, const uint32_t* table,
+                                   uint32_t (&pairs)[16]) {
+  GridRuns runs;
+  switch (codes) {
+    case Codes::Iq1S: runs = look_up_runs<Codes::Iq1S>(bytes, table); break;
+    case Codes::Iq1M: runs = look_up_runs<Codes::Iq1M>(bytes, table); break;
+    case Codes::Iq2Xxs: runs = look_up_runs<Codes::Iq2Xxs>(bytes, table); break;
+    case Codes::Iq2Xs: runs = look_up_runs<Codes::Iq2Xs>(bytes, table); break;
+    case Codes::Iq2S: runs = look_up_runs<Codes::Iq2S>(bytes, table); break;
+    case Codes::Iq3Xxs: runs = look_up_runs<Codes::Iq3Xxs>(bytes, table); break;
+    default: runs = look_up_runs<Codes::Iq3S>(bytes, table); break;
+  }
+  const uint2 magnitudes = *reinterpret_cast<const uint2*>(table);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const uint32_t four = pick_bytes(magnitudes.x, magnitudes.y, runs.nibbles[i / 2] >> i % 2 * 16);
+    const uint32_t signs = runs.signs << i & 0x80808080;
+    pairs[2 * i] = pick_bytes(four, signs, 0x5140);
+    pairs[2 * i + 1] = pick_bytes(four, signs, 0x7362);
+  }
+  if (codes <= Codes::Iq1M) {
+#pragma unroll
+    for (uint32_t& pair : pairs) {
+      pair = bits_of(__hsub2_rn(pair_of(pair), pair_of(kIq1Bias * kBothHalves)));
+    }
+  }
+  return runs.hidden;
+}
+
+}  // namespace lanner::cuda
