@@ -41,20 +41,22 @@ int PagedCache::first_visible(size_t group, int position) const {
   return window == 0 ? 0 : std::max(0, position - window + 1) / page_tokens_;
 }
 
-PrefixIndex::Key PagedCache::next_key(const CacheScope& scope, std::span<const PrefixId> prefixes,
+PrefixIndex::Key PagedCache::next_key(const PageTable& table, std::span<const PrefixId> prefixes,
                                       std::span<const Token> tokens) const {
-  return {.scope = scope,
+  const int end = static_cast<int>(prefixes.size() + 1) * page_tokens_;
+  const auto later = std::ranges::lower_bound(table.later_scopes, end, {}, &LaterScope::position);
+  return {.scope = later == table.later_scopes.begin() ? table.scope : later[-1].scope,
           .parent = prefixes.empty() ? kNoPrefix : prefixes.back(),
           .tokens = tokens.subspan(prefixes.size() * page_tokens_, page_tokens_)};
 }
 
-std::vector<PrefixId> PagedCache::match(const CacheScope& scope,
+std::vector<PrefixId> PagedCache::match(const PageTable& table,
                                         std::span<const Token> tokens) const {
   std::vector<PrefixId> prefixes;
   std::vector<int> last_gap(groups_.size(), -1);
   size_t usable = 0;
   while (prefixes.size() < tokens.size() / page_tokens_) {
-    const PrefixId prefix = index_.find(next_key(scope, prefixes, tokens));
+    const PrefixId prefix = index_.find(next_key(table, prefixes, tokens));
     if (prefix == kNoPrefix) break;
     const int index = static_cast<int>(prefixes.size());
     prefixes.push_back(prefix);
@@ -69,14 +71,14 @@ std::vector<PrefixId> PagedCache::match(const CacheScope& scope,
   return prefixes;
 }
 
-int PagedCache::shared_tokens(const CacheScope& scope, std::span<const Token> tokens) const {
-  int shared = 0;
-  for (PrefixId prefix = kNoPrefix; shared + page_tokens_ <= std::ssize(tokens);
-       shared += page_tokens_) {
-    prefix = index_.find({scope, prefix, tokens.subspan(shared, page_tokens_)});
+int PagedCache::shared_tokens(const PageTable& table, std::span<const Token> tokens) const {
+  std::vector<PrefixId> prefixes;
+  while (prefixes.size() < tokens.size() / page_tokens_) {
+    const PrefixId prefix = index_.find(next_key(table, prefixes, tokens));
     if (prefix == kNoPrefix) break;
+    prefixes.push_back(prefix);
   }
-  return shared;
+  return static_cast<int>(prefixes.size()) * page_tokens_;
 }
 
 int PagedCache::missing_pages(std::span<const PrefixId> match, int tokens, int rows) const {
@@ -136,7 +138,7 @@ bool PagedCache::grow(PageTable& table, int tokens) {
 void PagedCache::publish(PageTable& table, std::span<const Token> tokens) {
   while (table.prefixes.size() < tokens.size() / page_tokens_) {
     // A table needs a hold only on its last prefix, since each prefix keeps its parent alive.
-    const PrefixId prefix = index_.insert(next_key(table.scope, table.prefixes, tokens));
+    const PrefixId prefix = index_.insert(next_key(table, table.prefixes, tokens));
     if (!table.prefixes.empty()) index_.release(table.prefixes.back());
     for (size_t g = 0; g < groups_.size(); ++g) {
       groups_[g].page_of_prefix.resize(index_.id_limit(), kAbsentPage);

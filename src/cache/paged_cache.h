@@ -35,7 +35,7 @@ struct SnapshotPoints {
   int rolling_from = kNoPosition;  // every edge from here on; each replaces the last
 };
 
-// One sequence's share of the cache. Its owner sets the first three fields, and only reads the
+// One sequence's share of the cache. Its owner sets the first four fields, and only reads the
 // rest.
 struct PageTable {
   struct Group {
@@ -51,7 +51,8 @@ struct PageTable {
   };
 
   CacheScope scope{};
-  int resume_from = 0;  // where a later prompt is likely to part from this one
+  std::vector<LaterScope> later_scopes;  // in order
+  int resume_from = 0;                   // where a later prompt is likely to part from this one
   SnapshotPoints snapshot_points;
 
   std::vector<Group> groups;       // empty unless open
@@ -70,10 +71,11 @@ class PagedCache {
  public:
   explicit PagedCache(const CacheShape& shape);
 
-  // The longest start of `tokens`, in whole pages, from which a sequence could go on.
-  std::vector<PrefixId> match(const CacheScope& scope, std::span<const Token> tokens) const;
+  // The longest start of `tokens`, in whole pages, from which a sequence with the table's scopes
+  // could go on.
+  std::vector<PrefixId> match(const PageTable& table, std::span<const Token> tokens) const;
   // How many of `tokens` an earlier sequence had too, even if its pages have since been reused.
-  int shared_tokens(const CacheScope& scope, std::span<const Token> tokens) const;
+  int shared_tokens(const PageTable& table, std::span<const Token> tokens) const;
   // The pages that the fullest group lacks for a table opened on `match` to reach `tokens`
   // positions, `rows` at a time. It is negative if pages would be left over.
   int missing_pages(std::span<const PrefixId> match, int tokens, int rows) const;
@@ -124,7 +126,7 @@ class PagedCache {
     std::vector<PageId> page_of_prefix;
   };
 
-  PrefixIndex::Key next_key(const CacheScope& scope, std::span<const PrefixId> prefixes,
+  PrefixIndex::Key next_key(const PageTable& table, std::span<const PrefixId> prefixes,
                             std::span<const Token> tokens) const;
   void offer(Group& group, PrefixId prefix, PageId page);
   void forget(Group& group, PageId page);

@@ -20,7 +20,7 @@ uint64_t PrefixIndex::hash_of(const Key& key) const {
     hash = (hash ^ word) * 0x9e3779b97f4a7c15;
     hash ^= hash >> 32;
   };
-  if (key.parent == kNoPrefix) std::ranges::for_each(key.scope, add);
+  std::ranges::for_each(key.scope, add);
   for (const Token token : key.tokens) add(static_cast<uint32_t>(token));
   return hash;
 }

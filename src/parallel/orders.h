@@ -92,6 +92,8 @@ void transfer_step(Archive& archive, StepType& step) {
   }
   archive.list(step.types);
   archive.list(step.saves);
+  archive.list(step.details);
+  archive.list(step.spliced);
 }
 
 }  // namespace lanner

@@ -174,7 +174,7 @@ class Sharder {
   // Each of these makes the op write only the `wanted` columns, or returns false.
 
   // Every rank that needs some of these computes all of it.
-  static bool narrow(OneOf<Embed, Route, Experts, PickRows, Pool, Handoff> auto&, Portion) {
+  static bool narrow(OneOf<Embed, Splice, Route, Experts, PickRows, Pool, Handoff> auto&, Portion) {
     return false;
   }
   // These write no value, or are made only after sharding.

@@ -61,6 +61,10 @@ Value Builder::embed_types(WeightId table) {
                 Rows::All);
 }
 
+Value Builder::splice(Value x, int first, bool adds) {
+  return append(Splice{.in = x, .first = first, .adds = adds}, x.width, rows(x));
+}
+
 Value Builder::norm(Value x, const NormSpec& spec, int group) {
   if (group == 0) group = x.width;
   count_heads(x, group);
@@ -101,7 +105,8 @@ Value Builder::scale(Value x, float factor) {
 Value Builder::rope(Value x, int head_size, const RopeSpec& spec) {
   count_heads(x, head_size);
   const Weight& frequencies = (*this)[spec.frequencies];
-  expect_floats(spec.frequencies, frequencies.cols);
+  expect_shape(spec.frequencies, spec.has_axes ? 2 : 1, frequencies.cols);
+  if (!spec.has_axes) expect_floats(spec.frequencies, frequencies.cols);
   if (2 * frequencies.cols > head_size) {
     fail("{} turns {} columns, but a head has {}", frequencies.name, 2 * frequencies.cols,
          head_size);
@@ -189,6 +194,16 @@ Value Builder::experts(Value x, Value router_logits, const ExpertsSpec& spec) {
 
 Value Builder::pick_rows(Value x) {
   return rows(x) == Rows::Picked ? x : append(PickRows{.in = x}, x.width, Rows::Picked);
+}
+
+// A GPU's kernels read the rows as one long one, so nothing may lie between them.
+Value Builder::join_rows(Value x, int count) {
+  const int64_t width = int64_t{x.width} * count;
+  if (rows(x) != Rows::All || x.width != program_.buffers[x.buffer].width || x.width % 4 != 0 ||
+      count < 1 || width > kMaxWidth) {
+    fail("cannot join {} rows of {}, which is {} wide", count, origin(x), x.width);
+  }
+  return append(PickRows{.in = x}, static_cast<int>(width), Rows::Picked);
 }
 
 Value Builder::pool(Value x) {

@@ -44,6 +44,7 @@ class Builder {
   Value embed(WeightId table, float scale = 1, Rows rows = Rows::All);
   Value embed_positions(WeightId table);
   Value embed_types(WeightId table);
+  Value splice(Value x, int first = 0, bool adds = false);
 
   // `group` is the width of a head, or 0 for the whole row.
   Value norm(Value x, const NormSpec& spec, int group = 0);
@@ -63,7 +64,8 @@ class Builder {
   // Route and Experts, with as many experts as there are router logits.
   Value experts(Value x, Value router_logits, const ExpertsSpec& spec);
 
-  Value pick_rows(Value x);  // no op if they are picked already
+  Value pick_rows(Value x);             // no op if they are picked already
+  Value join_rows(Value x, int count);  // each picked row and those after it, side by side
   Value pool(Value x);
 
   // Each adds a state. For the rule, the builder fills in `state` and `out`.

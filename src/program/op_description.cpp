@@ -38,6 +38,11 @@ class Describer {
     return {"embed", Reach::Row};
   }
 
+  Identity describe(Splice& op) {
+    reads(op.in);
+    return {"splice", Reach::Row};
+  }
+
   Identity describe(Norm& op) {
     reads(op.in, op.spec);
     return {"norm", Reach::Row};

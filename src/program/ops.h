@@ -36,6 +36,15 @@ struct Embed {
   Value out;
 };
 
+// Brings in an image. A row that has floats of its own (see RowDetails) takes as many as `in` is
+// wide, from number `first` on, in place of `in` or added to it. Other rows pass unchanged.
+struct Splice {
+  Value in;
+  int first = 0;
+  bool adds = false;
+  Value out;
+};
+
 // RMS: x / sqrt(mean(x^2) + epsilon) * gain. Layer: the same of x - mean(x), plus bias.
 struct NormSpec {
   enum class Kind : uint8_t { Rms, Layer };
@@ -63,6 +72,7 @@ struct Activation {
     Softcap,        // limit * tanh(x / limit)
     ClampedSwiglu,  // gated only: g = min(x, limit); g * sigmoid(alpha * g) * (clamp(up) + 1)
     Sigmoid,
+    Clamp,  // x, but at least alpha and at most limit
   };
   Kind kind = Kind::Silu;
   float limit = 0;
@@ -116,8 +126,11 @@ struct Linear {
 // With n frequencies, columns i and i + n of each head turn by the angle position * frequencies[i]
 // (a float32 product), and are multiplied by `factor`. Columns from 2n on pass unchanged.
 struct RopeSpec {
-  WeightId frequencies;  // f32 [1, n]
+  WeightId frequencies;  // f32 [1, n], or [2, n] with axes
   float factor = 1;
+  // The second row says which of RowDetails::rope is each pair's position. Otherwise it is the
+  // first.
+  bool has_axes = false;
 
   bool operator==(const RopeSpec&) const = default;
 };
@@ -150,6 +163,7 @@ struct Attend {
   float softcap = 0;  // 0 for none
   int window = 0;     // 0 for none
   bool causal = true;
+  bool sees_spans = false;  // a causal query also sees the keys before its RowDetails::span_end
   std::optional<WeightId> slopes, sinks;  // f32 [1, heads]
   // Column j goes to the key of the sequence's j-th row in this step; it may hold -infinity.
   std::optional<Value> mask;
@@ -194,10 +208,13 @@ struct Experts {
   Value out;
 };
 
-// Keeps the rows that want output, with their sequences and positions.
+// Keeps the rows that want output, with their sequences and positions. If `out` is wider than `in`,
+// each is several rows side by side, itself first; `in` is then a whole buffer, of 4n columns.
 struct PickRows {
   Value in;
   Value out;
+
+  int count() const { return out.width / in.width; }
 };
 
 // For each picked row, the mean of all the rows that its sequence has in this step.
@@ -302,9 +319,9 @@ struct PrepareAttention {
   Value out;
 };
 
-using Op = std::variant<Embed, Norm, Activate, Combine, Linear, Rope, KvWrite, Attend, Route,
-                        Experts, PickRows, Pool, CausalConv, DeltaRule, Keep, Recall, PickColumns,
-                        Handoff, NormResidual, GatedNorm, PrepareAttention>;
+using Op = std::variant<Embed, Splice, Norm, Activate, Combine, Linear, Rope, KvWrite, Attend,
+                        Route, Experts, PickRows, Pool, CausalConv, DeltaRule, Keep, Recall,
+                        PickColumns, Handoff, NormResidual, GatedNorm, PrepareAttention>;
 
 // A visitor that treats several ops alike lists them with this. None takes any op at all, so a new
 // op fails to compile in each place that must decide about it.

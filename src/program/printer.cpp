@@ -74,6 +74,7 @@ class Printer {
       case Activation::Kind::GeluTanh: return "gelu_tanh";
       case Activation::Kind::GeluErf: return "gelu_erf";
       case Activation::Kind::Softcap: return str("softcap({})", activation.limit);
+      case Activation::Kind::Clamp: return str("clamp({}, {})", activation.alpha, activation.limit);
       case Activation::Kind::ClampedSwiglu:
         return str("clamped_swiglu(limit={}, alpha={})", activation.limit, activation.alpha);
     }
@@ -83,6 +84,9 @@ class Printer {
   std::string operands(const Embed& op) const {
     constexpr const char* kIndexes[] = {"token", "position", "type"};
     return list({text(op.table), kIndexes[static_cast<int>(op.by)], number("scale", op.scale, 1)});
+  }
+  std::string operands(const Splice& op) const {
+    return list({text(op.in), number("first", op.first), op.adds ? "added" : ""});
   }
   std::string operands(const Norm& op) const {
     return list({text(op.in), text(op.spec), number("group", op.group, op.in.width)});
@@ -112,7 +116,8 @@ class Printer {
     return list({text(op.queries), str("cache {}", op.cache), number("heads", op.heads),
                  number("scale", op.scale, 1), number("softcap", op.softcap),
                  number("window", op.window), op.causal ? "" : "bidirectional",
-                 field("slopes", op.slopes), field("sinks", op.sinks), field("mask", op.mask)});
+                 op.sees_spans ? "sees spans" : "", field("slopes", op.slopes),
+                 field("sinks", op.sinks), field("mask", op.mask)});
   }
   std::string operands(const Route& op) const {
     return list({text(op.logits), number("count", op.count), op.renormalize ? "renormalized" : "",

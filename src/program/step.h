@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <utility>
@@ -47,6 +48,18 @@ struct StepSequence {
   // every position to the last row's; pages wholly behind the first row's window may be kNoPage.
   int first_page;
   int32_t state = kNoState;  // the state slot that it goes on from; none at position 0
+  int rope_shift = 0;        // rope turns a row by its position plus this; see RowDetails
+};
+
+inline constexpr int32_t kNoFloats = -1;
+
+// What sets a row of an image apart from a row of text.
+struct RowDetails {
+  std::array<int32_t, 3> rope;  // its time, row and column; for text, all are the same
+  // Unless 0, the end of the positions that it sees as one span. They are in the cache or this
+  // step.
+  int32_t span_end = 0;
+  int64_t floats = kNoFloats;  // where its own start in Step::spliced
 };
 
 // A row whose logits are wanted. Several rows of a sequence may sample, as when a draft is checked;
@@ -83,6 +96,14 @@ struct Step {
   // kNoState. No slot is named twice. A slot that a sequence goes on from may be written only by
   // that sequence's last row, and only if no other sequence of the step reads it.
   std::vector<int32_t> saves;
+  std::vector<RowDetails> details;  // for each row, or empty if all are text
+  std::vector<float> spliced;       // what Splice ops read
+
+  RowDetails details_of(const StepSequence& sequence, int row) const {
+    if (!details.empty()) return details[row];
+    const int turn = sequence.position + row - sequence.first_row + sequence.rope_shift;
+    return {{turn, turn, turn}};
+  }
   int pass = 0;  // of the program; a draft pass has no states, so `saves` is then empty
 };
 

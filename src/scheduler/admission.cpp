@@ -146,10 +146,12 @@ Sequence* Scheduler::admit(RequestQueue& request, int most_rows, bool may_preemp
 }
 
 Scheduler::Needs Scheduler::needs_of(const Sequence& sequence) const {
-  std::vector<PrefixId> match = cache_.match(sequence.table.scope, reusable_tokens(sequence));
+  std::vector<PrefixId> match = cache_.match(sequence.table, reusable_tokens(sequence));
   const int rows = sequence.known() - static_cast<int>(match.size()) * cache_.page_tokens();
   // Each running sequence is left a spare page, or the newcomer would soon be preempted.
-  const int pages = cache_.missing_pages(match, sequence.known(), options_.chunk_rows) + running();
+  const int pages = cache_.missing_pages(match, sequence.known(),
+                                         options_.chunk_rows + options_.whole_span_rows) +
+                    running();
   const int states = cache_.missing_states(match);
   return {std::move(match), rows, free_slots_.empty(), pages, states};
 }
@@ -209,7 +211,7 @@ void Scheduler::mark_snapshot_points(Sequence& sequence) const {
   SnapshotPoints& points = sequence.table.snapshot_points;
   points = {.system_end = sequence.spec.system_end, .rolling_from = sequence.known()};
   // Where the prompt parts from an earlier one, a third is likely to part from both.
-  const int shared = cache_.shared_tokens(sequence.table.scope, reusable_tokens(sequence));
+  const int shared = cache_.shared_tokens(sequence.table, reusable_tokens(sequence));
   if (shared > sequence.scheduled + cache_.page_tokens()) points.others.push_back(shared);
   const auto whole = static_cast<int>(std::bit_ceil<unsigned>(sequence.known()));
   const int stride = std::max(kMinSnapshotStride, whole / kSnapshotParts);

@@ -47,6 +47,9 @@ Sequence& Scheduler::add(SequenceSpec spec, void* owner) {
   if (options_.prefix_cache || spec.shared_prompt != 0) {
     sequence->table.resume_from = spec.resume_from;
   }
+  for (const PromptSpan& span : spec.spans) {
+    sequence->table.later_scopes.push_back({span.first, span.scope});
+  }
   sequence->spec = std::move(spec);
   sequence->owner = owner;
   const int rows = sequence->spec.is_follower() ? 1 : needs_of(*sequence).rows;
@@ -100,6 +103,7 @@ void Scheduler::preempt(Sequence& sequence) {
   vacate(sequence);
   sequence.draft.clear();
   sequence.retracted = false;
+  for (PromptSpan& span : sequence.spec.spans) span.floats.reset();
   if (sequence.spec.provisional) sequence.tokens.resize(sequence.prompt_tokens);
   const auto place = std::ranges::find(running_, &sequence, &std::unique_ptr<Sequence>::get);
   std::unique_ptr<Sequence> owned = std::move(*place);
@@ -179,6 +183,7 @@ const Step* Scheduler::plan() {
   // If every sequence that had rows was preempted, the others now have room.
   if (step.sequences.empty()) return preemptions_ > earlier_preemptions ? plan() : nullptr;
 
+  place_images(flight);
   // Publishing comes last, so that no sequence reads what another writes in the same step.
   for (size_t i = 0; i < step.sequences.size(); ++i) {
     Sequence& sequence = *flight.sequences[i];
@@ -217,7 +222,8 @@ Scheduler::Budget Scheduler::prompt_budget() const {
   for (const auto& sequence : running_) {
     if (sequence->is_decoding()) decoding += sequence->ready_rows();
   }
-  int rows = std::min(options_.chunk_rows, options_.limits.rows - decoding);
+  int rows =
+      std::min(options_.chunk_rows, options_.limits.rows - options_.whole_span_rows - decoding);
   if (decoding > 0) {
     rows = std::min(rows, std::max(options_.chunk_rows / kMixedChunkDivisor, kMinMixedRows));
   }
@@ -264,6 +270,11 @@ Scheduler::Turn Scheduler::prompt_turn(Sequence& sequence, Budget& budget) const
   if (!options_.whole_prompts) rows = std::min(rows, budget.rows);
   if (sequence.is_scoring()) {
     rows = std::min(rows, sequence.scored - sequence.scheduled + budget.outputs);
+  }
+  const int end = sequence.scheduled + rows;
+  if (const auto ahead = spans_from(sequence.spec.spans, end);
+      rows > 0 && !ahead.empty() && ahead[0].is_whole && ahead[0].first < end) {
+    rows = ahead[0].end() - sequence.scheduled;
   }
   budget.rows -= rows;
   budget.outputs -= prompt_outputs(sequence, rows);

@@ -20,6 +20,9 @@ struct SchedulerOptions {
   // Each prompt runs in one step, alone if it is longer than chunk_rows. There is then no prefix
   // cache, nothing decodes, and limits.rows holds a whole context.
   bool whole_prompts = false;
+  // The longest whole PromptSpan. A step's prompts may pass their rows by less than this to end
+  // one, and limits.rows has room for that.
+  int whole_span_rows = 0;
 };
 
 // What a step did for a sequence.
@@ -143,6 +146,9 @@ class Scheduler {
   void append_outputs(Sequence& sequence, int rows);
   void collect_outputs(Sequence& sequence, const Step& step, const StepResult& result, int first,
                        int end);
+
+  // image_rows.cpp
+  static void place_images(Flight& flight);
 
   SchedulerOptions options_;
   PagedCache cache_;

@@ -9,6 +9,7 @@
 
 #include "cache/paged_cache.h"
 #include "program/step.h"
+#include "scheduler/prompt_span.h"
 
 namespace lanner {
 
@@ -16,8 +17,9 @@ inline constexpr int kNoHorizon = std::numeric_limits<int>::max();
 
 // What is asked of one sequence.
 struct SequenceSpec {
-  std::vector<Token> prompt;  // not empty
-  int max_tokens = 0;         // to sample; with the prompt, they fit in the context
+  std::vector<Token> prompt;      // not empty
+  std::vector<PromptSpan> spans;  // in order; with whole ones, the prompt is not scored
+  int max_tokens = 0;             // to sample; with the prompt, they fit in the context
   CacheScope scope{};
   int resume_from = 0;  // see PageTable
   int system_end = 0;   // see SnapshotPoints
@@ -51,8 +53,8 @@ struct SequenceSpec {
 
 struct RequestQueue;
 
-// A sequence's progress. Its owner may set `horizon`, `awaits_mask` and `draft`, and only the
-// scheduler changes the rest.
+// A sequence's progress. Its owner may set `horizon`, `awaits_mask`, `draft` and the floats of its
+// spans, and only the scheduler changes the rest.
 struct Sequence {
   SequenceSpec spec;  // its prompt has moved to `tokens`
   void* owner = nullptr;
@@ -100,7 +102,14 @@ struct Sequence {
     const int drafted = static_cast<int>(draft.size());
     if (is_stopped() || (drafted > 0 && steps_in_flight > 0)) return 0;
     const int end = awaits_mask ? known() - 1 : std::max(known() + drafted, scheduled + 1);
-    return std::max(0, std::min(end, row_limit()) - scheduled);
+    return std::max(0, std::min({end, row_limit(), first_awaited()}) - scheduled);
+  }
+  // The start of the first span that it has not passed, and that has no floats yet.
+  int first_awaited() const {
+    for (const PromptSpan& span : spans_from(spec.spans, scheduled)) {
+      if (!span.floats) return span.first;
+    }
+    return kNoPosition;
   }
   bool is_scoring() const { return spec.prompt_top_logprobs >= 0 && scored < prompt_tokens - 1; }
   // The first position that it may yet be cut back to.

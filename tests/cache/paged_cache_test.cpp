@@ -22,7 +22,7 @@ std::vector<Token> joined(std::vector<Token> start, const std::vector<Token>& re
 
 // Runs a sequence to its end a token at a time, and returns how many tokens it found cached.
 int run(PagedCache& cache, std::span<const Token> tokens, PageTable table = {}) {
-  const int found = cache.open(table, cache.match(table.scope, tokens));
+  const int found = cache.open(table, cache.match(table, tokens));
   for (int end = found + 1; end <= std::ssize(tokens); ++end) {
     EXPECT_TRUE(cache.grow(table, end));
     cache.publish(table, tokens.first(end));
@@ -42,7 +42,7 @@ TEST(PagedCache, FindsWholePagesOfTheSamePrefixOnly) {
   EXPECT_EQ(findable(cache, counting(0, 20)), 12);
   EXPECT_EQ(findable(cache, joined(counting(0, 7), counting(50, 9))), 4);
   EXPECT_EQ(findable(cache, counting(4, 8)), 0) << "the same tokens, after another prefix";
-  EXPECT_TRUE(cache.match({0, 0, 0, 1}, counting(0, 12)).empty()) << "another scope";
+  EXPECT_TRUE(cache.match({.scope = {0, 0, 0, 1}}, counting(0, 12)).empty()) << "another scope";
 }
 
 TEST(PagedCache, ReusesTheEndOfTheLeastRecentlyUsedSequenceFirst) {

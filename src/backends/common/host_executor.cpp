@@ -16,6 +16,19 @@ int table_row(const Embed& op, const Step& step, const RowInfo& row) {
   __builtin_unreachable();
 }
 
+int end_key(const Attend& op, const Step& step, const RowInfo& row) {
+  const StepSequence& sequence = step.sequences[row.sequence];
+  if (!op.causal) return sequence.position + sequence.rows;
+  return std::max(row.position + 1, op.sees_spans ? details_of(step, row).span_end : 0);
+}
+
+void splice_row(const Splice& op, const Step& step, const RowInfo& row, const float* in,
+                float* out) {
+  const int64_t floats = details_of(step, row).floats;
+  const float* own = floats == kNoFloats ? nullptr : step.spliced.data() + floats + op.first;
+  for (int i = 0; i < op.in.width; ++i) out[i] = !own ? in[i] : op.adds ? in[i] + own[i] : own[i];
+}
+
 HostExecutor::HostExecutor(const Program& program, const Limits& limits, ThreadPool& pool)
     : buffers_(program.buffers),
       inputs_(program.inputs),

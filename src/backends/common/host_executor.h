@@ -26,6 +26,17 @@ struct StepRows {
 
 int table_row(const Embed& op, const Step& step, const RowInfo& row);
 
+inline RowDetails details_of(const Step& step, const RowInfo& row) {
+  return step.details_of(step.sequences[row.sequence], row.row);
+}
+
+// The end of the keys that a row sees.
+int end_key(const Attend& op, const Step& step, const RowInfo& row);
+
+// One row of a Splice.
+void splice_row(const Splice& op, const Step& step, const RowInfo& row, const float* in,
+                float* out);
+
 // Floats in host memory: row r starts at data + r * stride.
 struct HostRows {
   float* data;

@@ -26,13 +26,33 @@ int length_bucket(const Step& step, int least) {
   return static_cast<int>(std::bit_ceil<unsigned>(longest));
 }
 
+int spliced_width(const Program& program) {
+  int width = 0;
+  for (const Op& op : program.ops) {
+    const auto* splice = std::get_if<Splice>(&op);
+    if (splice) width = std::max(width, splice->first + splice->in.width);
+  }
+  return width;
+}
+
+bool has_spans(const Step& step) {
+  return std::ranges::any_of(step.details, [](const RowDetails& row) { return row.span_end != 0; });
+}
+
+int rows_before_span(const Step& step, int row, int most) {
+  for (int i = 1; i < most && !step.details.empty(); ++i) {
+    if (step.details[row + i].span_end > step.details[row].span_end) return i;
+  }
+  return most;
+}
+
 std::vector<PrefillTile> prefill_tiles(const Step& step, int most_untiled_rows, int tile_rows) {
   std::vector<PrefillTile> tiles;
   for (const StepSequence& sequence : step.sequences) {
     if (sequence.rows <= most_untiled_rows) continue;
-    for (int i = 0; i < sequence.rows; i += tile_rows) {
-      tiles.push_back(
-          {sequence.first_row + i, std::min(tile_rows, sequence.rows - i), sequence.position + i});
+    for (int i = 0; i < sequence.rows; i += tiles.back().rows) {
+      const int row = sequence.first_row + i, most = std::min(tile_rows, sequence.rows - i);
+      tiles.push_back({row, rows_before_span(step, row, most), sequence.position + i});
     }
   }
   std::ranges::sort(tiles, std::greater(), &PrefillTile::position);

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "base/sizes.h"
 #include "program/limits.h"
+#include "program/program.h"
 #include "program/step.h"
 
 // The tables that describe a step to a GPU. Each backend has the structs that its kernels read, and
@@ -36,6 +38,16 @@ void for_each_row(const Step& step, const Visit& visit) {
 inline int token_type(const Step& step, int row) {
   return step.types.empty() ? 0 : step.types[row];
 }
+
+// The floats that the program reads of each row that has some.
+int spliced_width(const Program& program);
+
+// Whether any row has a RowDetails::span_end.
+bool has_spans(const Step& step);
+
+// How many of the `most` rows from `row` on come before the next span starts. Kernels take the
+// span's end from the first row of a tile, and so a tile may leave a span but not enter one.
+int rows_before_span(const Step& step, int row, int most);
 
 // Consecutive rows of one sequence, which attention takes together.
 struct PrefillTile {
@@ -94,5 +106,17 @@ class TableWriter {
   uint64_t target_;
   int64_t alignment_, used_bytes_ = 0;
 };
+
+// Appends the first `width` floats of each row that has some, and calls found(row, their address).
+template <class Found>
+void append_spliced(TableWriter& writer, const Step& step, int width, const Found& found) {
+  for (int row = 0; width > 0 && row < std::ssize(step.details); ++row) {
+    const int64_t first = step.details[row].floats;
+    if (first == kNoFloats) continue;
+    uint64_t address = 0;
+    std::copy_n(step.spliced.begin() + first, width, writer.append<float>(width, address).begin());
+    found(row, address);
+  }
+}
 
 }  // namespace lanner

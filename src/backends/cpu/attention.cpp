@@ -85,9 +85,7 @@ class Attention {
   int first_key(int row) const {
     return op_.window > 0 ? std::max(rows_[row].position - op_.window + 1, 0) : 0;
   }
-  int end_key(int row) const {
-    return op_.causal ? rows_[row].position + 1 : sequence_of(row).position + sequence_of(row).rows;
-  }
+  int end_key(int row) const { return lanner::end_key(op_, pass_.step, rows_[row]); }
 
   std::span<const Block> cut_blocks(Block* blocks) {
     Block* next = blocks;

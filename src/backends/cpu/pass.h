@@ -111,6 +111,7 @@ struct Pass {
 };
 
 Work run(const Embed& op, const Pass& pass);
+Work run(const Splice& op, const Pass& pass);
 Work run(const Norm& op, const Pass& pass);
 Work run(const Activate& op, const Pass& pass);
 Work run(const Combine& op, const Pass& pass);
@@ -139,8 +140,8 @@ Temporaries temporaries(const DeltaRule& op, const Setup& setup);
 Temporaries temporaries(const Experts& op, const Setup& setup);
 Temporaries temporaries(const Handoff& op, const Setup& setup);
 Temporaries temporaries(const PrepareAttention& op, const Setup& setup);
-template <OneOf<Embed, Norm, Activate, Combine, Rope, KvWrite, Route, PickRows, Pool, Keep, Recall,
-                PickColumns, NormResidual, GatedNorm>
+template <OneOf<Embed, Splice, Norm, Activate, Combine, Rope, KvWrite, Route, PickRows, Pool, Keep,
+                Recall, PickColumns, NormResidual, GatedNorm>
               Kind>
 Temporaries temporaries(const Kind&, const Setup&) {
   return {};

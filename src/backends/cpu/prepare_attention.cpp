@@ -56,8 +56,10 @@ class HeadTransform {
     const float* frequencies = pass.setup.weights.floats(spec.frequencies);
     constexpr int kCostOfATurn = 32;  // in floats passed over
     pass.for_each_row(pass.row_count(value), kCostOfATurn * pairs_, [&](int row, int) {
+      const RowDetails details = details_of(pass.step, pass.rows(value)[row]);
       for (int i = 0; i < pairs_; ++i) {
-        const float angle = static_cast<float>(pass.rows(value)[row].position) * frequencies[i];
+        const int axis = spec.has_axes ? static_cast<int>(frequencies[pairs_ + i]) : 0;
+        const float angle = static_cast<float>(details.rope[axis]) * frequencies[i];
         table[row][i] = std::cos(angle) * spec.factor;
         table[row][pairs_ + i] = std::sin(angle) * spec.factor;
       }

@@ -24,6 +24,12 @@ Work run(const Embed& op, const Pass& pass) {
   });
 }
 
+Work run(const Splice& op, const Pass& pass) {
+  return fill_rows(pass, op.out, 2, [&](int row) {
+    splice_row(op, pass.step, pass.rows(op.out)[row], pass[op.in][row], pass[op.out][row]);
+  });
+}
+
 Work run(const Norm& op, const Pass& pass) {
   const Normalizer norm = pass.normalizer(op.spec);
   return fill_rows(pass, op.out, 2, [&](int row) {
@@ -66,7 +72,10 @@ Work run(const Combine& op, const Pass& pass) {
 
 Work run(const PickRows& op, const Pass& pass) {
   return fill_rows(pass, op.out, 2, [&](int row) {
-    std::copy_n(pass[op.in][pass.rows(op.out)[row].row], op.out.width, pass[op.out][row]);
+    for (int i = 0; i < op.count(); ++i) {
+      std::copy_n(pass[op.in][pass.rows(op.out)[row].row + i], op.in.width,
+                  pass[op.out][row] + i * op.in.width);
+    }
   });
 }
 

@@ -167,7 +167,7 @@ class CudaExecutor final : public Executor {
   // Decoding, and checking a few drafts: shapes that soon come again.
   bool is_worth_a_graph(const Frame& frame) const {
     static_assert(kSkinnyRows < kLeastDeltaChunkRows, "a graph's key knows nothing of chunks");
-    return !pinned_ && frame.picks_all &&
+    return !pinned_ && !frame.has_spans && frame.picks_all &&
            (frame.one_row_each || (frame.all.count <= kSkinnyRows && frame.tile_count == 0));
   }
 

@@ -42,8 +42,7 @@ Footprint footprint_of(const Program& program, const Limits& limits) {
       .weight_bytes = plan.weights().bytes(),
       .scratch = {{plan.place_scratch().bytes, Sampler::working_bytes(limits, vocabulary),
                    Sampler::count_bytes(limits, vocabulary)}},
-      .executor_bytes =
-          2 * StepData::capacity(limits, program.groups.size()) + kBytesForGraphsAndCode,
+      .executor_bytes = 2 * StepData::capacity(program, limits) + kBytesForGraphsAndCode,
       .page_bytes = std::vector<int64_t>(program.groups.size()),
       .state_bytes = plan.state_bytes};
   for (const Cache& cache : program.caches) {

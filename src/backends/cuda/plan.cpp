@@ -48,6 +48,20 @@ void Plan::add(const Embed& op) {
                     }});
 }
 
+void Plan::add(const Splice& op) {
+  const RowSplice planned{.in = scratch_.floats(op.in),
+                          .out = scratch_.floats(op.out),
+                          .width = op.out.width,
+                          .first = op.first,
+                          .adds = op.adds};
+  const Rows kind = scratch_.rows_of(op.out);
+  stages.push_back({kind, [=](Queue& queue, const Frame& frame, int rows) {
+                      RowSplice splice = planned;
+                      splice.rows = frame.rows(kind).info;
+                      launch_row_splice(queue, splice, rows);
+                    }});
+}
+
 void Plan::add_row_map(RowMap map, const Value& out, const char* name, bool picks) {
   if (map.norm.on && out.width > kMaxNormWidth) {
     fail("the CUDA backend normalizes rows of at most {}, not {}", kMaxNormWidth, out.width);

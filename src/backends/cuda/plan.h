@@ -52,6 +52,7 @@ class Plan {
 
  private:
   void add(const Embed& op);
+  void add(const Splice& op);
   void add(const Norm& op);
   void add(const Activate& op);
   void add(const Combine& op);

@@ -32,6 +32,7 @@ struct AttendStage {
 
   void operator()(Queue& queue, const Frame& frame, int rows) const {
     Attention p = attention;
+    p.sees_spans &= frame.has_spans;
     p.heads = for_step(p.heads, frame, kind, group);
     p.out.operand = sized_for(p.out.operand, rows, false);
     const bool has_tiles = takes_all(frame) && frame.tile_count > 0;
@@ -104,7 +105,7 @@ void Plan::place_caches() {
 RopeTable Plan::rope_table(const std::optional<RopeSpec>& spec) {
   if (!spec) return {};
   return {weights_.vector(spec->frequencies),
-          static_cast<int>(program_.weights[spec->frequencies].cols), spec->factor};
+          static_cast<int>(program_.weights[spec->frequencies].cols), spec->factor, spec->has_axes};
 }
 
 void Plan::add(const Rope& op) {
@@ -164,6 +165,7 @@ void Plan::add(const Attend& op) {
                                        .softcap = op.softcap,
                                        .window = op.window,
                                        .causal = op.causal,
+                                       .sees_spans = op.sees_spans,
                                        .slopes = weights_.vector(op.slopes),
                                        .sinks = weights_.vector(op.sinks),
                                        .mask = scratch_.floats(op.mask),

@@ -15,8 +15,10 @@ void append_runs(TableWriter& writer, const Step& step, bool deterministic, Runs
     runs.most_rows = std::max(runs.most_rows, std::min(sequence.rows, kRunRows));
     for (int done = 0; done < sequence.rows;) {
       const int room = kRunRows - (deterministic ? (sequence.position + done) % kRunRows : 0);
-      list[runs.count++] = {sequence.first_row + done, std::min(room, sequence.rows - done)};
-      done += room;
+      const int row = sequence.first_row + done;
+      const int rows = rows_before_span(step, row, std::min(room, sequence.rows - done));
+      list[runs.count++] = {row, rows};
+      done += rows;
     }
   }
 }
@@ -47,17 +49,15 @@ void append_delta_runs(TableWriter& writer, const Step& step, bool deterministic
 
 void append_outputs(TableWriter& writer, const Step& step, std::span<const RowInfo> rows,
                     Frame& frame) {
-  const auto picked = writer.append(step.outputs.size(), frame.picked.info);
   const auto outputs = writer.append(step.outputs.size(), frame.outputs);
   int bias_count = 0;
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     const StepOutput& output = step.outputs[i];
     const auto biases = static_cast<int>(output.logit_bias.size());
     const auto uncounted = static_cast<int>(output.uncounted.size());
-    picked[i] = rows[output.row];
-    outputs[i] = {output.sampling, picked[i].slot,      picked[i].position,
-                  output.score,    output.top_logprobs, bias_count,
-                  biases,          uncounted,           output.provisional};
+    const RowInfo& row = rows[output.row];
+    outputs[i] = {output.sampling, row.slot, row.position, output.score,      output.top_logprobs,
+                  bias_count,      biases,   uncounted,    output.provisional};
     bias_count += biases + uncounted;
   }
 }
@@ -75,22 +75,24 @@ void append_biases(TableWriter& writer, const Step& step, Frame& frame) {
 
 }  // namespace
 
-int64_t StepData::capacity(const Limits& limits, size_t groups) {
+int64_t StepData::capacity(const Program& program, const Limits& limits) {
   const int64_t for_row = sizeof(RowInfo) + sizeof(RowPlaces) + 2 * sizeof(QueryTile) +
-                          sizeof(DeltaRun) + sizeof(DeltaChunk);
+                          sizeof(DeltaRun) + sizeof(DeltaChunk) +
+                          round_up<int64_t>(sizeof(float) * spliced_width(program), kAlignment);
   const int64_t for_output =
       sizeof(RowInfo) + sizeof(OutputInfo) + (kMaxLogitBiases + kMaxUncounted) * sizeof(LogitBias);
   return limits.rows * for_row + limits.outputs * for_output +
-         4 * most_page_entries(limits, kPageTokens, groups) + kSections * kAlignment;
+         4 * most_page_entries(limits, kPageTokens, program.groups.size()) + kSections * kAlignment;
 }
 
 StepData::StepData(const Program& program, const Limits& limits)
     : kept_(program, limits, kPageTokens),
-      capacity_(capacity(limits, program.groups.size())),
+      spliced_width_(spliced_width(program)),
+      capacity_(capacity(program, limits)),
       host_(allocate_pinned(capacity_)),
       device_(allocate_device(capacity_, "step tables")) {}
 
-// The tables whose length varies between steps of one shape, the pages and the biases, come last.
+// The tables whose length varies between steps of one shape, from the pages on, come last.
 Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream) {
   TableWriter writer(std::as_writable_bytes(std::span(host_.get(), capacity_)),
                      reinterpret_cast<uintptr_t>(device_.get()), kAlignment);
@@ -99,10 +101,12 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
               .picked = {static_cast<int>(step.outputs.size())},
               .one_row_each = step.sequences.size() == step.tokens.size(),
               .picks_all = picks_all_rows(step),
+              .has_spans = has_spans(step),
               .longest = length_bucket(step, kPageTokens)};
 
   const auto rows = writer.append(step.tokens.size(), frame.all.info);
   for_each_row(step, [&](const StepSequence& sequence, int row, int position) {
+    const RowDetails details = step.details_of(sequence, row);
     rows[row] = {step.tokens[row],
                  position,
                  token_type(step, row),
@@ -112,7 +116,11 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
                  sequence.position + sequence.rows,
                  row,
                  sequence.state,
-                 step.saves.empty() ? kNoState : step.saves[row]};
+                 step.saves.empty() ? kNoState : step.saves[row],
+                 details.rope[0],
+                 details.rope[1],
+                 details.rope[2],
+                 details.span_end};
   });
 
   if (kept_.width() > 0) {
@@ -129,10 +137,15 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
   for (const PrefillTile& tile : cut) tiles[frame.tile_count++] = {tile.first_row, tile.rows};
 
   if (!step.saves.empty()) append_delta_runs(writer, step, deterministic, frame.delta);
+  const auto picked = writer.append(step.outputs.size(), frame.picked.info);
   append_outputs(writer, step, rows, frame);
   interleave_pages(step, writer.append(page_entries(step), frame.pages),
                    [](size_t, int32_t page) { return page; });
   append_biases(writer, step, frame);
+  append_spliced(writer, step, spliced_width_, [&](int row, uint64_t address) {
+    rows[row].spliced = reinterpret_cast<const float*>(address);
+  });
+  for (size_t i = 0; i < picked.size(); ++i) picked[i] = rows[step.outputs[i].row];
   check(cudaMemcpyAsync(device_.get(), host_.get(), writer.used_bytes(), cudaMemcpyHostToDevice,
                         stream),
         "copying a step");

@@ -32,7 +32,8 @@ struct Frame {
   RowSet all, picked;
   bool one_row_each = false;
   bool picks_all = false;  // the picked rows are all of them, in order
-  int longest = 0;         // a power of two that no sequence's length exceeds
+  bool has_spans = false;
+  int longest = 0;  // a power of two that no sequence's length exceeds
 
   // Attention takes each row either in a run or in a tile.
   Runs runs;
@@ -59,13 +60,14 @@ constexpr bool goes_in_tiles(const StepSequence& sequence, bool deterministic) {
 class StepData {
  public:
   StepData(const Program& program, const Limits& limits);
-  static int64_t capacity(const Limits& limits, size_t groups);
+  static int64_t capacity(const Program& program, const Limits& limits);
 
   // Starts the copy on `stream`.
   Frame upload(const Step& step, bool deterministic, cudaStream_t stream);
 
  private:
   KeptLayout kept_;
+  int spliced_width_;
   int64_t capacity_;
   PinnedMemory host_;
   DeviceMemory device_;

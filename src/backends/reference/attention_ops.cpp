@@ -10,11 +10,13 @@ namespace lanner::reference {
 void run(const Pass& pass, const Rope& op) {
   const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
   const std::vector<float> frequencies = pass.program.weights[op.spec.frequencies].floats();
-  const auto pairs = static_cast<int>(frequencies.size());
+  const auto pairs = static_cast<int>(pass.program.weights[op.spec.frequencies].cols);
   for (int r = 0; r < out.rows; ++r) {
     std::ranges::copy(in[r], out[r].begin());
     for (int i = 0; i < pairs; ++i) {
-      const float angle = static_cast<float>(pass.rows_of(op.in)[r].position) * frequencies[i];
+      const int axis = op.spec.has_axes ? static_cast<int>(frequencies[pairs + i]) : 0;
+      const int position = details_of(pass.step, pass.rows_of(op.in)[r]).rope[axis];
+      const float angle = static_cast<float>(position) * frequencies[i];
       const float cos = std::cos(angle) * op.spec.factor, sin = std::sin(angle) * op.spec.factor;
       for (int head = 0; head < out.width; head += op.head_size) {
         const float x = in[r][head + i], y = in[r][head + i + pairs];
@@ -43,7 +45,7 @@ void run(const Pass& pass, const Attend& op) {
     const RowInfo& row = pass.rows_of(op.queries)[r];
     const StepSequence& sequence = pass.step.sequences[row.sequence];
     const int first = op.window == 0 ? 0 : std::max(0, row.position - op.window + 1);
-    const int end = op.causal ? row.position + 1 : sequence.position + sequence.rows;
+    const int end = end_key(op, pass.step, row);
     std::vector<std::span<const float>> tokens;
     for (int position = first; position < end; ++position) {
       tokens.push_back(pass.caches[op.cache].read(pass.step, row.sequence, position));

@@ -54,6 +54,7 @@ struct Pass {
 float activate(const Activation& activation, float x, float up);
 
 void run(const Pass& pass, const Embed& op);
+void run(const Pass& pass, const Splice& op);
 void run(const Pass& pass, const Norm& op);
 void run(const Pass& pass, const Activate& op);
 void run(const Pass& pass, const Combine& op);

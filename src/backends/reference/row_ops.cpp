@@ -21,6 +21,7 @@ float activate(const Activation& activation, float x, float up) {
     case Activation::Kind::GeluErf:
       return 0.5F * x * (1 + std::erf(x / std::numbers::sqrt2_v<float>)) * up;
     case Activation::Kind::Softcap: return limit * std::tanh(x / limit) * up;
+    case Activation::Kind::Clamp: return std::min(std::max(x, activation.alpha), limit) * up;
     case Activation::Kind::ClampedSwiglu: {
       const float gate = std::min(x, limit);
       const float clamped_up = std::max(-limit, std::min(up, limit));
@@ -38,6 +39,13 @@ void run(const Pass& pass, const Embed& op) {
     if (index < 0 || index >= table.rows) fail("{} has no row {}", table.name, index);
     pass.read_rows(op.table, index, out[r]);
     for (float& x : out[r]) x *= op.scale;
+  }
+}
+
+void run(const Pass& pass, const Splice& op) {
+  const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
+  for (int r = 0; r < out.rows; ++r) {
+    splice_row(op, pass.step, pass.rows_of(op.out)[r], in[r].data(), out[r].data());
   }
 }
 
@@ -84,7 +92,11 @@ void run(const Pass& pass, const Combine& op) {
 
 void run(const Pass& pass, const PickRows& op) {
   const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
-  for (int r = 0; r < out.rows; ++r) std::ranges::copy(in[pass.rows.picked[r].row], out[r].begin());
+  for (int r = 0; r < out.rows; ++r) {
+    for (int i = 0; i < op.count(); ++i) {
+      std::ranges::copy(in[pass.rows.picked[r].row + i], out[r].begin() + i * in.width);
+    }
+  }
 }
 
 void run(const Pass& pass, const Keep& op) {

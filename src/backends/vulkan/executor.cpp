@@ -71,7 +71,8 @@ class VulkanExecutor final : public Executor {
         kept_(kv.kept),
         scratch_(scratch.arenas),
         sampler_(context, limits_, vocabulary_of(program_), scratch_, VulkanScratch::kSampling),
-        description_bytes_(description_capacity(limits_, program_.groups.size())),
+        description_bytes_(description_capacity(program_, limits_)),
+        spliced_width_(spliced_width(program_)),
         flights_(context) {
     const ScratchPlan plan(program_, limits_);
     exchange_ = Memory(context.device, Where::Host, plan.exchange, "rows that are handed off");
@@ -95,11 +96,11 @@ class VulkanExecutor final : public Executor {
     check_step(step, limits_);
     Flight& flight = flights_.start();
     flight.step = &step;
-    flight.frame =
-        describe(step, cache_, states_, kept_,
-                 attention_tiling(context_.device.abilities(), context_.options.deterministic),
-                 {flight.description[0].mapped, static_cast<size_t>(description_bytes_)},
-                 scratch_[VulkanScratch::kStepTables].address);
+    flight.frame = describe(
+        step, cache_, states_, kept_,
+        attention_tiling(context_.device.abilities(), context_.options.deterministic),
+        spliced_width_, {flight.description[0].mapped, static_cast<size_t>(description_bytes_)},
+        scratch_[VulkanScratch::kStepTables].address);
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
       std::ranges::copy(std::as_bytes(std::span(step.inputs[i])), flight.inputs[i].mapped);
     }
@@ -192,7 +193,7 @@ class VulkanExecutor final : public Executor {
 
   Commands& forward_commands(Flight& flight) {
     const Frame& frame = flight.frame;
-    const bool decodes = frame.picks_all && frame.tiles.count == 0;
+    const bool decodes = frame.picks_all && !frame.has_spans && frame.tiles.count == 0;
     if (!decodes || profiling_) {
       record_forward(flight, flight.forward);
       return flight.forward;
@@ -250,6 +251,7 @@ class VulkanExecutor final : public Executor {
   Memory exchange_;
   std::vector<Place> buffers_;
   int64_t description_bytes_;
+  int spliced_width_;
 
   Flights<Flight> flights_;
   StepResult result_;
@@ -262,8 +264,8 @@ class VulkanExecutor final : public Executor {
 Footprint footprint_of(const Program& program, const Limits& limits) {
   const ScratchPlan plan(program, limits);
   const VulkanKvStore kv(program, limits);
-  ScratchSize scratch{{plan.buffers.bytes, plan.largest_workspace,
-                       description_capacity(limits, program.groups.size())}};
+  ScratchSize scratch{
+      {plan.buffers.bytes, plan.largest_workspace, description_capacity(program, limits)}};
   for (const int64_t bytes : Sampler::arena_sizes(limits, vocabulary_of(program))) {
     scratch.arenas.push_back(bytes);
   }

@@ -44,9 +44,11 @@ void share_attention(const Step& step, Tiling tiling, TableWriter& writer, Frame
   std::iota(indices.begin(), indices.end(), 0);
   for (const StepSequence& sequence : step.sequences) {
     if (sequence.rows > tiling.run_rows) continue;
-    const uint first = sequence.first_row, count = sequence.rows;
-    runs[frame.runs.count++] = {first, count, frame.lone.count};
-    for (uint row = first; row < first + count; ++row) lone[frame.lone.count++] = row;
+    for (int row = sequence.first_row, end = row + sequence.rows; row < end;) {
+      const auto count = static_cast<uint>(rows_before_span(step, row, end - row));
+      runs[frame.runs.count++] = {static_cast<uint>(row), count, frame.lone.count};
+      for (uint i = 0; i < count; ++i) lone[frame.lone.count++] = row++;
+    }
   }
   const std::vector<PrefillTile> cut = prefill_tiles(step, tiling.run_rows, tiling.tile_rows);
   const auto tiles = writer.append<QueryTile>(cut.size(), frame.tiles.infos);
@@ -78,22 +80,25 @@ void describe_places(const Step& step, const KeptMemory& kept, TableWriter& writ
 
 }  // namespace
 
-int64_t description_capacity(const Limits& limits, size_t groups) {
+int64_t description_capacity(const Program& program, const Limits& limits) {
   const int64_t for_row = sizeof(RowInfo) + 5 * sizeof(uint) + 2 * sizeof(QueryTile) +
-                          sizeof(RecurrentRow) + 2 * sizeof(Address);
+                          sizeof(RecurrentRow) +
+                          sizeof(float) * round_up(spliced_width(program), 2) + 2 * sizeof(Address);
   const int64_t for_output = sizeof(RowInfo) + 2 * sizeof(uint) + sizeof(OutputInfo) +
                              (kMaxLogitBiases + kMaxUncounted) * sizeof(LogitBias);
   return limits.rows * for_row + limits.outputs * for_output +
-         int64_t{sizeof(Address)} * most_page_entries(limits, kPageTokens, groups);
+         int64_t{sizeof(Address)} * most_page_entries(limits, kPageTokens, program.groups.size());
 }
 
 // What varies in length between decode steps comes last, and is found through the rest.
 Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
-               const KeptMemory& kept, Tiling tiling, std::span<std::byte> out, Address target) {
+               const KeptMemory& kept, Tiling tiling, int spliced_floats, std::span<std::byte> out,
+               Address target) {
   TableWriter writer(out, target, sizeof(Address));
   Frame frame{.all = {static_cast<uint32_t>(step.tokens.size())},
               .picked = {static_cast<uint32_t>(step.outputs.size())},
               .picks_all = picks_all_rows(step),
+              .has_spans = has_spans(step),
               .longest = static_cast<uint32_t>(length_bucket(step, kLeastLength))};
   const auto rows = writer.append<RowInfo>(frame.all.count, frame.all.infos);
   const auto picked = writer.append<RowInfo>(frame.picked.count, frame.picked.infos);
@@ -107,6 +112,7 @@ Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
                    [&](size_t group, int32_t page) { return cache.page(group, page); });
 
   for_each_row(step, [&](const StepSequence& sequence, int row, int position) {
+    const RowDetails details = step.details_of(sequence, row);
     rows[row] = {.pages = tables + sizeof(Address) * step.pages.size() * sequence.first_page,
                  .token = step.tokens[row],
                  .position = position,
@@ -114,9 +120,15 @@ Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
                  .slot = sequence.slot,
                  .row = row,
                  .sequence_start = sequence.position,
-                 .sequence_end = sequence.position + sequence.rows};
+                 .sequence_end = sequence.position + sequence.rows,
+                 .rope_time = details.rope[0],
+                 .rope_row = details.rope[1],
+                 .rope_column = details.rope[2],
+                 .span_end = details.span_end};
     frame.mean_keys += (position + 1.0) / frame.all.count;
   });
+  append_spliced(writer, step, spliced_floats,
+                 [&](int row, Address address) { rows[row].spliced = address; });
   for (size_t i = 0; i < outputs.size(); ++i) {
     const StepOutput& output = step.outputs[i];
     picked[i] = rows[output.row];

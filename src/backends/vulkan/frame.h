@@ -16,9 +16,10 @@ struct RowSet {
 struct Frame {
   RowSet all, picked;
   bool picks_all = false;  // the picked rows are all of them, in order
+  bool has_spans = false;
   // Attention takes a long stretch of a sequence in tiles, and a short one as a run or row by row.
   RowSet lone;          // indices of the rows that are in no tile
-  RowSet runs;          // the same rows, as a QueryTile for each sequence
+  RowSet runs;          // the same rows, as QueryTiles
   RowSet tiles;         // QueryTiles
   Address indices = 0;  // 0, 1, 2 and so on, to take every row alone
   // If the program has states: a RecurrentRow for each row, and the index of each sequence's first.
@@ -39,10 +40,11 @@ struct Tiling {
   int run_rows;  // a sequence with more goes in tiles
 };
 
-int64_t description_capacity(const Limits& limits, size_t groups);
+int64_t description_capacity(const Program& program, const Limits& limits);
 
 // Describes `step` in `out`, which will be copied to `target`.
 Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
-               const KeptMemory& kept, Tiling tiling, std::span<std::byte> out, Address target);
+               const KeptMemory& kept, Tiling tiling, int spliced_floats, std::span<std::byte> out,
+               Address target);
 
 }  // namespace lanner::vulkan

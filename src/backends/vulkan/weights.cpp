@@ -28,10 +28,10 @@ struct MatricesIn {
     if (!op.shared) return {gate_and_up_of(op), down_of(op)};
     return {gate_and_up_of(op), down_of(op), gate_and_up_of(*op.shared), down_of(*op.shared)};
   }
-  template <
-      OneOf<Norm, Activate, Combine, Rope, KvWrite, Attend, Route, PickRows, Pool, Keep, Recall,
-            PickColumns, CausalConv, DeltaRule, Handoff, NormResidual, GatedNorm, PrepareAttention>
-          Kind>
+  template <OneOf<Splice, Norm, Activate, Combine, Rope, KvWrite, Attend, Route, PickRows, Pool,
+                  Keep, Recall, PickColumns, CausalConv, DeltaRule, Handoff, NormResidual,
+                  GatedNorm, PrepareAttention>
+                Kind>
   std::vector<Matrix> operator()(const Kind&) const {
     return {};
   }

@@ -26,6 +26,7 @@ void add_row_cases(Cases& cases);
 void add_linear_cases(Cases& cases);
 void add_experts_cases(Cases& cases);
 void add_attention_cases(Cases& cases);
+void add_image_cases(Cases& cases);
 void add_recurrent_cases(Cases& cases);
 void add_handoff_cases(Cases& cases);
 void add_head_cases(Cases& cases);

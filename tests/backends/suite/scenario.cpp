@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/common/step_tables.h"
 #include "base/error.h"
 #include "base/sizes.h"
 
@@ -150,6 +151,7 @@ class Planner {
          .rows = chunk.rows,
          .position = position,
          .first_page = step.pages.empty() ? 0 : static_cast<int>(step.pages[0].size())});
+    step.sequences.back().rope_shift = chunk.sequence % 2 * scenario_.rope_shift;
     if (!scenario_.program.states.empty()) {
       step.sequences.back().state =
           states_.add_chunk({chunk.sequence, position}, chunk.rows, is_last, step.saves);
@@ -168,6 +170,7 @@ class Planner {
       planned.rows.push_back(place);
       add_inputs(place, i, step);
       add_type(place, step);
+      if (scenario_.edit_details) add_details(place, step);
     }
     limits.context = std::max(limits.context, position);
   }
@@ -186,6 +189,17 @@ class Planner {
     const bool typed = scenario_.token_types > 0 && place.sequence % 2 == 1;
     if (typed || !step.types.empty()) step.types.resize(step.tokens.size());
     if (typed) step.types.back() = random_at(place, 100).below(scenario_.token_types);
+  }
+
+  void add_details(Place place, Step& step) const {
+    const int turn = place.position + step.sequences.back().rope_shift;
+    RowDetails& own = step.details.emplace_back(RowDetails{{turn, turn, turn}});
+    scenario_.edit_details(place, own);
+    if (own.floats == kNoFloats) return;
+    const int width = spliced_width(scenario_.program);
+    own.floats = std::ssize(step.spliced);
+    step.spliced.resize(own.floats + width);
+    random_at(place, 101).fill(std::span(step.spliced).last(width));
   }
 
   void add_inputs(Place place, int row_in_chunk, Step& step) const {

@@ -69,6 +69,10 @@ struct Scenario {
   bool picks_first_rows = false;  // of each chunk, instead of its last
   bool return_logits = false;
   std::function<void(const InputRow&)> edit_input;
+  // Odd sequences turn by this much more. A row to which edit_details gives floats gets random
+  // ones.
+  int rope_shift = 0;
+  std::function<void(Place, RowDetails&)> edit_details;
   std::function<void(Place, StepOutput&)> edit_output;
   std::function<std::vector<uint32_t>(Place)> mask;
 

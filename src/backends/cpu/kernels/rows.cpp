@@ -90,6 +90,9 @@ void pointwise(const Pointwise& op, int rows, int columns) {
       return with([](Floats x, Floats up) { return x * cumulative_normal(x) * up; });
     case Activation::Kind::Softcap:
       return with([=](Floats x, Floats up) { return softcap(x, limit) * up; });
+    case Activation::Kind::Clamp:
+      return with(
+          [=](Floats x, Floats up) { return min(splat(limit), max(splat(alpha), x)) * up; });
     case Activation::Kind::ClampedSwiglu:
       return with([=](Floats x, Floats up) {
         x = min(splat(limit), x);

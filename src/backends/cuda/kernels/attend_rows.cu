@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(Warps * 32, 2 * strands_for(Size) / Warps)
   const int own = min(lane_id() / 4, heads - 1);  // spare lanes repeat the last head
   const float slope = p.slopes ? p.slopes[first_head + own] : 0;
   if (threadIdx.x < heads) sinks[threadIdx.x] = sink_of(p, first_head + threadIdx.x);
-  compute_turns(p.heads.rope, info.position, turns);
+  compute_turns(p.heads.rope, info, turns);
   if (threadIdx.x * 8 < cache.key_size) {
     if (p.heads.query_norm.gain) prefetch_to_l1(p.heads.query_norm.gain + threadIdx.x * 8);
     if (p.heads.key_norm.gain) prefetch_to_l1(p.heads.key_norm.gain + threadIdx.x * 8);

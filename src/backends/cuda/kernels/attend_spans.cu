@@ -67,7 +67,8 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
   const KvCache& cache = heads.cache;
   const Runs& runs = task.runs;
   const bool lone = runs.most_rows == 1;
-  const int window = task.attention.causal ? task.attention.window : 0;
+  const int window =
+      task.attention.causal && !task.attention.sees_spans ? task.attention.window : 0;
   const int rounding = (lone ? 1 : 2) * kRunRows - 1;  // see SpanLaunch::cut
   const int keys = window ? std::min(window + rounding, task.longest) : task.longest;
 

@@ -41,6 +41,7 @@ struct RopeTable {
   const float* frequencies = nullptr;
   int pairs = 0;
   float factor = 1;
+  bool has_axes = false;  // they follow the frequencies
 };
 
 // Projections on their way to attention. Any of the three may be absent.
@@ -76,7 +77,7 @@ struct Attention {
   Heads heads;
   float scale, softcap;
   int window;
-  bool causal;
+  bool causal, sees_spans;
   const float *slopes, *sinks;
   Floats mask;
   Target out;  // an operand only with no norm and no padding

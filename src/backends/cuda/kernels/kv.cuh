@@ -25,9 +25,16 @@ LANNER_DEVICE int64_t block_of(const KvCache& cache, const RowInfo& row, int pos
 struct KeyRange {
   int first, end;
 };
+
+// The end of those that `rows` causal rows from `first` see. No span starts after the first of
+// them.
+LANNER_DEVICE int causal_end(const Attention& p, const RowInfo& first, int rows) {
+  return max(first.position + rows, p.sees_spans ? first.span_end : 0);
+}
+
 LANNER_DEVICE KeyRange visible_keys(const Attention& p, const RowInfo& row) {
   return {p.window ? max(0, row.position - p.window + 1) : 0,
-          p.causal ? row.position + 1 : row.end_position};
+          p.causal ? causal_end(p, row, 1) : row.end_position};
 }
 
 // Most layers need only the scale, which kernels fold into the exponential.
@@ -102,8 +109,10 @@ LANNER_DEVICE uint4 load_converted(KvType type, const uint8_t* pool, int64_t pie
 }
 
 // The block fills `turns` with the scaled cosine and sine of each pair's angle.
-LANNER_DEVICE void compute_turns(const RopeTable& rope, int position, float2* turns) {
+LANNER_DEVICE void compute_turns(const RopeTable& rope, const RowInfo& row, float2* turns) {
   for (int i = threadIdx.x; i < rope.pairs; i += blockDim.x) {
+    const float axis = rope.has_axes ? rope.frequencies[rope.pairs + i] : 0;
+    const int position = axis == 0 ? row.rope_time : axis == 1 ? row.rope_row : row.rope_column;
     // Reduced in double precision: the library's own reduction of large angles needs a stack.
     const double cycles = static_cast<float>(position) * rope.frequencies[i] * 0.15915494309189535;
     float sine, cosine;

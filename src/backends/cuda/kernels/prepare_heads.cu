@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kWarps * 32)
   let_next_kernel_start();
   const int row = blockIdx.x;
   const RowInfo info = p.rows[row];
-  compute_turns(p.rope, info.position, turns);
+  compute_turns(p.rope, info, turns);
   const int64_t block = block_of(p.cache, info, info.position, 0);
   __syncthreads();
   wait_for_inputs(stamp);
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kWarps * 32)
 
 __global__ void rotation_kernel(const Rotation p, Stamp stamp) {
   extern __shared__ float2 turns[];
-  compute_turns(p.rope, p.rows[blockIdx.x].position, turns);
+  compute_turns(p.rope, p.rows[blockIdx.x], turns);
   __syncthreads();
   begin_kernel(stamp);
   const float* in = row_of(p.in, blockIdx.x);

@@ -252,6 +252,15 @@ __global__ void __launch_bounds__(kGroupWarps * 32)
   });
 }
 
+__global__ void splice_kernel(const RowSplice p, Stamp stamp) {
+  begin_kernel(stamp);
+  const int column = blockIdx.y * blockDim.x + threadIdx.x;
+  if (column >= p.width) return;
+  float y = row_of(p.in, blockIdx.x)[column];
+  if (const float* own = p.rows[blockIdx.x].spliced) y = own[p.first + column] + (p.adds ? y : 0);
+  row_of(p.out, blockIdx.x)[column] = y;
+}
+
 __global__ void mean_kernel(const RowMean p, Stamp stamp) {
   begin_kernel(stamp);
   const RowInfo info = p.picks[blockIdx.x];
@@ -304,6 +313,11 @@ void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows) {
   }
   const int threads = std::min(round_up(ceil_div(norm.group, 4), 32), 512);
   queue.launch(group_norm_kernel, {dim3(rows, norm.groups), threads}, norm, work);
+}
+
+void launch_row_splice(Queue& queue, const RowSplice& splice, int rows) {
+  queue.launch(splice_kernel, {dim3(rows, ceil_div(splice.width, 512)), 512}, splice,
+               {"splice", 8.0 * rows * splice.width});
 }
 
 void launch_row_mean(Queue& queue, const RowMean& mean, int rows) {

@@ -44,6 +44,15 @@ struct GroupNorm {
 };
 void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows);
 
+// A Splice op.
+struct RowSplice {
+  Floats in, out;
+  const RowInfo* rows;
+  int width, first;
+  bool adds;
+};
+void launch_row_splice(Queue& queue, const RowSplice& splice, int rows);
+
 // A Pool op.
 struct RowMean {
   Floats in, out;

@@ -7,7 +7,7 @@ namespace lanner::cuda {
 // The keys that any of `rows` rows from `first` sees.
 LANNER_DEVICE KeyRange visible_keys(const Attention& p, const RowInfo& first, int rows) {
   const KeyRange keys = visible_keys(p, first);
-  return {keys.first, p.causal ? keys.end + rows - 1 : keys.end};
+  return {keys.first, p.causal ? causal_end(p, first, rows) : keys.end};
 }
 
 // A warp's online softmax for 16 rows of one head, in the registers of the products around it: a

@@ -36,6 +36,7 @@ LANNER_DEVICE float activate(const Curve& curve, float x) {
     case Curve::Kind::Erf: return 0.5F * x * (1 + erff(x * 0.7071067812F));
     case Curve::Kind::Softcap: return curve.limit * tanhf(__fdividef(x, curve.limit));
     case Curve::Kind::Logistic: return logistic(x);
+    case Curve::Kind::Clamp: return fminf(fmaxf(x, curve.linear), curve.limit);
     case Curve::Kind::None: break;
   }
   return x;

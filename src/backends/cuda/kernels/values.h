@@ -16,6 +16,8 @@ struct RowInfo {
   int first_position, end_position;  // of its sequence's rows in this step
   int row;                           // among all rows
   int state, save;  // the slots that its sequence starts from, and that get the state after it
+  int rope_time, rope_row, rope_column, span_end;  // as in RowDetails
+  const float* spliced;                            // null for text
 };
 
 struct Floats {
@@ -58,9 +60,9 @@ struct Target {
 
 // SiLU, tanh GELU and the clamped gate are all x * sigmoid(x * (linear + cubic * x^2)).
 struct Curve {
-  enum class Kind : uint8_t { None, Sigmoid, Erf, Softcap, Logistic };
+  enum class Kind : uint8_t { None, Sigmoid, Erf, Softcap, Logistic, Clamp };
   Kind kind = Kind::None;
-  float linear = 0, cubic = 0;
+  float linear = 0, cubic = 0;  // a clamp is from `linear` to `limit`
   float limit = __builtin_inff();
   float up_shift = 0;
 };
@@ -75,6 +77,8 @@ inline Curve curve_of(const std::optional<Activation>& activation) {
     case Activation::Kind::GeluErf: return {.kind = Curve::Kind::Erf};
     case Activation::Kind::Softcap:
       return {.kind = Curve::Kind::Softcap, .limit = activation->limit};
+    case Activation::Kind::Clamp:
+      return {.kind = Curve::Kind::Clamp, .linear = activation->alpha, .limit = activation->limit};
     case Activation::Kind::ClampedSwiglu: break;
   }
   return {.kind = Curve::Kind::Sigmoid,

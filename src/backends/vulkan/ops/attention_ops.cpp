@@ -19,7 +19,7 @@ constexpr uint32_t kTileValues = 128;  // of a head, in one workgroup
 constexpr uint32_t kWidestEmulatedHead = 128;
 
 uint32_t splits_of(const Attend& op, uint32_t longest) {
-  const bool windowed = op.window != 0 && op.causal;
+  const bool windowed = op.window != 0 && op.causal && !op.sees_spans;
   return ceil_div(windowed ? std::min<uint32_t>(longest, op.window) : longest, kSplitKeys);
 }
 
@@ -200,7 +200,7 @@ void prepare_heads(const Pass& pass, const PrepareAttention& op, bool has_querie
   const uint32_t pieces = ceil_div(std::max<uint32_t>(op.head_size, value_size), 8);
   const uint32_t all_heads = arguments.query_heads + 2 * arguments.kv_heads;
   pass.commands.dispatch(cache_kernel(pass, "prepare_heads", round_up(pieces, pass.abilities.lanes),
-                                      op.head_size, value_size),
+                                      op.head_size, value_size, {op.rope && op.rope->has_axes}),
                          {rows.count, all_heads}, arguments,
                          {"prepare heads", 8.0 * rows.count * all_heads * op.head_size});
 }
@@ -231,7 +231,9 @@ void record(const Pass& pass, const KvWrite& op) {
 
 void record(const Pass& pass, const PrepareAttention& op) { prepare_heads(pass, op, true); }
 
-void record(const Pass& pass, const Attend& op) {
+void record(const Pass& pass, const Attend& planned) {
+  Attend op = planned;
+  op.sees_spans &= op.causal && pass.frame.has_spans;
   const AttendArguments arguments{
       .queries = pass.address(op.queries),
       .mask = pass.address(op.mask),
@@ -246,7 +248,7 @@ void record(const Pass& pass, const Attend& op) {
       .heads = static_cast<uint>(op.heads),
       .kv_heads = static_cast<uint>(pass.program.caches[op.cache].heads),
       .window = static_cast<uint>(op.window),
-      .causal = op.causal,
+      .causal = op.sees_spans ? kCausalButForSpans : uint{op.causal},
       .scale = op.scale,
       .softcap = op.softcap,
       .cache = pass.cache.arguments(op.cache)};

@@ -44,10 +44,10 @@ Tiling attention_tiling(const Abilities& abilities, bool deterministic);
 int64_t workspace_bytes(const Program& program, const Linear& op, int64_t rows, int context);
 int64_t workspace_bytes(const Program& program, const Experts& op, int64_t rows, int context);
 int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context);
-template <
-    OneOf<Embed, Norm, Activate, Combine, Rope, KvWrite, Route, PickRows, Pool, Keep, Recall,
-          PickColumns, CausalConv, DeltaRule, Handoff, NormResidual, GatedNorm, PrepareAttention>
-        Kind>
+template <OneOf<Embed, Splice, Norm, Activate, Combine, Rope, KvWrite, Route, PickRows, Pool, Keep,
+                Recall, PickColumns, CausalConv, DeltaRule, Handoff, NormResidual, GatedNorm,
+                PrepareAttention>
+              Kind>
 int64_t workspace_bytes(const Program&, const Kind&, int64_t, int) {
   return 0;
 }
@@ -56,6 +56,7 @@ ExchangeBytes exchange_bytes(const Handoff& op, int64_t rows);
 
 // An op is recorded only if it has rows.
 void record(const Pass& pass, const Embed& op);
+void record(const Pass& pass, const Splice& op);
 void record(const Pass& pass, const Norm& op);
 void record(const Pass& pass, const NormResidual& op);
 void record(const Pass& pass, const GatedNorm& op);

@@ -25,6 +25,7 @@ void record_norm(const Pass& pass, Value in, const NormSpec& spec, uint32_t widt
 
 void record_pointwise(const Pass& pass, std::string_view name, Value a, std::optional<Value> b,
                       Value out, PointwiseArguments arguments) {
+  arguments.rows = pass.rows(out).infos;  // lavapipe reads them even on a branch not taken
   arguments.a = pass.address(a);
   arguments.a_stride = pass.stride(a);
   arguments.b_stride = pass.stride(b);
@@ -42,6 +43,7 @@ uint shader_kind(Activation::Kind kind) {
     case Activation::Kind::GeluTanh: return kGeluTanh;
     case Activation::Kind::GeluErf: return kGeluErf;
     case Activation::Kind::Softcap: return kSoftcap;
+    case Activation::Kind::Clamp: return kClamp;
     case Activation::Kind::ClampedSwiglu: return kClampedSwiglu;
   }
   __builtin_unreachable();
@@ -78,6 +80,20 @@ void record(const Pass& pass, const Embed& op) {
       {"embed", pass.bytes(op.out)});
 }
 
+void record(const Pass& pass, const Splice& op) {
+  const uint32_t width = op.out.width;
+  pass.commands.dispatch({"splice", kThreads},
+                         {pass.rows(op.out).count, ceil_div(width, 8 * kThreads)},
+                         SpliceArguments{.source = pass.address(op.in),
+                                         .rows = pass.rows(op.out).infos,
+                                         .result = pass.address(op.out),
+                                         .source_stride = pass.stride(op.in),
+                                         .width = width,
+                                         .first = static_cast<uint>(op.first),
+                                         .adds = op.adds},
+                         {"splice", 2 * pass.bytes(op.out)});
+}
+
 void record(const Pass& pass, const Norm& op) {
   record_norm(pass, op.in, op.spec, op.group, op.out, {.scale = 1});
 }
@@ -112,7 +128,7 @@ void record(const Pass& pass, const Combine& op) {
 
 void record(const Pass& pass, const PickRows& op) {
   record_pointwise(pass, "pick rows", op.in, std::nullopt, op.out,
-                   {.rows = pass.frame.picked.infos, .scale = 1, .activation = {kIdentity}});
+                   {.picks = 1, .scale = 1, .activation = {kIdentity}});
 }
 
 void record(const Pass& pass, const Pool& op) {

@@ -11,7 +11,7 @@ vec4 normal_distribution(vec4 x) {
 
 vec4 activate(ActivationArguments activation, vec4 x, vec4 up) {
   const float limit = activation.limit;
-  precise vec4 y = x;
+  precise vec4 y = activation.kind == kClamp ? min(max(x, activation.alpha), limit) : x;
   if (activation.kind == kSilu) {
     y = times_sigmoid(x, x);
   } else if (activation.kind == kSigmoid) {

@@ -19,10 +19,12 @@ using Address = uint64_t;
 const int kPageTokens = 64;
 
 struct RowInfo {
-  Address pages;  // the sequence's table: [page][cache group] of each page's Address
+  Address pages;    // the sequence's table: [page][cache group] of each page's Address
+  Address spliced;  // 0 for text
   int token, position, type, slot;
   int row;                           // among all the step's rows
   int sequence_start, sequence_end;  // the positions that its sequence has in this step
+  int rope_time, rope_row, rope_column, span_end;  // as in RowDetails
 };
 
 struct QueryTile {
@@ -33,7 +35,7 @@ struct QueryTile {
 // Ops on rows.
 
 const uint kSilu = 0, kGeluTanh = 1, kGeluErf = 2, kSoftcap = 3, kClampedSwiglu = 4;
-const uint kSigmoid = 5, kIdentity = 6;
+const uint kSigmoid = 5, kIdentity = 6, kClamp = 7;
 
 const float kNoNorm = -1;  // as an epsilon
 
@@ -59,13 +61,18 @@ struct NormArguments {
   ActivationArguments activation;
 };
 
-// result = (activation(a, up = factor) + addend) * scale, with a's rows picked if `rows` is given.
+// result = (activation(a, up = factor) + addend) * scale, with a's rows picked if `picks`.
 struct PointwiseArguments {
   Address a, factor, addend, rows, result;
-  uint a_stride, b_stride, width;
+  uint a_stride, b_stride, width, picks;
   uint one_factor;  // for the whole row
   float scale;
   ActivationArguments activation;
+};
+
+struct SpliceArguments {
+  Address source, rows, result;
+  uint source_stride, width, first, adds;
 };
 
 struct PoolArguments {
@@ -132,7 +139,8 @@ struct PrepareArguments {
   CacheArguments cache;
 };
 
-const uint kEvenSplits = 0;  // as split_keys: every row has all the splits
+const uint kCausalButForSpans = 2;  // as `causal`
+const uint kEvenSplits = 0;         // as split_keys: every row has all the splits
 
 struct AttendArguments {
   Address queries, mask, slopes, sinks, result, rows;

@@ -9,7 +9,7 @@ layout(push_constant) uniform Arguments { PointwiseArguments p; };
 void main() {
   const uint row = gl_WorkGroupID.x, first = 8 * (gl_WorkGroupID.y * kThreads + THREAD);
   if (first >= p.width) return;
-  const uint a_row = p.rows != 0 ? RowInfos(p.rows).at[row].row : row;
+  const uint a_row = p.picks != 0 ? RowInfos(p.rows).at[row].row : row;
   Piece y = load_piece(row_at(p.a, a_row, p.a_stride), first, p.width);
   Piece factor = kZeros + 1;
   if (p.one_factor != 0) {

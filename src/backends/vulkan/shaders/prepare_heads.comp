@@ -8,6 +8,8 @@
 
 layout(push_constant) uniform Arguments { PrepareArguments p; };
 
+layout(constant_id = 6) const bool kHasAxes = false;  // they follow the frequencies
+
 shared float normed[8 * (kKeyPieces > kValuePieces ? kKeyPieces : kValuePieces)];
 
 // A device's sine is good only near 0, so whole turns are taken away first, in integers.
@@ -46,7 +48,11 @@ void main() {
     factor = inversesqrt(workgroup_sum(squares) / float(size) + own.epsilon);
   barrier();
   for (uint i = THREAD; i < (is_value ? 0 : p.pairs); i += kThreads) {
-    const float angle = within_a_turn(float(position) * Floats(p.frequencies).at[i]);
+    const float axis = kHasAxes ? Floats(p.frequencies).at[p.pairs + i] : 0;
+    int turn = RowInfos(p.rows).at[row].rope_time;
+    if (axis == 1) turn = RowInfos(p.rows).at[row].rope_row;
+    if (axis == 2) turn = RowInfos(p.rows).at[row].rope_column;
+    const float angle = within_a_turn(float(turn) * Floats(p.frequencies).at[i]);
     const float cosine = cos(angle) * p.factor, sine = sin(angle) * p.factor;
     const float x = normed[i], y = normed[i + p.pairs];
     normed[i] = x * cosine - y * sine;
