@@ -5,6 +5,7 @@
 
 #include "api/request/chat.h"
 #include "api/request/fields.h"
+#include "api/request/images.h"
 #include "api/request/reply_values.h"
 #include "c/handles.h"
 #include "engine/run/mailbox.h"
@@ -66,7 +67,9 @@ Request read_request(const lanner_params& params, const Engine& engine) {
 
 lanner_stream submit(const lanner_model* model, const lanner_params* params) {
   const Engine& engine = required(model, "model")->engine();
-  return {*model, read_request(*required(params, "request"), engine)};
+  Request request = read_request(*required(params, "request"), engine);
+  take_images(request, engine.text(), {.attached = params->images});
+  return {*model, request};
 }
 
 Clock::time_point deadline_of(int timeout_ms) {

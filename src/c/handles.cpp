@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "api/request/content.h"
 #include "api/request/fields.h"
 #include "base/log.h"
 #include "engine/run/prompt_length.h"
@@ -162,8 +163,22 @@ void lanner_params_add_string(lanner_params* params, const char* name, const cha
 
 void lanner_params_add_message(lanner_params* params, const char* role, const char* content) {
   change(params, "messages", [&](Json& list) {
-    append(list, "messages",
-           {{"role", required(role, "role")}, {"content", required(content, "content")}});
+    const std::string text = required(content, "content");
+    Json::array_t parts(params->images.size() - params->images_in_messages, {{"type", "image"}});
+    params->images_in_messages = params->images.size();
+    if (!parts.empty() && !text.empty()) parts.push_back(text_part(text));
+    append(
+        list, "messages",
+        {{"role", required(role, "role")}, {"content", parts.empty() ? Json(text) : Json(parts)}});
+  });
+}
+
+void lanner_params_add_image(lanner_params* params, const void* file, size_t size) {
+  change(params, "messages", [&](const Json&) {
+    // One byte past the limit is enough to be refused.
+    const size_t kept = std::min<size_t>(size, kMaxImageBytes + 1);
+    params->images.emplace_back(std::string(static_cast<const char*>(required(file, "file")), kept),
+                                str("image {}", params->images.size() + 1));
   });
 }
 

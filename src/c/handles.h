@@ -22,6 +22,8 @@ struct lanner_params {
   void check_cancelled() const;
 
   lanner::Json values = lanner::Json::object();
+  std::vector<lanner::ImageFile> images;
+  size_t images_in_messages = 0;  // of those that lanner_params_add_message made
   std::exception_ptr failure;
   std::atomic<bool> cancelled = false;
 };

@@ -72,6 +72,9 @@ void lanner_params_set_json(lanner_params* params, const char* name, const char*
 void lanner_params_add_string(lanner_params* params, const char* name, const char* value);
 /* Appends to the list "messages". */
 void lanner_params_add_message(lanner_params* params, const char* role, const char* content);
+/* The bytes of a JPEG, PNG or WebP file. The next message that is added shows it, before its text.
+ * With "messages" as JSON, images fill its {"type": "image"} parts, in order. */
+void lanner_params_add_image(lanner_params* params, const void* file, size_t size);
 
 /* Makes the calls that are given these parameters, now or later, return LANNER_CANCELLED. Any
  * thread or signal handler may call it. */

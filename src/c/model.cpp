@@ -5,6 +5,7 @@
 
 #include "api/options.h"
 #include "api/request/chat.h"
+#include "api/request/images.h"
 #include "base/progress.h"
 #include "c/handles.h"
 
@@ -94,9 +95,9 @@ lanner_status lanner_tokenize(lanner_model* model, const lanner_params* request,
     const ModelText& text = required(model, "model")->engine().text();
     // Unknown parameters are ignored, so that a request can be counted before it is sent.
     const RequestField fields(required(request, "request")->read());
-    return lanner_result{.tokens = fields["messages"]
-                                       ? text.encode_chat(chat_of_chat_completion(fields))
-                                       : read_prompt(fields, text.tokenizer)};
+    if (!fields["messages"]) return lanner_result{.tokens = read_prompt(fields, text.tokenizer)};
+    return lanner_result{.tokens = encode_with_images(chat_of_chat_completion(fields), text,
+                                                      {.attached = request->images})};
   });
 }
 

@@ -105,4 +105,6 @@ std::string read_text(const std::string& path) {
 
 Json read_json(const std::string& path) { return parse_json(read_text(path), input_name(path)); }
 
+ImageFile read_image(const std::string& path) { return {read_bytes(path), input_name(path)}; }
+
 }  // namespace lanner

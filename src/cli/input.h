@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "base/json_fwd.h"
+#include "media/image_file.h"
 
 namespace lanner {
 
@@ -23,5 +24,6 @@ void require_utf8_text(std::string_view text, std::string_view name);
 // converted, and CRLF becomes LF. The path may name a pipe, or be "-" for standard input.
 std::string read_text(const std::string& path);
 Json read_json(const std::string& path);
+ImageFile read_image(const std::string& path);
 
 }  // namespace lanner

@@ -42,6 +42,7 @@ class Run final : public Command {
       : Command("run", "Answer a prompt, or chat on the terminal",
                 {"lanner run HuggingFaceTB/SmolLM2-135M-Instruct",
                  "lanner run model.gguf \"Summarize this:\" < notes.txt",
+                 "lanner run model.gguf \"What is this?\" --image photo.jpg",
                  "lanner run model.gguf \"Name a city.\" --json-schema city.json",
                  "lanner run openai-community/gpt2 --raw \"Once upon a time\" --max-tokens 50"}) {
     add({
@@ -49,6 +50,8 @@ class Run final : public Command {
         {"[PROMPT]", "", "Piped input follows it. With neither, a chat begins", any_text(prompt_)},
         {"--raw", "", "Continue the prompt as it is, with no chat template", flag(raw_)},
         {"--system", "TEXT", "The system message", any_text(system_)},
+        {"--image", "FILE", "Show a JPEG, PNG or WebP before the text; may be repeated",
+         each_text(image_files_)},
         field_option("max_tokens", request_),
         field_option("min_tokens", request_),
         field_option("stop", request_),
@@ -79,6 +82,7 @@ class Run final : public Command {
       request_field("json_schema").read(RequestField(schema, "--json-schema").required(), request_);
     }
     if (logprobs_) request_.logprobs = 0;
+    for (const std::string& file : image_files_) images_.push_back(read_image(file));
 
     if (!prompt_ && input_is_terminal()) {
       chat();
@@ -93,13 +97,13 @@ class Run final : public Command {
     LineEditor editor;
     Engine engine(engine_options_);
     require_task(engine.model(), Task::Generate);
-    chat_on_terminal(engine, editor, opening_request(engine));
+    chat_on_terminal(engine, editor, opening(engine));
   }
 
   void answer(const std::string& prompt) {
     Engine engine(engine_options_);
     require_task(engine.model(), Task::Generate);
-    Stream stream = engine.submit(with_message(engine, opening_request(engine), prompt));
+    Stream stream = engine.submit(single_turn(engine, opening(engine), prompt));
     if (json_) {
       print_json(describe_answer(stream, logprobs_));
     } else {
@@ -117,26 +121,22 @@ class Run final : public Command {
     return given.empty() || piped.empty() ? given + piped : given + "\n\n" + piped;
   }
 
-  // The sampling settings and the system message, which the user's messages are added to.
-  Request opening_request(const Engine& engine) const {
-    Request request = request_;
-    set_default_sampling(request.sampling, engine.text().defaults);
-    if (raw_) return request;
-    if (engine.text().chat_template.source().empty() && !system_) {
+  ChatOpening opening(const Engine& engine) const {
+    ChatOpening opening{request_, raw_, system_, reasoning_effort_, images_};
+    set_default_sampling(opening.request.sampling, engine.text().defaults);
+    if (!raw_ && !system_ && engine.text().chat_template.source().empty()) {
       log_info("this model has no chat template, so it continues the prompt, as with --raw");
-      return request;
+      opening.raw = true;
     }
-    Json chat = {{"messages", Json::array()}};
-    if (system_) chat["messages"].push_back({{"role", "system"}, {"content", *system_}});
-    if (!reasoning_effort_.empty()) chat["reasoning_effort"] = reasoning_effort_;
-    request.chat = std::make_shared<const Json>(std::move(chat));
-    return request;
+    return opening;
   }
 
   EngineOptions engine_options_{.workload = Workload::Single};
   Request request_;
   std::optional<std::string> prompt_, system_;
   std::string schema_file_, reasoning_effort_;
+  std::vector<std::string> image_files_;
+  std::vector<ImageFile> images_;
   bool raw_ = false, json_ = false, logprobs_ = false;
 };
 

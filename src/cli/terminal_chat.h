@@ -1,16 +1,27 @@
 #pragma once
 
-#include "base/json_fwd.h"
+#include <optional>
+#include <string>
+#include <vector>
+
 #include "cli/line_editor.h"
 #include "engine/engine.h"
 
 namespace lanner {
 
-// Talks with the user until they leave. `request` has the settings of every turn, and its chat has
-// the system message, if any. Without a chat, each line is completed as a raw prompt of its own.
-void chat_on_terminal(Engine& engine, LineEditor& editor, const Request& request);
+// What the command line says of a conversation, before the user's first message.
+struct ChatOpening {
+  Request request;   // the settings of every turn
+  bool raw = false;  // each message is a prompt of its own, with no template
+  std::optional<std::string> system;
+  std::string reasoning_effort;
+  std::vector<ImageFile> images;  // for the first message
+};
 
-// Returns `request` with the user's next message added to its chat, or else as its raw prompt.
-Request with_message(const Engine& engine, Request request, const std::string& message);
+// Talks with the user until they leave.
+void chat_on_terminal(Engine& engine, LineEditor& editor, const ChatOpening& opening);
+
+// The request for a conversation of one message.
+Request single_turn(const Engine& engine, const ChatOpening& opening, const std::string& message);
 
 }  // namespace lanner

@@ -125,6 +125,7 @@ HttpResponse HttpClient::send_once(const HttpRequest& request) {
   set(CURLOPT_CONNECTTIMEOUT, std::min<long>(request.patience_seconds, kMaxConnectSeconds));
   set(CURLOPT_LOW_SPEED_LIMIT, 1L);
   set(CURLOPT_LOW_SPEED_TIME, long{request.patience_seconds});
+  set(CURLOPT_TIMEOUT_MS, static_cast<long>(request.limit_ms));
   set(CURLOPT_ERRORBUFFER, detail);
   set(CURLOPT_HEADERFUNCTION, on_header);
   set(CURLOPT_HEADERDATA, &transfer);

@@ -42,6 +42,7 @@ struct HttpRequest {
   int64_t first_byte = 0;
   std::optional<int64_t> last_byte;
   int patience_seconds = 0;  // of silence
+  int64_t limit_ms = 0;      // for all of it; 0 for none
   // Gets the body of a successful answer, piece by piece; returns whether it wants more.
   std::function<bool(const HttpResponse&, std::string_view)> receive;
 };

@@ -125,3 +125,46 @@ def test_the_oldest_turns_make_room(chat):
     shown = terminal.say("c" * 110)
     assert "dropped the oldest turn" in shown
     assert f"prompt: {len(chatml_tokens(('system', 's'), ('user', 'c' * 110)))} " in shown
+
+
+def test_settings_and_the_system_message(chat):
+    terminal = chat("--max-tokens", "2")
+    terminal.say("/system Be brief.")
+    terminal.say("/set max-tokens 5")
+    for wrong, cause in ("/set top_p 7", "top_p"), ("/set colour red", "no setting colour"):
+        assert re.search(f"error: .*{cause}", terminal.say(wrong))
+    shown = terminal.say("hi")
+    assert f"prompt: {len(chatml_tokens(('system', 'Be brief.'), ('user', 'hi')))} " in shown
+    assert "answer: 5 tokens" in shown
+    for command in "/set max_tokens", "/system", "/clear":
+        terminal.say(command)
+    shown = terminal.say("hi")
+    assert f"prompt: {len(chatml_tokens(('user', 'hi')))} " in shown and "answer: 2 tokens" in shown
+
+
+def test_an_unknown_command_is_not_sent(chat):
+    terminal = chat("--max-tokens", "1")
+    shown = terminal.say("/sistem x")
+    assert "no command /sistem" in shown and "prompt:" not in shown
+    for message in "/usr/bin is what?", " /sistem x", "// a comment":
+        assert terminal.prompt_tokens(message) == len(chatml_tokens(("user", message)))
+        terminal.say("/clear")
+
+
+def test_saving_and_loading(chat, tmp_path):
+    path, notes = tmp_path / "my chat.json", tmp_path / "notes"
+    notes.write_text("precious")
+    first = chat("--system", "s")
+    for line in "/set max_tokens 3", "one", f"/save '{path}'", f"/save {path}":
+        assert "error" not in first.say(line)
+    assert "not a saved chat" in first.say(f"/save {notes}") and notes.read_text() == "precious"
+    assert sorted(tmp_path.iterdir()) == [path, notes]
+
+    second = chat()
+    second.say(f"/load {path}".replace("my ", "my\\ "))
+    (tmp_path / "newer").write_text(path.read_text().replace('"version":1', '"version":2'))
+    assert "version 2" in second.say(f"/load {tmp_path}/newer")
+    assert "cannot open" in second.say(f"/load {tmp_path}/absent")
+    shown = second.say("two")
+    turns = ("system", "s"), ("user", "one"), ("assistant", "xxx"), ("user", "two")
+    assert f"prompt: {len(chatml_tokens(*turns))} " in shown and "answer: 3 tokens" in shown

@@ -393,3 +393,25 @@ next(stream)
     done = subprocess.run(command, cwd=ROOT / "src/python", capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")
     assert b"fork()" in done.stdout
+
+
+def test_options_for_each_prompt(llm):
+    own = [{"max_tokens": 1}, {}, {"logit_bias": {ord("y"): 100}}]
+    outputs = llm.chat(["a", "b", "c"], per_prompt=own, max_tokens=3, **ONLY_X)
+    assert [output.text for output in outputs] == ["x", "xxx", "yyy"]
+    with pytest.raises(InvalidRequest, match="1 items, for 2 prompts"):
+        llm.generate(["a", "b"], per_prompt=[{}])
+    with pytest.raises(InvalidRequest, match="item 1 of the batch: top_p"):
+        llm.generate(["a", "b"], per_prompt=[{}, {"top_p": 5}], max_tokens=1)
+
+
+def test_progress_is_shown_on_a_terminal_or_when_asked(llm, capsys, monkeypatch):
+    def shown(prompts, **options):
+        llm.generate(prompts, max_tokens=1, **options)
+        return capsys.readouterr().err
+
+    assert shown(["a", "b"]) == ""
+    assert "0/2 prompts" in (bar := shown(["a", "b"], progress=True)) and "2/2 prompts" in bar
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "2/2" in shown(["a", "b"])
+    assert shown(["a", "b"], progress=False) == shown("a") == shown([], progress=True) == ""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lanner._errors import Error, InvalidRequest, Overloaded, PromptTooLong
+from lanner._images import take_images
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds an installed tree. In a checkout, the build folder has the same shape.
@@ -33,6 +34,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "params_free": (None, c_void_p),
     "params_set_json": (None, c_void_p, c_char_p, c_char_p),
     "params_set_string": (None, c_void_p, c_char_p, c_char_p),
+    "params_add_image": (None, c_void_p, c_char_p, c_size_t),
     "params_cancel": (None, c_void_p),
     "load": (c_int, c_char_p, c_void_p, _OUTPUT),
     "model_free": (None, c_void_p),
@@ -108,6 +110,9 @@ def encode_path(path: str | os.PathLike[str], name: str) -> bytes:
 class Params(Handle):
     def __init__(self, values: Mapping[str, object]) -> None:
         super().__init__(library.lanner_params_free, library.lanner_params_new())
+        values, images = take_images(values)
+        for image in images:
+            library.lanner_params_add_image(self, image, len(image))
         for name, value in values.items():
             if value is not None:
                 self._set(name, value)

@@ -13,6 +13,7 @@ from lanner._errors import Error, InvalidRequest
 from lanner._library import Handle, Params, Result, encode_path, library
 from lanner._options import Message, Options
 from lanner._outputs import Output
+from lanner._progress import Progress
 from lanner._stream import Stream
 
 if TYPE_CHECKING:
@@ -49,6 +50,16 @@ def _input(prompt: Any) -> dict[str, Any]:
         return {"prompt": prompt}
     items = _listed(prompt, "the prompt")
     return {"messages" if items and _is_message(items[0]) else "prompt": items}
+
+
+def _options_of_each(per_prompt: Any, count: int) -> list[Mapping[str, object]]:
+    if per_prompt is None:
+        return [{}] * count
+    if not isinstance(per_prompt, Sequence) or not all(isinstance(x, Mapping) for x in per_prompt):
+        raise InvalidRequest("per_prompt must be a list with a dict of options for each prompt")
+    if len(per_prompt) != count:
+        raise InvalidRequest(f"per_prompt has {len(per_prompt)} items, for {count} prompts")
+    return list(per_prompt)
 
 
 class LLM:
@@ -121,33 +132,71 @@ class LLM:
 
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompts: str | Sequence[int], **options: Unpack[Options]
+        self,
+        prompts: str | Sequence[int],
+        *,
+        per_prompt: Sequence[Options] | None = None,
+        progress: bool | None = None,
+        **options: Unpack[Options],
     ) -> Output: ...
     @overload
     def generate(
-        self, prompts: Iterable[str | Sequence[int]], **options: Unpack[Options]
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        *,
+        per_prompt: Sequence[Options] | None = None,
+        progress: bool | None = None,
+        **options: Unpack[Options],
     ) -> list[Output]: ...
-    def generate(self, prompts: Any, **options: Unpack[Options]) -> Output | list[Output]:
-        """Continues text or token ids, with no chat template. A list of prompts is batched."""
+    def generate(
+        self,
+        prompts: Any,
+        *,
+        per_prompt: Sequence[Options] | None = None,
+        progress: bool | None = None,
+        **options: Unpack[Options],
+    ) -> Output | list[Output]:
+        """Continues text or token ids, with no chat template. A list of prompts is batched.
+
+        `per_prompt` has options for each of them, which take the place of the shared ones. A batch
+        shows its progress on a terminal, unless `progress` says otherwise.
+        """
         batch, single = _as_batch(prompts, "prompts")
-        outputs = self._run("prompt", batch, options)
+        outputs = self._run("prompt", batch, options, per_prompt, progress)
         return outputs[0] if single else outputs
 
     @overload
     def chat(  # type: ignore[overload-overlap]
-        self, messages: str | Sequence[Message], **options: Unpack[Options]
+        self,
+        messages: str | Sequence[Message],
+        *,
+        per_prompt: Sequence[Options] | None = None,
+        progress: bool | None = None,
+        **options: Unpack[Options],
     ) -> Output: ...
     @overload
     def chat(
-        self, messages: Sequence[str | Sequence[Message]], **options: Unpack[Options]
+        self,
+        messages: Sequence[str | Sequence[Message]],
+        *,
+        per_prompt: Sequence[Options] | None = None,
+        progress: bool | None = None,
+        **options: Unpack[Options],
     ) -> list[Output]: ...
-    def chat(self, messages: Any, **options: Unpack[Options]) -> Output | list[Output]:
-        """Answers a conversation, or one user's text. A list of either is batched."""
+    def chat(
+        self,
+        messages: Any,
+        *,
+        per_prompt: Sequence[Options] | None = None,
+        progress: bool | None = None,
+        **options: Unpack[Options],
+    ) -> Output | list[Output]:
+        """Answers a conversation or one user's text. A list is batched, as in generate."""
         items, single = _as_batch(messages, "messages")
         if not items or _is_message(items[0]):
             items, single = [items], True
         batch = [[{"role": "user", "content": x}] if isinstance(x, str) else x for x in items]
-        outputs = self._run("messages", batch, options)
+        outputs = self._run("messages", batch, options, per_prompt, progress)
         return outputs[0] if single else outputs
 
     def stream(
@@ -173,6 +222,7 @@ class LLM:
         normalize: bool | None = ...,
         dimensions: int | None = ...,
         prompt_name: str | None = ...,
+        progress: bool | None = ...,
     ) -> list[float]: ...
     @overload
     def embed(
@@ -183,6 +233,7 @@ class LLM:
         normalize: bool | None = ...,
         dimensions: int | None = ...,
         prompt_name: str | None = ...,
+        progress: bool | None = ...,
     ) -> list[list[float]]: ...
     def embed(
         self,
@@ -192,6 +243,7 @@ class LLM:
         normalize: bool | None = None,
         dimensions: int | None = None,
         prompt_name: str | None = None,
+        progress: bool | None = None,
     ) -> list[float] | list[list[float]]:
         """The vector of a text, or one for each of a list of them."""
         batch, single = _as_batch(inputs, "inputs")
@@ -201,16 +253,22 @@ class LLM:
             "dimensions": dimensions,
             "prompt_name": prompt_name,
         }
-        vectors = self._rows(library.lanner_embed, "input", batch, options)
+        vectors = self._rows(library.lanner_embed, "input", batch, options, progress)
         return vectors[0] if single else vectors
 
     def rerank(
-        self, query: str, documents: Iterable[str], *, truncate: bool | int = False
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool | int = False,
+        progress: bool | None = None,
     ) -> list[float]:
         """A score for each document, in their order. Higher is more relevant."""
         batch, _ = _as_batch(documents, "documents")
         options = {"query": query, "truncate": truncate}
-        return [row[0] for row in self._rows(library.lanner_rerank, "documents", batch, options)]
+        rows = self._rows(library.lanner_rerank, "documents", batch, options, progress)
+        return [row[0] for row in rows]
 
     def _model(self) -> Handle:
         handle = self._handle
@@ -231,17 +289,26 @@ class LLM:
         return result
 
     def _rows(
-        self, function: Callable[..., int], name: str, items: list[Any], options: Mapping[str, Any]
+        self,
+        function: Callable[..., int],
+        name: str,
+        items: list[Any],
+        options: Mapping[str, Any],
+        shown: bool | None,
     ) -> list[list[float]]:
         rows = []
-        for first in range(0, len(items), _WINDOW):
-            request = {**options, name: items[first : first + _WINDOW]}
-            try:
-                rows += self._ask_interruptibly(function, request).floats()
-            except InvalidRequest as error:
-                if first > 0:
-                    error.args = (f"counting from item {first}: {error}",)
-                raise
+        if shown is None and len(items) <= _WINDOW:
+            shown = False  # one call has no progress to show
+        with Progress(len(items), "inputs", shown) as progress:
+            for first in range(0, len(items), _WINDOW):
+                window = items[first : first + _WINDOW]
+                try:
+                    rows += self._ask_interruptibly(function, {**options, name: window}).floats()
+                except InvalidRequest as error:
+                    if first > 0:
+                        error.args = (f"counting from item {first}: {error}",)
+                    raise
+                progress.advance(len(window))
         return rows
 
     def _submit(self, request: Mapping[str, object]) -> Stream:
@@ -252,21 +319,35 @@ class LLM:
                 stream.cancel()
         return stream
 
-    def _run(self, name: str, batch: list[Any], options: Mapping[str, object]) -> list[Output]:
+    def _run(
+        self,
+        name: str,
+        batch: list[Any],
+        options: Mapping[str, object],
+        per_prompt: Sequence[Options] | None,
+        shown: bool | None,
+    ) -> list[Output]:
+        own_options = _options_of_each(per_prompt, len(batch))
         outputs: list[Output] = []
         running: deque[Stream] = deque()
+
+        def finish_oldest() -> None:
+            outputs.append(running.popleft().result())
+            progress.advance(1, outputs[-1].usage.output_tokens)
+
         try:
-            for index, item in enumerate(batch):
-                if len(running) == _WINDOW:
-                    outputs.append(running.popleft().result())
-                try:
-                    running.append(self._submit({**options, name: item}))
-                except InvalidRequest as error:
-                    if len(batch) > 1:
-                        error.args = (f"item {index} of the batch: {error}",)
-                    raise
-            while running:
-                outputs.append(running.popleft().result())
+            with Progress(len(batch), "prompts", shown) as progress:
+                for index, (item, own) in enumerate(zip(batch, own_options, strict=True)):
+                    if len(running) == _WINDOW:
+                        finish_oldest()
+                    try:
+                        running.append(self._submit({**options, **own, name: item}))
+                    except InvalidRequest as error:
+                        if len(batch) > 1:
+                            error.args = (f"item {index} of the batch: {error}",)
+                        raise
+                while running:
+                    finish_oldest()
         finally:
             # An exception's traceback would keep them alive, and running.
             while running:

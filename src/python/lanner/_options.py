@@ -36,6 +36,9 @@ class Options(TypedDict, total=False):
     response_format: Mapping[str, Any] | None
     structured_outputs: Mapping[str, Any] | None
 
+    # Paths, files' bytes or PIL images, shown before the text of the user's last message.
+    images: Sequence[Any] | None
+
     # For a raw prompt.
     add_special_tokens: bool | None
 
