@@ -42,11 +42,7 @@ class CpuDevice final : public Device {
             .step_rows = kCosts.step_rows,
             .kv_type = set_.has_fast_bf16 ? KvType::BF16 : KvType::F16,
             .fusions = Fusions::common(),
-            .speeds = kCosts.speeds,
-            .missing_formats = {Format::Q1_0, Format::Q2_0, Format::TQ1_0, Format::TQ2_0,
-                                Format::IQ1_S, Format::IQ1_M, Format::IQ2_XXS, Format::IQ2_XS,
-                                Format::IQ2_S, Format::IQ3_XXS, Format::IQ3_S, Format::NVFP4,
-                                Format::F8_E4M3, Format::INT4, Format::INT8}};
+            .speeds = kCosts.speeds};
   }
 
   int64_t system_free_bytes() const override { return free_host_bytes(); }

@@ -14,7 +14,7 @@ struct InstructionSet {
   bool has_fast_bf16 = false;
 
   InputType input_type(Format weights) const {
-    if (is_quantized(weights)) return InputType::Int8;
+    if (has_integer_codes(weights)) return InputType::Int8;
     return weights == Format::BF16 && has_fast_bf16 ? InputType::BF16 : InputType::F32;
   }
   KvForm kv_form(KvType type) const {

@@ -86,6 +86,25 @@ struct Inputs {
   }
 };
 
+// FP8 is the one quantized format whose products are in floats.
+constexpr bool has_integer_codes(Format format) {
+  return is_quantized(format) && format != Format::F8_E4M3;
+}
+
+// A format's grid, with a nibble for each weight: weights 0 to 3 in the low halves of an entry's
+// bytes, and any others in the high halves. With a sign in its top bit, a nibble picks a code.
+struct GridTable {
+  static constexpr int kMargin = 4;  // of entries that a gather may read, on either side
+
+  uint8_t codes[16];
+  uint32_t entries[2048 + 2 * kMargin];
+};
+
+// The code that stands for 0.
+constexpr int grid_zero(Format format) {
+  return format >= Format::IQ2_XXS && format <= Format::IQ3_XXS ? 64 : 16;
+}
+
 // Packed weights (see packing.h). A panel is the few vectors of rows that a kernel multiplies at
 // once.
 struct Strips {
@@ -93,6 +112,11 @@ struct Strips {
   const std::byte* data;
   int64_t strip_bytes;
   int groups;  // in a row
+  const GridTable* grid;
+  // Where a strip's blocks end and its scales begin; and its zeros, or 0 if it has none.
+  int64_t scales_at, zeros_at;
+  Format scale_type;
+  int groups_per_scale;
 };
 
 // Attention takes its keys in spans that start at multiples of kSpanTokens.

@@ -28,7 +28,7 @@ struct Forms {
 // lost.
 bool keeps_remainders(const Linear& op, const Setup& setup) {
   return op.out == setup.logits && op.parts.size() == 1 && !op.norm && !op.activation &&
-         !op.residual && is_quantized(setup.weights.matrix(op.parts[0].weight).format());
+         !op.residual && has_integer_codes(setup.weights.matrix(op.parts[0].weight).format());
 }
 
 }  // namespace

@@ -10,14 +10,16 @@ namespace lanner::cpu {
 // A weight with its bytes permuted so that a vector's lanes are rows. A strip is as many rows as
 // there are lanes, or for floats, a whole panel. Each GGUF block is cut into fields, which are its
 // 16- or 8-bit scales and otherwise four bytes each, and a strip holds each field of all its rows
-// side by side. Zeros pad a row to whole groups, and each expert to whole panels.
+// side by side, and after them likewise any scales and zeros. Zeros pad a row to whole groups, and
+// each expert to whole panels.
 class PackedMatrix {
  public:
   PackedMatrix(const Weight& weight, int experts, const Kernels& kernels);
 
-  Format format() const { return format_; }
+  Format format() const { return encoding_.format; }
   int rows() const { return rows_; }  // of one expert
   int columns() const { return columns_; }
+  int64_t row_bytes() const { return strip_bytes_ / lanes_; }
   int strip_rows() const { return lanes_; }
   int panel_strips() const { return panel_strips_; }
   int64_t strip_bytes() const { return strip_bytes_; }
@@ -34,9 +36,14 @@ class PackedMatrix {
   void decode_row(int row, std::span<float> out) const;
 
  private:
-  Format format_;
+  // Calls move.operator()<field bytes>(begin, end) for each run of like fields in a row.
+  template <class Move>
+  void for_each_run(Move move) const;
+
+  Encoding encoding_;
   int lanes_, panel_strips_, experts_, rows_, columns_;
   int expert_strips_;
+  Planes planes_;  // of a padded row
   int64_t strip_bytes_;
   std::byte* data_ = nullptr;
 };

@@ -102,7 +102,7 @@ Work multiply(const Pass& pass, std::span<Product> products) {
   for (const Product& product : products) {
     const PackedMatrix& weight = *product.weight;
     const int64_t weights = int64_t{weight.rows()} * weight.columns() * (product.up ? 2 : 1);
-    work.bytes += static_cast<double>(bytes_for(weight.format(), weights));
+    work.bytes += static_cast<double>(weights / weight.columns() * weight.row_bytes());
     work.operations += 2.0 * static_cast<double>(weights) * product.rows;
   }
   return work;

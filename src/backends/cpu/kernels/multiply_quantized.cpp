@@ -3,7 +3,8 @@
 // Both add each group's exact integer product to the sum in the same way, in add_group.
 
 #include "backends/cpu/kernels/entry_points.h"
-#include "backends/cpu/kernels/strip_formats.h"
+#include "backends/cpu/kernels/grid_formats.h"
+#include "backends/cpu/kernels/scaled_formats.h"
 #include "backends/cpu/kernels/tiles.h"
 
 namespace lanner::cpu::LANNER_ISA {
@@ -25,7 +26,20 @@ LANNER_INLINE Ints negated_sum(const Int8Group& input, int part) {
 template <class Codes>
 LANNER_INLINE Ints dot_start(const Int8Group& input, int part) {
   if constexpr (Codes::kZero == 0) return Ints{};
+  if constexpr (Codes::kLongSums) {
+    return dot_total<false>(negated_sum<Codes>(input, part)) * Codes::kZero;
+  }
   return dot_shift(negated_sum<Codes>(input, part), __builtin_ctz(Codes::kZero));
+}
+
+template <class Codes>
+LANNER_INLINE Ints dot_step(Ints sum, Words codes, Ints inputs) {
+  if constexpr (Codes::kLongSums) {
+    sum += dot_total<false>(dot_add<false>(Ints{}, codes, inputs));
+    pin(sum);
+    return sum;
+  }
+  return dot_add<Codes::kWide>(sum, codes, inputs);
 }
 
 LANNER_INLINE Ints quad_of(const Int8Group& input, int quad) {
@@ -37,8 +51,8 @@ struct Scaling {
 };
 
 template <Format F>
-LANNER_INLINE Scaling scaling_of(Block block, int g) {
-  if constexpr (Traits<F>::kHasOffset) {
+LANNER_INLINE Scaling scaling_of(const auto& block, int g) {
+  if constexpr (StripFormat<F>::Codes::kHasOffset) {
     return {StripFormat<F>::scale(block, g), StripFormat<F>::offset(block, g)};
   }
   return {StripFormat<F>::scale(block, g), Floats{}};
@@ -47,7 +61,7 @@ LANNER_INLINE Scaling scaling_of(Block block, int g) {
 template <class Codes>
 LANNER_INLINE Floats add_group(Floats sum, Ints dot, const Scaling& weights, const Int8Group& input,
                                int part) {
-  Floats term = to_floats(dot_total<Codes::kWide>(dot)) * weights.scale;
+  Floats term = to_floats(dot_total < Codes::kWide || Codes::kLongSums > (dot)) * weights.scale;
   if constexpr (Codes::kHasOffset) {
     const Floats inputs = to_floats(dot_total<false>(negated_sum<Codes>(input, part)));
     term = mul_add(inputs, weights.offset, term);
@@ -58,8 +72,9 @@ LANNER_INLINE Floats add_group(Floats sum, Ints dot, const Scaling& weights, con
 // Each row count is a kernel of its own, so only the usual formats get more than one.
 template <Format F>
 constexpr int kMaxStreamedRows =
-    kLanes > 4 && (F == Format::Q4_K || F == Format::Q6_K || F == Format::Q8_0 ||
-                   F == Format::Q4_0 || F == Format::Q5_0 || F == Format::MXFP4)
+    kLanes > 4 &&
+            (F == Format::Q4_K || F == Format::Q6_K || F == Format::Q8_0 || F == Format::Q4_0 ||
+             F == Format::Q5_0 || F == Format::MXFP4 || F == Format::INT4)
         ? 4
         : 1;
 
@@ -68,32 +83,68 @@ struct Blocks {
   using Codes = StripFormat<F>::Codes;
   static constexpr int kGroups = FormatTag<F>::kBlockWeights / kGroupColumns;
   static constexpr int kBytes = FormatTag<F>::kBlockBytes * kLanes;
+
+  // What follows a strip's blocks, from the one that begins with group `first`.
+  LANNER_INLINE static auto cursor(const Strips& panel, const std::byte* strip, int first) {
+    if constexpr (kUsesGrid<F>) {
+      return GridBlock<F>(panel);
+    } else if constexpr (is_scaled(F)) {
+      return ScaledBlock<F>(panel, strip, first);
+    } else {
+      return Block{};
+    }
+  }
+
+  LANNER_INLINE static Words codes(const auto& block, int g, int quad) {
+    if constexpr (kUsesGrid<F>) {
+      return StripFormat<F>::codes(block, g, quad);
+    } else {
+      return StripFormat<F>::codes(block, g * kGroupColumns + 4 * quad);
+    }
+  }
+
+  // A grid's groups are too long to be worth unrolling.
+  LANNER_INLINE static void for_each_group(const auto& visit) {
+    if constexpr (kUsesGrid<F>) {
+#pragma GCC unroll 1
+      for (int g = 0; g < kGroups; ++g) visit(g);
+    } else {
+      LANNER_UNROLL for (int g = 0; g < kGroups; ++g) visit(g);
+    }
+  }
 };
 
 template <Format F, int Rows>
-[[gnu::noinline]] void stream_strip(const std::byte* strip, int groups, const Inputs& inputs,
-                                    int row, float* out) {
+[[gnu::noinline]] void stream_strip(const Strips& panel, const std::byte* strip,
+                                    const Inputs& inputs, int row, float* out) {
   using Codes = Blocks<F>::Codes;
-  constexpr int kGroups = Blocks<F>::kGroups, kGroupBytes = Blocks<F>::kBytes / kGroups;
+  constexpr int kGroupBytes = Blocks<F>::kBytes / Blocks<F>::kGroups;
+  const int groups = panel.groups;
+  auto block = Blocks<F>::cursor(panel, strip, 0);
   Floats sums[Rows] = {};
   for (int first = 0; first < groups; first += kChunkGroups) {
     const auto* input = reinterpret_cast<const Int8Group*>(inputs.at(row, first));
     for (const Int8Group* end = input + min(kChunkGroups, groups - first); input < end;) {
-      const Block block{strip};
-      LANNER_UNROLL for (int g = 0; g < kGroups; ++g, ++input) {
+      block.move_to(strip);
+      Blocks<F>::for_each_group([&](int g) __attribute__((always_inline)) {
         LANNER_UNROLL for (int at = 0; at < kGroupBytes; at += kLineBytes) {
           __builtin_prefetch(strip + kStreamAheadBytes + g * kGroupBytes + at);
         }
         LANNER_UNROLL for (int part = 0; part < kParts<Codes>; ++part) {
           Ints dots[Rows];
-          LANNER_UNROLL for (int r = 0; r < Rows; ++r) dots[r] =
-              dot_start<Codes>(input[r * kChunkGroups], part);
+          LANNER_UNROLL for (int r = 0; r < Rows; ++r) {
+            if constexpr (F == Format::INT4) {
+              dots[r] = dot_times(splat(input[r * kChunkGroups].negated_sum), block.zero_factor);
+            } else {
+              dots[r] = dot_start<Codes>(input[r * kChunkGroups], part);
+            }
+          }
           LANNER_UNROLL for (int q = 0; q < Codes::kGroup / 4; ++q) {
             const int quad = part * kQuads / 2 + q;
-            const Words codes = StripFormat<F>::codes(block, g * kGroupColumns + 4 * quad);
+            const Words codes = F == Format::INT4 ? block.template quad_of<4>(0, 4 * quad)
+                                                  : Blocks<F>::codes(block, g, quad);
             LANNER_UNROLL for (int r = 0; r < Rows; ++r) {
-              dots[r] =
-                  dot_add<Codes::kWide>(dots[r], codes, quad_of(input[r * kChunkGroups], quad));
+              dots[r] = dot_step<Codes>(dots[r], codes, quad_of(input[r * kChunkGroups], quad));
             }
           }
           const Scaling scaling = scaling_of<F>(block, g * kParts<Codes> + part);
@@ -102,7 +153,8 @@ template <Format F, int Rows>
             pin(sums[r]);
           }
         }
-      }
+        ++input;
+      });
       strip += Blocks<F>::kBytes;
     }
   }
@@ -115,20 +167,24 @@ struct UnpackedGroup {
 };
 
 template <Format F>
-void unpack(const std::byte* __restrict strip, int s, int groups, UnpackedGroup* __restrict out) {
+void unpack(const Strips& panel, int s, int first, int groups, UnpackedGroup* __restrict out) {
   using Codes = Blocks<F>::Codes;
+  const std::byte* strip = panel.data + s * panel.strip_bytes;
+  auto block = Blocks<F>::cursor(panel, strip, first);
+  strip += int64_t{first} / Blocks<F>::kGroups * Blocks<F>::kBytes;
   for (const UnpackedGroup* end = out + groups; out < end; strip += Blocks<F>::kBytes) {
-    const Block block{strip};
-    LANNER_UNROLL for (int g = 0; g < Blocks<F>::kGroups; ++g, ++out) {
+    block.move_to(strip);
+    Blocks<F>::for_each_group([&](int g) __attribute__((always_inline)) {
       LANNER_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        out->codes[quad][s] = StripFormat<F>::codes(block, g * kGroupColumns + 4 * quad);
+        out->codes[quad][s] = Blocks<F>::codes(block, g, quad);
       }
       LANNER_UNROLL for (int part = 0; part < kParts<Codes>; ++part) {
         const Scaling scaling = scaling_of<F>(block, g * kParts<Codes> + part);
         out->scalings[part][s].scale = scaling.scale;
         if constexpr (Codes::kHasOffset) out->scalings[part][s].offset = scaling.offset;
       }
-    }
+      ++out;
+    });
   }
 }
 
@@ -140,7 +196,8 @@ class ChunkPrefetcher {
   LANNER_INLINE ChunkPrefetcher(const Strips& panel, int64_t offset, int64_t chunk_bytes, int steps)
       : strip_bytes_(panel.strip_bytes) {
     offset += chunk_bytes;
-    next_ = panel.data + offset + (offset < strip_bytes_ ? 0 : (kPanelStrips - 1) * strip_bytes_);
+    next_ =
+        panel.data + offset + (offset < panel.scales_at ? 0 : (kPanelStrips - 1) * strip_bytes_);
     end_ = next_ + chunk_bytes;
     step_bytes_ = (chunk_bytes / steps + kLineBytes - 1) / kLineBytes * kLineBytes;
   }
@@ -179,7 +236,7 @@ template <class Codes, int Rows>
         LANNER_UNROLL for (int r = 0; r < Rows; ++r) {
           const Ints x = quad_of(inputs[r * kChunkGroups], quad);
           LANNER_UNROLL for (int s = 0; s < kPanelStrips; ++s) {
-            dots[r][s] = dot_add<Codes::kWide>(dots[r][s], weights->codes[quad][s], x);
+            dots[r][s] = dot_step<Codes>(dots[r][s], weights->codes[quad][s], x);
           }
         }
       }
@@ -196,12 +253,12 @@ template <class Codes, int Rows>
   }
 }
 
-using Unpack = void(const std::byte* strip, int s, int groups, UnpackedGroup* out);
+using Unpack = void(const Strips& panel, int s, int first, int groups, UnpackedGroup* out);
 
 template <class Codes>
 void multiply_panel(const Strips& panel, Unpack* unpack_strip, const Inputs& inputs, int first_row,
                     int rows, float* sums) {
-  const int64_t chunk_bytes = panel.strip_bytes * kChunkGroups / panel.groups;
+  const int64_t chunk_bytes = panel.scales_at * kChunkGroups / panel.groups;
   const int tiles = (rows + kTileRows - 1) / kTileRows;
   UnpackedGroup unpacked[kChunkGroups];
   __builtin_memset(sums, 0, sizeof(float) * rows * kPanelColumns);
@@ -209,7 +266,7 @@ void multiply_panel(const Strips& panel, Unpack* unpack_strip, const Inputs& inp
     const int groups = min(kChunkGroups, panel.groups - first);
     const int64_t offset = first / kChunkGroups * chunk_bytes;
     for (int s = 0; s < kPanelStrips; ++s) {
-      unpack_strip(panel.data + s * panel.strip_bytes + offset, s, groups, unpacked);
+      unpack_strip(panel, s, first, groups, unpacked);
     }
     ChunkPrefetcher prefetcher(panel, offset, chunk_bytes, tiles * groups);
     for_each_tile<kTileRows>(rows, [&](int row, auto count) {
@@ -225,7 +282,7 @@ void multiply_panel(const Strips& panel, Unpack* unpack_strip, const Inputs& inp
 void multiply_quantized(const Strips& panel, int strips, const Inputs& inputs, int first_row,
                         int rows, float* sums) {
   with_block_format(panel.format, [&]<Format F>(FormatTag<F>) {
-    if constexpr (F <= Format::MXFP4) {
+    if constexpr (has_integer_codes(F)) {
       constexpr int kMaxRows = kMaxStreamedRows<F>;
       if (rows > kMaxRows) {
         using Codes = Blocks<F>::Codes;
@@ -233,7 +290,7 @@ void multiply_quantized(const Strips& panel, int strips, const Inputs& inputs, i
       }
       for (int s = 0; s < strips; ++s) {
         with_count<kMaxRows>(rows, [&](auto count) {
-          stream_strip<F, count.kValue>(panel.data + s * panel.strip_bytes, panel.groups, inputs,
+          stream_strip<F, count.kValue>(panel, panel.data + s * panel.strip_bytes, inputs,
                                         first_row, sums + s * kLanes);
         });
       }

@@ -22,6 +22,11 @@
 //
 //   dot_total<Wide>(sum)        the integers that such a sum stands for
 //   dot_constant(terms), dot_shift(sum, n)   the lanes' total, and sum * 2^n, in that same form
+//   dot_times(sum, dot_factor(n))            sum * n, likewise
+//
+// One that defines LANNER_GATHERS gives its own:
+//
+//   gather(table, pairs, half)  for each lane, the entry that one 16-bit half of `pairs` names
 
 // With a check at every access, the unrolled kernels would take minutes to compile.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
@@ -166,7 +171,34 @@ LANNER_INLINE Ints dot_total(Ints sum) {
 
 LANNER_INLINE int32_t dot_constant(Ints terms) { return sum_lanes(terms); }
 LANNER_INLINE Ints dot_shift(Ints sum, int bits) { return sum << bits; }
+LANNER_INLINE Ints dot_factor(Ints factor) { return factor; }
+LANNER_INLINE Ints dot_times(Ints sum, Ints factor) { return sum * factor; }
 #endif
+
+#ifndef LANNER_GATHERS
+LANNER_INLINE Words gather(const uint32_t* table, const Words& pairs, int half) {
+  const auto entry = [&](int lane) {
+    return table[load<uint16_t>(reinterpret_cast<const std::byte*>(&pairs) + 4 * lane + 2 * half)];
+  };
+  return Words{entry(0), entry(1), entry(2), entry(3)};
+}
+#endif
+
+// FP8 values, divided by this: their bits are read as the top of an f16's.
+inline constexpr float kE4m3Factor = 256;
+
+LANNER_INLINE Floats load_e4m3(const void* from) {
+  using Halves [[gnu::vector_size(kLanes * 2)]] = uint16_t;
+#ifdef LANNER_ISA_AVX512
+  const auto wide = as<Halves>(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#elif defined(LANNER_ISA_AVX2)
+  const auto wide = as<Halves>(_mm_cvtepi8_epi16(_mm_loadu_si64(from)));
+#else
+  const auto wide = __builtin_convertvector(load_int8(from), Halves);
+#endif
+  const Halves bits = wide << 7 & 0xbf80;
+  return load_f16(&bits);
+}
 
 // A row's last vector goes through the same code as the others, padded with zeros.
 LANNER_INLINE Floats load_up_to(const float* from, int count) {

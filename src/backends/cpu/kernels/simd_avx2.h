@@ -42,6 +42,24 @@ LANNER_INLINE Words look_up(const ByteTable& table, Words codes) {
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(&table)), as<__m256i>(codes)));
 }
 
+#define LANNER_GATHERS
+
+// The processors' own gathers are slower than this on AMD's, and on Intel's that have been patched.
+// Each load is placed so that its entry falls in the right lane.
+LANNER_INLINE Words gather(const uint32_t* table, const Words& pairs, int half) {
+  const auto around = [&](int lane) __attribute__((always_inline)) {
+    const auto* index = reinterpret_cast<const std::byte*>(&pairs) + 4 * lane + 2 * half;
+    return table + load<uint16_t>(index) - lane % 4;
+  };
+  const auto four = [&](int first) __attribute__((always_inline)) {
+    __m128i found = _mm_loadu_si32(around(first));
+    found = _mm_blend_epi32(found, load<__m128i>(around(first + 1)), 2);
+    found = _mm_blend_epi32(found, load<__m128i>(around(first + 2)), 4);
+    return _mm_blend_epi32(found, load<__m128i>(around(first + 3)), 8);
+  };
+  return as<Words>(_mm256_set_m128i(four(4), four(0)));
+}
+
 #ifdef __AVXVNNI__
 
 inline constexpr int kWideZero = 128;
@@ -89,6 +107,12 @@ LANNER_INLINE int32_t dot_constant(Ints terms) {
 
 LANNER_INLINE Ints dot_shift(Ints sum, int bits) {
   return as<Ints>(_mm256_slli_epi16(as<__m256i>(sum), bits));
+}
+
+LANNER_INLINE Ints dot_factor(Ints factor) { return factor | factor << 16; }
+
+LANNER_INLINE Ints dot_times(Ints sum, Ints factor) {
+  return as<Ints>(_mm256_mullo_epi16(as<__m256i>(sum), as<__m256i>(factor)));
 }
 
 #endif

@@ -45,6 +45,13 @@ LANNER_INLINE Words look_up(const ByteTable& table, Words codes) {
       _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(&table)), as<__m512i>(codes)));
 }
 
+#define LANNER_GATHERS
+
+LANNER_INLINE Words gather(const uint32_t* table, const Words& pairs, int half) {
+  return as<Words>(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff,
+                                               as<__m512i>(pairs >> 16 * half & 0xffff), table, 4));
+}
+
 template <bool Wide>
 LANNER_INLINE Ints dot_add(Ints sum, Words w, Ints x) {
   return as<Ints>(_mm512_dpbusd_epi32(as<__m512i>(sum), as<__m512i>(w), as<__m512i>(x)));

@@ -14,7 +14,9 @@ namespace lanner::cpu::LANNER_ISA {
 
 // One block of each row of a strip.
 struct Block {
-  const std::byte* data;
+  const std::byte* data = nullptr;
+
+  LANNER_INLINE void move_to(const std::byte* block) { data = block; }
 
   LANNER_INLINE const std::byte* field(int at) const { return data + at * kLanes; }
   LANNER_INLINE Words word(int at) const { return load<Words>(field(at)); }
@@ -29,15 +31,21 @@ struct Block {
   LANNER_INLINE Words two_bits(int at, int i, int to = 0) const {
     return bits(at + i / 128 * 32 + i % 32, i % 128 / 32 * 2, 2, to);
   }
+  // Of codes that were in the order of their columns, until packing spread each four over a word.
+  template <int Bits>
+  LANNER_INLINE Words quad_of(int at, int i, int to = 0) const {
+    return bits(at + i * Bits / 32 * 4, i * Bits % 32 / 4, Bits, to);
+  }
 };
 
 LANNER_INLINE Ints byte_of(Words word, int index) { return as<Ints>(word >> index % 4 * 8 & 255); }
 
-// A weight's integer is its code minus Zero. See dot_add for Wide.
-template <int Group, int Zero, bool HasOffset, bool Wide>
+// A weight's integer is its code minus Zero. See dot_add for Wide. With LongSums, codes are under
+// 128 but a group's sums may pass 16 bits.
+template <int Group, int Zero, bool HasOffset, bool Wide, bool LongSums = false>
 struct CodeKind {
   static constexpr int kGroup = Group, kZero = Zero;
-  static constexpr bool kHasOffset = HasOffset, kWide = Wide;
+  static constexpr bool kHasOffset = HasOffset, kWide = Wide, kLongSums = LongSums;
 };
 
 // `Reach` is the largest magnitude of an integer.
@@ -185,6 +193,35 @@ struct StripFormat<Format::MXFP4> : Coded<Format::MXFP4, 16, 12> {
     const Ints exponent = load_int8(block.field(0)) & 255;
     return as<Floats>(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
   }
+};
+
+template <>
+struct StripFormat<Format::Q1_0> : OneLevel<Format::Q1_0, 1, 1> {
+  LANNER_INLINE static Words codes(Block block, int i) { return block.quad_of<1>(2, i, 1); }
+};
+
+template <>
+struct StripFormat<Format::Q2_0> : OneLevel<Format::Q2_0, 1, 2> {
+  LANNER_INLINE static Words codes(Block block, int i) { return block.quad_of<2>(2, i); }
+};
+
+template <>
+struct StripFormat<Format::TQ1_0> : Coded<Format::TQ1_0, 1, 1> {
+  LANNER_INLINE static Words codes(Block block, int i) {
+    constexpr uint32_t kPowers[] = {1, 3, 9, 27, 81}, kEvenBytes = 0x00ff00ff;
+    const Words four = block.word(i < 160 ? i % 32 : i < 240 ? 32 + i % 16 : 48);
+    const uint32_t power = kPowers[i < 160 ? i / 32 : i < 240 ? (i - 160) / 16 : (i - 240) / 4];
+    const Words even = (four & kEvenBytes) * power & kEvenBytes;
+    const Words odd = (four >> 8 & kEvenBytes) * power & kEvenBytes;
+    return (even * 3 >> 8 & 0x00030003) | (odd * 3 & 0x03000300);
+  }
+  LANNER_INLINE static Floats scale(Block block, int) { return block.half(52); }
+};
+
+template <>
+struct StripFormat<Format::TQ2_0> : Coded<Format::TQ2_0, 1, 2> {
+  LANNER_INLINE static Words codes(Block block, int i) { return block.two_bits(0, i); }
+  LANNER_INLINE static Floats scale(Block block, int) { return block.half(64); }
 };
 
 }  // namespace lanner::cpu::LANNER_ISA
