@@ -32,6 +32,19 @@ Weight FileRegion::as_weight(Format format) const {
           .is_stored = true};
 }
 
+Weight FileRegion::integers_as_weight() const {
+  return {.name = name,
+          .rows = rows,
+          .cols = cols,
+          .read = [region = *this](int64_t first, std::span<std::byte> out) {
+            std::vector<int64_t> integers(out.size() / sizeof(float));
+            region.file->read(region.offset + first * region.cols * 8,
+                              std::as_writable_bytes(std::span(integers)));
+            const std::vector<float> values(integers.begin(), integers.end());
+            std::ranges::copy(std::as_bytes(std::span(values)), out.begin());
+          }};
+}
+
 void check_regions(std::span<const FileRegion> regions) {
   std::vector<const FileRegion*> in_order;
   for (const FileRegion& region : regions) in_order.push_back(&region);

@@ -20,6 +20,8 @@ struct FileRegion {
   void set_shape(std::span<const int64_t> shape);
   std::string description() const;
   Weight as_weight(Format format) const;
+  // For 64-bit integers, such as token ids: the same values as f32.
+  Weight integers_as_weight() const;
 };
 
 // Throws unless all regions lie within their file, which is the same one, and none overlaps

@@ -6,6 +6,7 @@
 
 #include "base/sizes.h"
 #include "checkpoint/file_region.h"
+#include "checkpoint/quantized/gguf_scales.h"
 
 namespace lanner {
 namespace {
@@ -20,6 +21,15 @@ constexpr int64_t kFirstHeaderBytes = 1 << 20, kMaxGgufHeaderBytes = 256 << 20;
 constexpr std::pair<uint32_t, std::string_view> kOtherFormats[] = {
     {9, "Q8_1"}, {15, "Q8_K"}, {24, "I8"}, {25, "I16"}, {26, "I32"}, {27, "I64"}, {28, "F64"},
 };
+
+// Draft heads map their tokens to the model's with 64-bit integers, which are given as f32.
+bool is_token_map(const GgufTensorEntry& entry) {
+  return entry.name == "d2t" && entry.ggml_type == 27;
+}
+// Integers that lanner has no use for.
+bool is_token_ordering(const GgufTensorEntry& entry) {
+  return entry.name.starts_with("masked_embd_ordering");
+}
 
 class Cursor {
  public:
@@ -109,9 +119,10 @@ GgufHeader read_header(const InputFile& file, std::string& beginning) {
 
 void add_tensors(const GgufFile& part, Tensors& tensors) {
   std::vector<FileRegion> regions;
-  std::vector<Format> formats;
+  std::vector<Weight> weights;
   for (const GgufTensorEntry& entry : part.header.tensors) {
-    const Format format = formats.emplace_back(gguf_format(entry, part.file->name()));
+    if (is_token_ordering(entry)) continue;
+    const Format format = gguf_format(entry, part.file->name());
     FileRegion& region = regions.emplace_back(std::string(entry.name), part.file);
     region.set_shape(entry.shape);
     if (region.cols % info(format).block_weights != 0) {
@@ -119,12 +130,14 @@ void add_tensors(const GgufFile& part, Tensors& tensors) {
            info(format).name, info(format).block_weights);
     }
     region.offset = checked_add(part.header.data_offset, entry.offset, region.description());
-    region.bytes = region.rows * bytes_for(format, region.cols);
+    region.bytes = region.rows * bytes_for(format, region.cols) * (is_token_map(entry) ? 2 : 1);
+    weights.push_back(is_token_map(entry) ? region.integers_as_weight() : region.as_weight(format));
   }
   check_regions(regions);
+  check_gguf_scales(part.header, part.file->name());
   for (size_t i = 0; i < regions.size(); ++i) {
     if (regions[i].bytes == 0) continue;
-    if (!tensors.emplace(regions[i].name, regions[i].as_weight(formats[i])).second) {
+    if (!tensors.emplace(regions[i].name, std::move(weights[i])).second) {
       fail("{} appears twice", regions[i].description());
     }
   }
@@ -170,6 +183,7 @@ GgufHeader parse_gguf_header(std::string_view bytes, const std::string& source) 
 }
 
 Format gguf_format(const GgufTensorEntry& entry, std::string_view source) {
+  if (is_token_map(entry) || is_token_ordering(entry)) return Format::F32;
   for (const FormatInfo& known : kFormats) {
     if (int64_t{known.ggml_type} == entry.ggml_type) return known.format;
   }
@@ -189,7 +203,10 @@ Tensors GgufFile::tensors() const {
   Tensors tensors;
   add_tensors(*this, tensors);
   const int64_t count = metadata.integer("split.count").value_or(1);
-  if (count <= 1) return tensors;
+  if (count <= 1) {
+    attach_gguf_scales(tensors, file->name());
+    return tensors;
+  }
 
   const std::vector<std::string> parts = gguf_parts(file->name());
   if (std::ssize(parts) != count) {
@@ -209,6 +226,7 @@ Tensors GgufFile::tensors() const {
     fail("{}: its parts hold {} tensors, but should hold {}", file->name(), tensors.size(),
          expected);
   }
+  attach_gguf_scales(tensors, file->name());
   return tensors;
 }
 

@@ -6,7 +6,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/sizes.h"
-#include "checkpoint/file_region.h"
+#include "checkpoint/quantized/quantized_tensors.h"
 
 namespace lanner {
 namespace {
@@ -14,19 +14,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
-
-struct StoredTensor {
-  FileRegion region;
-  std::string dtype;
-};
-using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
-
-std::optional<Format> format_of(std::string_view dtype) {
-  if (dtype == "F32") return Format::F32;
-  if (dtype == "F16") return Format::F16;
-  if (dtype == "BF16") return Format::BF16;
-  return std::nullopt;
-}
 
 std::string header_of(const InputFile& file) {
   constexpr std::string_view kPointer = "version https://git-lfs";
@@ -42,7 +29,7 @@ std::string header_of(const InputFile& file) {
   return file.text(sizeof length, static_cast<int64_t>(length));
 }
 
-void add_shard(const fs::path& path, StoredTensors& tensors) {
+void add_shard(const fs::path& path, Contents contents, StoredTensors& tensors) {
   const auto file = std::make_shared<const InputFile>(path);
   const std::string text = header_of(*file);
   const Config header(parse_json(text, "the header of " + file->name()), file->name());
@@ -56,19 +43,20 @@ void add_shard(const fs::path& path, StoredTensors& tensors) {
     if (range.size() != 2 || range[0] < 0 || range[1] < range[0]) {
       entry.reject("data_offsets", "must be a start and an end");
     }
-    region.set_shape(entry.integers("shape"));
-    region.offset = 8 + std::ssize(text) + range[0];
+    const std::vector<int64_t> shape = entry.integers("shape");
+    region.set_shape(shape);
+    region.offset = checked_add(8 + std::ssize(text), range[0], region.description());
     region.bytes = range[1] - range[0];
-    const auto format = format_of(dtype);
-    const int64_t expected = region.rows * (format ? bytes_for(*format, region.cols) : region.cols);
-    if ((format || dtype == "U8") && region.bytes != expected) {
+    const StoredTensor tensor{region, dtype, shape};
+    const int64_t expected = tensor.count() * tensor.element_bytes();
+    if (tensor.element_bytes() > 0 && region.bytes != expected) {
       fail("{} has {} bytes, but its shape needs {}", region.description(), region.bytes, expected);
     }
-    if (region.bytes > 0 && !tensors.emplace(name, StoredTensor{region, dtype}).second) {
+    if (region.bytes > 0 && !tensors.emplace(name, tensor).second) {
       fail("{} is also in {}", region.description(), tensors.at(name).region.file->name());
     }
   }
-  check_regions(regions);
+  if (contents == Contents::Present) check_regions(regions);
 }
 
 std::vector<std::string> weight_files(const ModelFiles& folder) {
@@ -95,10 +83,12 @@ std::vector<std::string> weight_files(const ModelFiles& folder) {
 // Nothing for another tower's tensor, or for one that is only a stored constant.
 std::optional<std::string_view> text_model_name(std::string_view name, bool multimodal) {
   constexpr std::string_view kLeftovers[] = {".attn.bias",   ".attn.masked_bias", ".inv_freq",
-                                             "position_ids", ".cos_cached",       ".sin_cached"};
+                                             "position_ids", ".cos_cached",       ".sin_cached",
+                                             "t2d",          ".token_ordering"};
   if (std::ranges::any_of(kLeftovers, [&](auto ending) { return name.ends_with(ending); }))
     return {};
-  if (multimodal && name.find("language_model.") == name.npos && !name.starts_with("lm_head.")) {
+  if (multimodal && name.find("language_model.") == name.npos && !name.starts_with("lm_head.") &&
+      !name.starts_with("mtp.")) {
     return {};
   }
   for (const std::string_view prefix : {"model.", "language_model.", "model.", "transformer."}) {
@@ -107,41 +97,46 @@ std::optional<std::string_view> text_model_name(std::string_view name, bool mult
   return name;
 }
 
-// Stored, byte j holds values 2j and 2j + 1; in a GGUF block, values j and j + 16.
-void repack_mxfp4(const std::byte* codes, std::byte scale, std::byte* block) {
-  constexpr uint64_t kLowNibbles = 0x0f0f0f0f0f0f0f0f;
-  uint64_t low = 0, high = 0;
-  std::memcpy(&low, codes, 8);
-  std::memcpy(&high, codes + 8, 8);
-  const uint64_t even = (low & kLowNibbles) | (high & kLowNibbles) << 4;
-  const uint64_t odd = (low >> 4 & kLowNibbles) | (high & ~kLowNibbles);
-  block[0] = scale;
-  for (int j = 0; j < 8; ++j) {
-    block[1 + 2 * j] = static_cast<std::byte>(even >> 8 * j);
-    block[2 + 2 * j] = static_cast<std::byte>(odd >> 8 * j);
-  }
+// Every weight, under its stored name. Leaves in `stored` the tensors that are not weights.
+Tensors take_weights(StoredTensors& stored, const ModelFiles& folder, Contents contents) {
+  Tensors weights = take_quantized(stored, read_schemes(folder), contents);
+  std::erase_if(stored, [&](const auto& entry) {
+    const auto& [name, tensor] = entry;
+    if (name == "d2t" && tensor.dtype == "I64") {  // a draft head's map of tokens
+      return weights.emplace(name, tensor.region.integers_as_weight()).second;
+    }
+    const auto format = tensor.float_format();
+    if (format && !weights.emplace(name, tensor.region.as_weight(*format)).second) {
+      fail("{} is there both quantized and not", tensor.region.description());
+    }
+    return format.has_value();
+  });
+  return weights;
 }
 
-Weight mxfp4_weight(const StoredTensor& blocks, const StoredTensor& scales) {
-  constexpr int64_t kCodeBytes = 16, kBlockBytes = info(Format::MXFP4).block_bytes;
-  if (blocks.dtype != "U8" || scales.dtype != "U8" || blocks.region.cols != kCodeBytes ||
-      blocks.region.rows != scales.region.bytes) {
-    fail("{} and its scales are not MXFP4 of one shape", blocks.region.description());
+Tensors text_tensors(StoredTensors stored, const ModelFiles& folder, Contents contents) {
+  Tensors weights = take_weights(stored, folder, contents);
+  const bool multimodal = std::ranges::any_of(weights, [](const auto& entry) {
+    return entry.first.find("language_model.") != std::string::npos;
+  });
+  for (const auto& [name, tensor] : stored) {
+    if (!text_model_name(name, multimodal)) continue;
+    const std::string what =
+        str("{} is stored as {:.20}", tensor.region.description(), tensor.dtype);
+    if (name.ends_with("weight") || name.ends_with("weight_packed")) {
+      fail("{}, but config.json does not say how it is quantized", what);
+    }
+    if (contents == Contents::Present) log_warning(what + ", and is not used");
   }
-  return {.name = blocks.region.name,
-          .format = Format::MXFP4,
-          .rows = scales.region.rows,
-          .cols = scales.region.cols * info(Format::MXFP4).block_weights,
-          .read = [blocks = blocks.region, scales = scales.region](int64_t first,
-                                                                   std::span<std::byte> out) {
-            const int64_t count = std::ssize(out) / kBlockBytes, start = first * scales.cols;
-            std::vector<std::byte> codes(count * kCodeBytes), exponents(count);
-            blocks.file->read(blocks.offset + start * kCodeBytes, codes);
-            scales.file->read(scales.offset + start, exponents);
-            for (int64_t b = 0; b < count; ++b) {
-              repack_mxfp4(&codes[b * kCodeBytes], exponents[b], &out[b * kBlockBytes]);
-            }
-          }};
+  Tensors tensors;
+  for (auto& [stored_name, weight] : weights) {
+    const auto name = text_model_name(stored_name, multimodal);
+    if (name && !tensors.emplace(*name, std::move(weight)).second) {
+      fail("{}: tensor {} appears twice, under different prefixes", folder.path().string(),
+           stored_name);
+    }
+  }
+  return tensors;
 }
 
 }  // namespace
@@ -168,38 +163,16 @@ std::vector<std::string> shard_names(std::string_view index_json, const std::str
 
 Tensors read_safetensors(const ModelFiles& folder) {
   StoredTensors stored;
-  for (const std::string& name : weight_files(folder)) add_shard(folder.path() / name, stored);
-  const bool multimodal = std::ranges::any_of(stored, [](const auto& entry) {
-    return entry.first.find("language_model.") != std::string::npos;
-  });
-
-  constexpr std::string_view kBlocks = "_blocks", kScales = "_scales";
-  Tensors tensors;
-  for (const auto& [stored_name, tensor] : stored) {
-    const auto name = text_model_name(stored_name, multimodal);
-    if (!name) continue;
-    const auto add = [&](std::string_view as, Weight weight) {
-      if (!tensors.emplace(as, std::move(weight)).second) {
-        fail("{} appears twice, under different prefixes", tensor.region.description());
-      }
-    };
-    const auto partner = [&](std::string_view own, std::string_view other) {
-      if (!stored_name.ends_with(own)) return stored.end();
-      return stored.find(stored_name.substr(0, stored_name.size() - own.size()).append(other));
-    };
-    if (const auto format = format_of(tensor.dtype)) {
-      add(*name, tensor.region.as_weight(*format));
-    } else if (const auto scales = partner(kBlocks, kScales); scales != stored.end()) {
-      add(name->substr(0, name->size() - kBlocks.size()), mxfp4_weight(tensor, scales->second));
-    } else if (name->ends_with("weight")) {
-      fail("{} is stored as {}; lanner reads F32, F16, BF16 and MXFP4 from safetensors",
-           tensor.region.description(), tensor.dtype);
-    } else if (partner(kScales, kBlocks) == stored.end()) {
-      log_warning(
-          str("{} is stored as {}, and is not used", tensor.region.description(), tensor.dtype));
-    }
+  for (const std::string& name : weight_files(folder)) {
+    add_shard(folder.path() / name, Contents::Present, stored);
   }
-  return tensors;
+  return text_tensors(std::move(stored), folder, Contents::Present);
+}
+
+void check_safetensors_headers(const ModelFiles& folder, std::span<const fs::path> beginnings) {
+  StoredTensors stored;
+  for (const fs::path& path : beginnings) add_shard(path, Contents::HeadersOnly, stored);
+  text_tensors(std::move(stored), folder, Contents::HeadersOnly);
 }
 
 }  // namespace lanner

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <filesystem>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,8 +15,12 @@ inline constexpr std::string_view kSafetensorsFile = "model.safetensors";
 inline constexpr std::string_view kSafetensorsIndex = "model.safetensors.index.json";
 
 // The text model's tensors in a folder, named without their prefixes but laid out as stored.
-// A pair NAME_blocks and NAME_scales becomes one MXFP4 weight, NAME.
+// The codes, scales and zeros of a quantized matrix become one weight.
 Tensors read_safetensors(const ModelFiles& folder);
+
+// Throws for a missing or misshapen scale, as that would. Each file need hold only its header.
+void check_safetensors_headers(const ModelFiles& folder,
+                               std::span<const std::filesystem::path> beginnings);
 
 // The files that an index lists. None of them can leave its folder.
 std::vector<std::string> shard_names(std::string_view index_json, const std::string& source);

@@ -51,6 +51,9 @@ Model build_model(const ModelFiles& files, const BuildOptions& options) {
     config.reject("is_causal", "is false, and lanner runs this family only as a decoder");
   }
 
+  for (const auto& [name, weight] : checkpoint.tensors()) {
+    if (weight.order) fail("{} reorders its inputs (desc_act), which lanner lacks", weight.name);
+  }
   models::Network net(checkpoint, options.context);
   const Value result = family.build(net);
   checkpoint.warn_about_unused();

@@ -233,8 +233,7 @@ def test_a_file_name_cannot_leave_the_cache(folder, kind, hub, driver, tmp_path)
 
 @pytest.mark.parametrize(
     ("config", "name"),
-    [({"model_type": "mamba"}, "mamba")]
-    + [({"quantization_config": {"quant_method": m}}, m.upper()) for m in ("fp8", "awq", "gptq")],
+    [({"model_type": "mamba"}, "mamba")],
 )
 def test_what_cannot_run_is_refused_before_its_weights(config, name, hub, driver, pull, tmp_path):
     hub.publish(write_folder(tmp_path / "foreign", **config))

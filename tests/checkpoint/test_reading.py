@@ -130,7 +130,7 @@ def test_generation_defaults(driver, tmp_path):
         ({"model_type": "mamba"}, 'family "mamba" is not supported'),
         ({"model_type": 'a\\"NaN', "limits": [-np.inf, np.nan]}, 'family "a\\"NaN" is not'),
         ({"model_type": None}, "model_type is missing"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with AWQ"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"hidden_size": "256"}, "hidden_size must be a whole number"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"num_hidden_layers": 10**6}, "num_hidden_layers must be at most"),

@@ -51,7 +51,7 @@ def test_an_empty_key_does_not_open_the_server(cli, toy):
     "changes, causes",
     [
         ({"model_type": "mamba"}, ["mamba"]),
-        ({"quantization_config": {"quant_method": "awq"}}, ["awq"]),
+        ({"quantization_config": {"quant_method": "hqq"}}, ["hqq"]),
         ({"num_key_value_heads": 3}, ["heads"]),
         ({"num_hidden_layers": 3}, ["layers.2"]),
         ({"weights": {k: v for k, v in toy_weights().items() if k != UP}}, ["1.mlp.up_proj"]),

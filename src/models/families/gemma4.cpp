@@ -196,6 +196,19 @@ void drop_unread_keys_and_values(Tensors& tensors, const Config& config) {
   });
 }
 
+// A GGUF keeps the router's scales as those of the experts' last matrices, and the rows of a scaled
+// format have taken them in.
+void arrange_gemma4(Tensors& tensors, const Config& config) {
+  drop_unread_keys_and_values(tensors, config);
+  for (int layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
+    const auto down = tensors.find(str("layers.{}.experts.down_proj.weight", layer));
+    if (down == tensors.end() || !is_scaled(down->second.format)) continue;
+    const std::string name = str("layers.{}.router.per_expert_scale", layer);
+    const std::vector<float> ones(config.size("num_experts"), 1);
+    tensors[name] = owned_weight(name, std::ssize(ones), ones);
+  }
+}
+
 constexpr NamePair kGemma4Names[] = {
     {"per_layer_token_embd", "embed_tokens_per_layer"},
     {"per_layer_model_proj", "per_layer_model_projection"},
@@ -294,7 +307,7 @@ extern const Family kGemma4{
                       {"embedding_length_per_layer_input", "hidden_size_per_layer_input"}},
              .unkeyed = R"({"hidden_activation": "gelu_pytorch_tanh"})",
              .read = read_gemma4,
-             .arrange = drop_unread_keys_and_values,
+             .arrange = arrange_gemma4,
              .write = write_gemma4,
              .tokenizer_model = "gemma4",
              .visible_tokens = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>",

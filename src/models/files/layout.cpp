@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "models/family.h"
+#include "models/files/input_order.h"
 #include "models/files/standard_config.h"
 #include "models/rope.h"
 #include "quant/views.h"
@@ -20,6 +22,7 @@ void stack_separate_experts(Tensors& tensors, const std::string& prefix, int exp
   for (const char* role : {"gate_proj", "up_proj", "down_proj"}) {
     if (!tensors.contains(str("{}0.{}.weight", prefix, role))) continue;
     std::vector<Weight> parts;
+    bool is_mixed = false;
     for (int expert = 0; expert < experts; ++expert) {
       const std::string name = str("{}{}.{}.weight", prefix, expert, role);
       auto part = take(tensors, name);
@@ -27,9 +30,18 @@ void stack_separate_experts(Tensors& tensors, const std::string& prefix, int exp
       if (expert > 0 && part->rows != parts[0].rows) {
         fail("{} has {} rows, but expert 0 has {}", part->name, part->rows, parts[0].rows);
       }
+      if (expert > 0 && !same_order(part->order, parts[0].order)) {
+        fail(
+            "{} orders its inputs (desc_act, or actorder) unlike expert 0, and lanner needs one "
+            "order for a layer's experts",
+            part->name);
+      }
+      is_mixed |= expert > 0 && part->encoding() != parts[0].encoding();
       parts.push_back(std::move(*part));
     }
     const std::string name = str("{}{}.weight", prefix, role);
+    if (is_mixed)
+      log_warning(str("the experts of {} differ in format, so they are held as f32", name));
     tensors[name] = concat_rows(name, std::move(parts));
   }
 }
@@ -85,6 +97,7 @@ void add_longrope_factors(Tensors& tensors, const Config& config) {
 
 Tensors from_safetensors_layout(Tensors stored, const Config& config) {
   if (const auto arrange = family_of(config).from_safetensors) arrange(stored, config);
+  fold_mlp_orders(stored);
   standardize_experts(stored, config);
   add_longrope_factors(stored, config);
   return stored;
@@ -97,6 +110,10 @@ Tensors from_gguf_layout(const Tensors& stored, const Config& config) {
     const int past_last = layer_of(gguf_name).value_or(0) - config.size("num_hidden_layers");
     if (past_last >= 0 && past_last < config.size("mtp_num_hidden_layers", 0)) continue;
     const std::string name = gguf.standard_name(gguf_name).value_or(gguf_name);
+    if (name == gguf_name && name.ends_with(".scale") &&
+        stored.contains(name.substr(0, name.rfind('.')) + ".weight")) {
+      fail("tensor {} scales a matrix that is neither NVFP4 nor FP8, which lanner cannot do", name);
+    }
     tensors[name] = gguf.interleaves_rope && is_query_or_key(name)
                         ? swap_output_axes(weight, config.size("head_dim") / 2, 2, 1)
                         : weight;

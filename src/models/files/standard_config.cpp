@@ -1,36 +1,18 @@
 #include "models/files/standard_config.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/option_name.h"
 #include "models/family.h"
 
 namespace lanner {
 namespace {
 
-void refuse_foreign_quantization(const Config& written) {
-  if (!written.has("quantization_config")) return;
-  std::string method =
-      written.section("quantization_config").string("quant_method", "an unnamed method");
-  if (method == "mxfp4") return;
-  if (method.size() <= 4) {
-    std::ranges::transform(method, method.begin(), [](unsigned char c) { return std::toupper(c); });
-  }
-  fail(
-      "{}: the weights are quantized with {}, which lanner cannot read; use the original model "
-      "(with {}, if need be) or a GGUF of it",
-      written.source(), method, option_name("quantize"));
-}
-
 // The text model's keys under their usual names, with the family's defaults.
 Config with_defaults(const Config& written) {
   const Config text = written.has("text_config") ? written.section("text_config") : written;
   const Family& family = family_of(text.has("model_type") ? text : written);
-  refuse_foreign_quantization(written);
-  refuse_foreign_quantization(text);
 
   Json config = text.json();
   config["model_type"] = family.name();
