@@ -69,7 +69,7 @@ class Planner {
         options_(options),
         device_(placement.info()),
         free_bytes_(placement.free_bytes()),
-        host_free_bytes_(placement.offloaded ? placement.cpu->free_bytes() : 0),
+        host_free_bytes_(free_bytes_beside_gpu()),
         groups_(model.program.groups) {
     if (draft) std::ranges::copy(draft->program.groups, std::back_inserter(groups_));
   }
@@ -139,10 +139,19 @@ class Planner {
     plan.least_free_bytes = bytes + bytes / 24;  // a little more than room() keeps free
   }
 
+  bool uses_host_memory() const { return device_.host_memory || device_.integrated; }
+
+  // For the CPU's part of the model. An integrated GPU takes its share from the same memory.
+  int64_t free_bytes_beside_gpu() const {
+    if (!placement_.offloaded) return 0;
+    const int64_t taken = device_.integrated ? free_bytes_ : 0;
+    return std::max<int64_t>(placement_.cpu->free_bytes() - taken, 0);
+  }
+
   int sequences() const {
     if (options_.max_batch > 0) return options_.max_batch;
     if (options_.workload == Workload::Single && model_.task == Task::Generate) return 1;
-    return device_.host_memory ? kCpuBatch : gpu_batch_;
+    return uses_host_memory() ? kCpuBatch : gpu_batch_;
   }
 
   // Only with memory to spare, so that the batch never shortens the context.
@@ -271,7 +280,7 @@ class Planner {
     if (options_.kv_memory_bytes > 0 || options_.workload == Workload::Single) {
       return kv_ceiling(plan);
     }
-    const bool takes_half = device_.host_memory || options_.workload == Workload::Shared;
+    const bool takes_half = uses_host_memory() || options_.workload == Workload::Shared;
     return takes_half ? room(plan) / 2 : free_bytes_ / 10 * 9 - fixed_bytes(plan);
   }
 
