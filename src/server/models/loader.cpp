@@ -6,6 +6,12 @@
 #include "engine/load/devices.h"
 
 namespace lanner {
+namespace {
+
+// On the host, an engine's threads and tokenizer take some memory before it plans.
+constexpr int64_t kHostBytesBeforePlanning = 48 << 20;
+
+}  // namespace
 
 ModelLoader::ModelLoader(const EngineOptions& options, int64_t limit_bytes, bool is_shared) {
   if (limit_bytes == 0 && !is_shared) return;
@@ -23,7 +29,8 @@ ModelLoader::ModelLoader(const EngineOptions& options, int64_t limit_bytes, bool
 int64_t ModelLoader::free_bytes(int64_t held_bytes) const {
   if (!gauge_) return INT64_MAX;
   trim_heaps();  // or what an unloaded model's tokenizer took would still count
-  return std::min(gauge_->free_bytes(), limit_bytes_ - held_bytes);
+  const int64_t spare_bytes = gauge_->info().host_memory ? kHostBytesBeforePlanning : 0;
+  return std::min(gauge_->free_bytes() - spare_bytes, limit_bytes_ - held_bytes);
 }
 
 std::unique_ptr<Device> ModelLoader::open(const EngineOptions& options) const {
@@ -38,7 +45,8 @@ ModelNeed ModelLoader::need_of(const EngineOptions& options, int64_t all_bytes) 
   fit_to_memory(alone, options);
   // A model that the device cannot hold whole should have all of it.
   const bool takes_all = alone.placement.offloaded || alone.memory.context_was_cut;
-  return {takes_all ? all_bytes : alone.memory.least_free_bytes, alone.memory.limits.context};
+  return {takes_all ? all_bytes : alone.memory.least_free_bytes, alone.memory.limits.context,
+          takes_all};
 }
 
 std::unique_ptr<Engine> ModelLoader::load(const EngineOptions& options, int64_t held_bytes) const {

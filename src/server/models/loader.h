@@ -9,8 +9,9 @@ namespace lanner {
 
 // What a model asks of a device that it shares.
 struct ModelNeed {
-  int64_t bytes = 0;  // that must be free, for its weights and one context
-  int context = 0;    // it is the same whichever other models are loaded
+  int64_t bytes = 0;       // that must be free, for its weights and one context
+  int context = 0;         // it is the same whichever other models are loaded
+  bool takes_all = false;  // the device is too small for all of the model, or of its context
 };
 
 // Loads models on one device, within one limit on their memory. `held_bytes` is

@@ -115,8 +115,9 @@ bool ModelPool::serve_first_waiter(Lock& lock) {
       closing_for_ = &entry;
       return make_room(lock, lacking, has_too_many);
     }
-    // If other programs have taken memory since, the engine cuts the context to what is left.
-    load(lock, entry, lacking > 0 ? card.options.context : entry.need->context);
+    // With nothing to spare, the engine is left to cut the context to what it finds.
+    const bool is_tight = lacking > 0 || entry.need->takes_all;
+    load(lock, entry, is_tight ? card.options.context : entry.need->context);
   } catch (const std::exception& error) {
     entry.need.reset();
     if (!is_stopping_)

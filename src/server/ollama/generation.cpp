@@ -87,7 +87,6 @@ Request read_ollama_fields(const RequestField& body) {
   const RequestField options = body["options"];
   Request request = read_http_fields(options);
   refuse_unless(request_field("n").find_in(options), 1);
-  refuse_unless(options["penalize_newline"], true);
   // -1 is no limit, and -2 fills the context.
   if (const int most = options["num_predict"].limit(-2).value_or(-1); most > 0) {
     request.max_tokens = most;
