@@ -80,3 +80,12 @@ def test_the_gateway_passes_every_route_but_the_operators(pod):
     routes = pod.json("/openapi.json", headers=KEY)["paths"]
     hidden = {route for route in routes if route not in exact and not route.startswith(prefixes)}
     assert hidden == {"/health", "/metrics", "/openapi.json"}
+
+
+def test_the_units_command_serves_with_its_config_file(lanner, tmp_path):
+    unit = (DEPLOY / "lanner.service").read_text()
+    _, serve, *options = re.search(r"^ExecStart=(.*)", unit, re.MULTILINE)[1].split()
+    options = [option.replace("/etc/lanner", str(DEPLOY)) for option in options]
+    assert serve == "serve"
+    with LiveServer(lanner, *options, env={"HF_HUB_CACHE": str(tmp_path)}) as server:
+        assert server.json("/v1/models")["data"] == []

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <future>
 
 #include "engine/engine_parts.h"
 #include "engine/load/devices.h"
@@ -61,6 +62,48 @@ Request seeded(std::vector<Token> prompt, int max_tokens) {
       .max_tokens = max_tokens,
       .ignore_eos = true,
       .logprobs = 20};
+}
+
+TEST_P(OnDevice, AResizedCacheGivesBackItsMemoryAndTheSameAnswers) {
+  const auto engine = load({.draft = tiny_model_folder(), .workload = Workload::Shared});
+  const MemoryPlan& plan = engine->memory();
+  DeviceBudget& budget = engine->parts().plan.placement.device->budget();
+  const int64_t full_bytes = plan.kv_bytes, other_bytes = budget.held_bytes() - full_bytes;
+  ASSERT_GT(full_bytes, 4 * plan.least_kv_bytes);
+  const Request request = seeded(random_tokens(3 * kTinyWindow, 1), 8);
+  const std::vector<uint32_t> expected = answer_bits(*engine, request);
+  for (const int64_t bytes : {int64_t{0}, full_bytes / 2, 2 * full_bytes}) {
+    engine->resize_cache(bytes);
+    const int64_t wanted = std::clamp(bytes, plan.least_kv_bytes, full_bytes);
+    EXPECT_LE(plan.kv_bytes, wanted);
+    EXPECT_GT(plan.kv_bytes, wanted * 9 / 10);
+    EXPECT_EQ(budget.held_bytes(), other_bytes + plan.kv_bytes);
+    EXPECT_EQ(answer_bits(*engine, request), expected);
+  }
+}
+
+// Each length of prompt is a new shape, which a GPU records while the other thread allocates.
+TEST_P(OnDevice, EnginesComeAndGoBesideOneThatRuns) {
+  const auto answers = [](Engine& engine, int count) {
+    std::vector<std::vector<uint32_t>> bits;
+    for (int i = 0; i < count; ++i) {
+      bits.push_back(answer_bits(engine, seeded(random_tokens(1 + i, i), 4)));
+    }
+    return bits;
+  };
+  const EngineOptions options{.kv_memory_bytes = 16 << 20, .prefix_cache = false};
+  const auto expected = answers(*load(options), 16);
+  auto others = std::async(std::launch::async, [&] {
+    for (int round = 0; round < 6; ++round) {
+      const auto other = load(options);
+      other->resize_cache(0);
+      EXPECT_EQ(answers(*other, 1)[0], expected[0]);
+    }
+  });
+  do {
+    EXPECT_EQ(answers(*load(options), 16), expected);
+  } while (others.wait_for(std::chrono::seconds(0)) != std::future_status::ready);
+  others.get();
 }
 
 TEST_P(OnDevice, LogitsDoNotDependOnThreadsOrChunks) {

@@ -87,6 +87,23 @@ TEST(Loading, ACardsDefaultBatchFollowsItsMemory) {
   }
 }
 
+TEST(Loading, AModelThatSharesACardLeavesHalfOfIt) {
+  Script script;
+  script.host_memory = false;
+  const auto plan_with = [&](int64_t free_bytes, int context) {
+    script.free_bytes = free_bytes;
+    return Engine({.model = tiny_model_folder(), .context = context, .workload = Workload::Shared},
+                  std::make_unique<ScriptedBackend>(script))
+        .memory();
+  };
+  const MemoryPlan first = plan_with(int64_t{1} << 40, 0);
+  const MemoryPlan tight = plan_with(first.least_free_bytes, first.limits.context);
+  EXPECT_EQ(tight.kv_bytes, first.least_kv_bytes);
+  const MemoryPlan roomy = plan_with(8 * first.least_free_bytes, 0);
+  EXPECT_GT(roomy.kv_bytes, 2 * first.least_kv_bytes);
+  EXPECT_LE(roomy.kv_bytes, roomy.free_bytes / 2);
+}
+
 std::string refusal(const std::function<void(DeviceInfo&)>& change) {
   struct Lacking : ScriptedBackend {
     using ScriptedBackend::ScriptedBackend;

@@ -275,7 +275,7 @@ def test_every_other_type_of_input_item_is_refused_by_name(mirror):
     taken = {
         "message", "reasoning", "function_call", "function_call_output", "custom_tool_call",
         "custom_tool_call_output", "tool_search_call", "tool_search_output", "additional_tools",
-        "configuration_update", "web_search_call",
+        "configuration_update", "web_search_call", "item_reference",
     }  # fmt: skip
     kinds = type_names(RESPONSES, "input")
     assert taken < kinds
