@@ -14,7 +14,8 @@ namespace lanner {
 
 namespace models {
 class Network;
-}
+struct Layer;
+}  // namespace models
 class GgufConfigReader;
 class GgufKeyWriter;
 
@@ -48,6 +49,10 @@ inline constexpr NamePair kDecoderNames[] = {
     {"blk.#.ffn_up_exps", "layers.#.mlp.experts.up_proj"},
     {"blk.#.ffn_gate_up_exps", "layers.#.mlp.experts.gate_up_proj"},
     {"blk.#.ffn_down_exps", "layers.#.mlp.experts.down_proj"},
+    {"blk.#.nextn.eh_proj", "layers.#.eh_proj"},
+    {"blk.#.nextn.enorm", "layers.#.enorm"},
+    {"blk.#.nextn.hnorm", "layers.#.hnorm"},
+    {"blk.#.nextn.shared_head_norm", "layers.#.shared_head.norm"},
 };
 
 // A GGUF key, less its architecture's prefix, and the config key that means the same.
@@ -119,6 +124,8 @@ struct Family {
   // The equations, from tokens to logits; or, if the config has a "retrieval" section, to the
   // pooled rows or their scores.
   Value (*build)(models::Network& net) = nullptr;
+  // If it has an MTP head: that head's one whole layer, from residual stream to residual stream.
+  Value (*predictor_layer)(models::Network& net, Value x, const models::Layer& layer) = nullptr;
 
   std::string_view name() const { return model_types.front(); }
 };

@@ -3,7 +3,10 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/option_name.h"
+#include "models/drafters/drafters.h"
 #include "models/family.h"
+#include "models/files/layout.h"
 #include "models/files/open_checkpoint.h"
 #include "models/network.h"
 #include "models/quantize/quantize.h"
@@ -38,6 +41,10 @@ Model retrieval_model(models::Network net, Value pooled, bool is_encoder) {
 }  // namespace
 
 Model build_model(const ModelFiles& files, const BuildOptions& options) {
+  if (is_draft_head(files)) {
+    fail("{} is a draft head, and no whole model; name it with {} beside the model that it is for",
+         files.path().string(), option_name("draft"));
+  }
   Checkpoint checkpoint = open_checkpoint(files);
   const Config config = checkpoint.config();
   const Family& family = family_of(config);
@@ -56,12 +63,19 @@ Model build_model(const ModelFiles& files, const BuildOptions& options) {
   }
   models::Network net(checkpoint, options.context);
   const Value result = family.build(net);
+  const std::string predictor = predictor_prefix(config);
+  const bool has_predictor = checkpoint.has(predictor + "eh_proj.weight");
+  if (has_predictor) checkpoint.ignore(predictor);
   checkpoint.warn_about_unused();
   if (config.has("retrieval")) return retrieval_model(std::move(net), result, family.is_encoder);
   return {.program = std::move(net).finish(result),
           .family = std::string(family.name()),
           .context_length = models::context_length(config),
-          .vocabulary_size = result.width};
+          .vocabulary_size = result.width,
+          .source = checkpoint.source(),
+          .predictor = has_predictor && family.predictor_layer
+                           ? std::make_shared<Checkpoint>(checkpoint)
+                           : nullptr};
 }
 
 }  // namespace lanner

@@ -1,12 +1,17 @@
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "checkpoint/model_files.h"
+#include "program/draft_head.h"
 #include "program/program.h"
 
 namespace lanner {
+
+class Checkpoint;
 
 // A model that embeds or reranks has no logits, and one output of picked rows.
 enum class Task : uint8_t { Generate, Embed, Rerank };
@@ -23,6 +28,9 @@ struct Model {
   int vocabulary_size;
   Task task = Task::Generate;
   bool whole_inputs = false;  // a sequence must run in one step, as an encoder's does
+  std::string source;         // its path, for messages
+  std::shared_ptr<const Checkpoint> predictor;  // its own checkpoint, if that has an MTP head
+  std::optional<DraftHead> head;                // see drafters/drafters.h
 
   // Of an embedding, or 1 for a score.
   int output_width() const { return task == Task::Generate ? 0 : program.outputs[0].value.width; }

@@ -15,8 +15,9 @@ Weight as_f32(const Weight& weight) {
 
 }  // namespace
 
-Network::Network(const Checkpoint& checkpoint, int context)
-    : checkpoint(checkpoint),
+Network::Network(const Checkpoint& checkpoint, int context, std::optional<Program> earlier)
+    : Builder(earlier ? Builder(std::move(*earlier)) : Builder()),
+      checkpoint(checkpoint),
       config(checkpoint.config()),
       width(config.size("hidden_size")),
       context(context > 0 ? context : context_length(config)) {}

@@ -26,8 +26,8 @@ enum class Bias : uint8_t { No, Yes };
 // is a module's, such as "norm", its tensors are that name's ".weight" and ".bias".
 class Network : public Builder {
  public:
-  // A `context` of 0 is the model's own.
-  Network(const Checkpoint& checkpoint, int context);
+  // A `context` of 0 is the model's own. The ops are added to `earlier`, if it is given.
+  Network(const Checkpoint& checkpoint, int context, std::optional<Program> earlier = std::nullopt);
 
   const Checkpoint& checkpoint;
   const Config& config;

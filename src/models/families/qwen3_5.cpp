@@ -87,8 +87,19 @@ Value add_experts(Network& net, Value stream, Value x, const Layer& layer) {
   return net.add(stream, net.experts(x, scores.columns(0, count), experts));
 }
 
-Value hybrid_decoder(Network& net, int key_heads) {
+Value add_qwen3_5_mlp(Network& net, Value x, const Layer& layer) {
+  const Value y = net.rms_norm(x, layer / "post_attention_layernorm");
   const bool has_experts = net.config.string("model_type") != "qwen3_5";
+  return has_experts ? add_experts(net, x, y, layer) : net.add(x, dense_mlp(net, y, layer));
+}
+
+Value qwen3_5_predictor(Network& net, Value x, const Layer& layer) {
+  const Value y = net.rms_norm(x, layer / "input_layernorm");
+  x = net.add(x, attention(net, y, layer, {.head_norms = true, .gated = true}));
+  return add_qwen3_5_mlp(net, x, layer);
+}
+
+Value hybrid_decoder(Network& net, int key_heads) {
   Value x = net.embed_tokens("embed_tokens");
   net.for_each_layer("layers", [&](const Layer& layer) {
     Value y = net.rms_norm(x, layer / "input_layernorm");
@@ -96,8 +107,7 @@ Value hybrid_decoder(Network& net, int key_heads) {
                        ? delta_net(net, y, layer, key_heads)
                        : attention(net, y, layer, {.head_norms = true, .gated = true}));
     if (layer.is_last) x = net.pick_rows(x);
-    y = net.rms_norm(x, layer / "post_attention_layernorm");
-    x = has_experts ? add_experts(net, x, y, layer) : net.add(x, dense_mlp(net, y, layer));
+    x = add_qwen3_5_mlp(net, x, layer);
   });
   return net.logits(net.rms_norm(x, "norm"));
 }
@@ -170,6 +180,12 @@ void tile_value_heads(Tensors& tensors, const std::string& prefix, const DeltaNe
 
 // Gains become whole, and `A` is -exp(A_log), as in a GGUF.
 void standardize_hybrid_vectors(Tensors& tensors, const Config& config) {
+  const std::string head = predictor_prefix(config);
+  rename_tensors(tensors, {{"mtp.layers.0.", head},
+                           {"mtp.fc.", head + "eh_proj."},
+                           {"mtp.pre_fc_norm_embedding.", head + "enorm."},
+                           {"mtp.pre_fc_norm_hidden.", head + "hnorm."},
+                           {"mtp.norm.", head + "shared_head.norm."}});
   std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with("mtp."); });
   for (auto& [name, weight] : tensors) {
     if (name.ends_with("norm.weight") && !name.ends_with(".linear_attn.norm.weight")) {
@@ -318,6 +334,7 @@ extern const Family kQwen35{
     .gguf = qwen3_5_gguf("qwen35"),
     .keep_precise = {.f32 = {".ssm_conv1d."}},
     .build = qwen3_5,
+    .predictor_layer = qwen3_5_predictor,
 };
 
 extern const Family kQwen35Moe{
@@ -336,6 +353,7 @@ extern const Family kQwen35Moe{
     .gguf = qwen3_5_gguf("qwen35moe"),
     .keep_precise = {.f32 = {".ssm_conv1d."}},
     .build = qwen3_5,
+    .predictor_layer = qwen3_5_predictor,
 };
 
 extern const Family kQwen3Next{
@@ -355,6 +373,7 @@ extern const Family kQwen3Next{
     .keep_precise = {.f32 = {".ssm_conv1d."}},
     .split_tensors = split_qwen3_next,
     .build = qwen3_next,
+    .predictor_layer = qwen3_5_predictor,
 };
 
 }  // namespace lanner::models

@@ -63,7 +63,7 @@ void GgufConfigReader::copy(std::span<const KeyPair> pairs, Json& into) const {
   }
 }
 
-// block_count includes the layers that predict further tokens, which lanner does not run.
+// block_count includes the layers that predict further tokens.
 void GgufConfigReader::read_layer_count() {
   layers = required("block_count", kMaxLayers);
   if (metadata.integer(key("nextn_predict_layers")).value_or(0) == 0) return;

@@ -74,11 +74,14 @@ void GgufKeyWriter::write_all() {
   write_patch();
 }
 
-// Layers that predict further tokens are not written. Of the two keys that multiply YaRN's gain,
+// block_count includes an MTP head. Of the two keys that multiply YaRN's gain,
 // llama.cpp applies only attn_factor.
 void GgufKeyWriter::write_layer_count_and_gain() {
-  set_size("block_count", config.size("num_hidden_layers"));
+  const int layers = config.size("num_hidden_layers");
+  const bool has_predictor = tensors_.contains(str("blk.{}.nextn.eh_proj.weight", layers));
+  set_size("block_count", layers + has_predictor);
   metadata.erase(key("nextn_predict_layers"));
+  if (has_predictor) set_size("nextn_predict_layers", 1);
   metadata.erase(key("rope.scaling.yarn_attn_factor"));
   const Config full = rope(kFullLayer);
   if (full.string("rope_type", "") != "yarn" || !full.has("attention_factor")) return;

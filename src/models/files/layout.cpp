@@ -1,5 +1,6 @@
 #include "models/files/layout.h"
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
@@ -81,6 +82,25 @@ void standardize_experts(Tensors& tensors, const Config& config) {
   }
 }
 
+// Of the layers that predict further tokens, keeps the first if it is whole, less its copies of the
+// model's embedding and output head.
+void trim_predictors(Tensors& tensors, const Config& config) {
+  const std::string first = predictor_prefix(config);
+  const bool is_there = tensors.contains(first + "eh_proj.weight");
+  const bool is_whole = is_there && tensors.contains(first + "shared_head.norm.weight");
+  const int predictors = std::max({config.size("mtp_num_hidden_layers", 0),
+                                   config.size("num_nextn_predict_layers", 0), int{is_there}});
+  const int layers = config.size("num_hidden_layers");
+  std::erase_if(tensors, [&](const auto& entry) {
+    const std::string& name = entry.first;
+    const int past_last = layer_of(name).value_or(0) - layers;
+    if (past_last < 0 || past_last >= predictors) return false;
+    if (!name.starts_with("layers.") && !name.starts_with("blk.")) return false;
+    return !is_whole || past_last > 0 || name.find(".embed_tokens.") != name.npos ||
+           name.find(".shared_head.head.") != name.npos || name.find(".nextn.") != name.npos;
+  });
+}
+
 void add_longrope_factors(Tensors& tensors, const Config& config) {
   const Config rope = config.section("rope_parameters").section(kFullLayer);
   if (rope.string("rope_type", "") != "longrope") return;
@@ -95,8 +115,13 @@ void add_longrope_factors(Tensors& tensors, const Config& config) {
 
 }  // namespace
 
+std::string predictor_prefix(const Config& config) {
+  return str("layers.{}.", config.size("num_hidden_layers"));
+}
+
 Tensors from_safetensors_layout(Tensors stored, const Config& config) {
   if (const auto arrange = family_of(config).from_safetensors) arrange(stored, config);
+  trim_predictors(stored, config);
   fold_mlp_orders(stored);
   standardize_experts(stored, config);
   add_longrope_factors(stored, config);
@@ -107,8 +132,6 @@ Tensors from_gguf_layout(const Tensors& stored, const Config& config) {
   const GgufSpelling& gguf = family_of(config).gguf;
   Tensors tensors;
   for (const auto& [gguf_name, weight] : stored) {
-    const int past_last = layer_of(gguf_name).value_or(0) - config.size("num_hidden_layers");
-    if (past_last >= 0 && past_last < config.size("mtp_num_hidden_layers", 0)) continue;
     const std::string name = gguf.standard_name(gguf_name).value_or(gguf_name);
     if (name == gguf_name && name.ends_with(".scale") &&
         stored.contains(name.substr(0, name.rfind('.')) + ".weight")) {
@@ -118,6 +141,7 @@ Tensors from_gguf_layout(const Tensors& stored, const Config& config) {
                         ? swap_output_axes(weight, config.size("head_dim") / 2, 2, 1)
                         : weight;
   }
+  trim_predictors(tensors, config);
   if (gguf.arrange) gguf.arrange(tensors, config);
   standardize_experts(tensors, config);
   return tensors;

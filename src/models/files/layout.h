@@ -14,6 +14,9 @@ Tensors from_gguf_layout(const Tensors& stored, const Config& config);
 // Names stay as they are.
 Tensors in_gguf_row_order(Tensors standard, const Config& config);
 
+// Of the tensors of a model's MTP head, which is the layer after its last.
+std::string predictor_prefix(const Config& config);
+
 // For families' own layouts:
 
 // In each tensor's name, replaces the first text of each pair, where it occurs, by the second.

@@ -14,7 +14,8 @@
 //   - A norm's weight is the whole gain, also where the file holds the gain less 1.
 //   - Experts are stacked, gate and up apart, as `...experts.{gate,up,down}_proj.weight`
 //     [experts * outputs, inputs] and `.bias` [experts, outputs].
-//   - Layers that predict further tokens are left out.
+//   - An MTP head is the layer after the last, with `eh_proj`, `enorm`, `hnorm` and
+//     `shared_head.norm`. Any further layers that predict tokens are left out.
 //   - A tied model has no `lm_head.weight`, unless its file has one unlike the embedding.
 //   - A GGUF may have `rope_freqs.weight`: divisors of the full-attention layers' frequencies.
 //   - LongRoPE's divisors are `rope_factors_long.weight` and `rope_factors_short.weight`.
