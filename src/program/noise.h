@@ -21,6 +21,15 @@ LANNER_PORTABLE uint64_t noise_key(uint64_t seed, int position) {
   return mix_bits(mix_bits(seed) + 0x9e3779b97f4a7c15 * (static_cast<uint64_t>(position) + 1));
 }
 
+// The seed whose noise at any position is that of `seed` so many positions later.
+inline uint64_t shifted_seed(uint64_t seed, int positions) {
+  uint64_t x = mix_bits(seed) + 0x9e3779b97f4a7c15 * static_cast<uint64_t>(int64_t{positions});
+  // Undoes mix_bits, with the inverses of its factors.
+  x = (x ^ x >> 31 ^ x >> 62) * 0x319642b2d24d8ec3;
+  x = (x ^ x >> 27 ^ x >> 54) * 0x96de1b173f119089;
+  return x ^ x >> 30 ^ x >> 60;
+}
+
 LANNER_PORTABLE uint32_t noise_bits(uint64_t key, int token) {
   return static_cast<uint32_t>(mix_bits(key + static_cast<uint64_t>(token)) >> 32);
 }

@@ -79,6 +79,14 @@ class Scheduler {
   // Whether the step last planned checks a draft. Its sequences then wait for it to complete.
   bool checks_drafts() const { return flights_[(planned_ + 1) % 2].checks_drafts; }
 
+  // For a step of a draft head's pass, which its drafter writes and runs with no other in flight.
+  void start_guesses(Step& step, int pass) const;
+  // How many of these rows from `position` on the sequence has pages for. It takes spare ones.
+  int room_for_guesses(Sequence& sequence, int position, int rows);
+  // Adds all but the rows' tokens.
+  void add_guess_rows(Step& step, const Sequence& sequence, int position, int rows) const;
+  const Limits& limits() const { return options_.limits; }
+
   // The running sequences, in the order they started, and removed ones that a step still names.
   std::span<const std::unique_ptr<Sequence>> batch() const { return running_; }
   int running() const { return queue_.running(); }
@@ -143,6 +151,7 @@ class Scheduler {
   void clear_step();
   void append(Turn turn);
   void append_rows(Sequence& sequence, int rows);
+  int append_pages(Step& step, const Sequence& sequence, int position, int rows) const;
   void append_outputs(Sequence& sequence, int rows);
   void collect_outputs(Sequence& sequence, const Step& step, const StepResult& result, int first,
                        int end);

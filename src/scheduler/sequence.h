@@ -76,6 +76,7 @@ struct Sequence {
   int scored = 0;     // rows of the prompt that were given a token to score
   int steps_in_flight = 0;
   bool slot_has_history = false;
+  int uncounted = 0;  // the last tokens, which its slot's penalty counts lack
   bool removed = false;
   bool failed = false;     // see Scheduler::fail
   bool retracted = false;  // see Scheduler::retract
@@ -91,10 +92,13 @@ struct Sequence {
   }
   bool is_decoding() const { return scheduled >= std::max(prompt_tokens, known() - 1); }
   bool is_stopped() const { return removed || failed || retracted; }
-  // Penalties are counted on the device, one sample at a time, so they rule out a draft.
+  // For the sample that becomes tokens[index].
+  const std::vector<std::pair<Token, float>>& bias_at(int index) const {
+    return index - prompt_tokens < spec.min_tokens ? spec.early_logit_bias : spec.logit_bias;
+  }
   int draft_room() const {
     if (is_stopped() || awaits_mask || slot < 0 || !is_decoding()) return 0;
-    if (spec.sampling.has_penalties()) return 0;
+    if (spec.sampling.has_penalties() && !slot_has_history) return 0;
     return std::max(0, row_limit() - known());
   }
   // The rows that could run now. Past its known tokens, a sequence runs the sample in flight.

@@ -66,7 +66,11 @@ void Scheduler::append_rows(Sequence& sequence, int rows) {
   const std::vector<int32_t>& types = sequence.spec.types;
   if (!types.empty() || !step.types.empty()) step.types.resize(step.tokens.size());
   if (!types.empty()) std::copy_n(types.begin() + position, rows, step.types.end() - rows);
+  flight.table_entries += append_pages(step, sequence, position, rows);
+}
 
+// Returns the entries that each group's table gains.
+int Scheduler::append_pages(Step& step, const Sequence& sequence, int position, int rows) const {
   const int pages = ceil_div(position + rows, cache_.page_tokens());
   for (size_t g = 0; g < step.pages.size(); ++g) {
     // The sequence may still hold pages behind the window, but will release them under this step.
@@ -75,7 +79,42 @@ void Scheduler::append_rows(Sequence& sequence, int rows) {
     step.pages[g].insert(step.pages[g].end(), first, kNoPage);
     step.pages[g].insert(step.pages[g].end(), held + first, held + pages);
   }
-  flight.table_entries += pages;
+  return pages;
+}
+
+void Scheduler::start_guesses(Step& step, int pass) const {
+  step.pass = pass;
+  step.tokens.clear();
+  step.sequences.clear();
+  step.outputs.clear();
+  step.pages.resize(cache_.groups());
+  for (std::vector<int32_t>& pages : step.pages) pages.clear();
+}
+
+// Each running sequence is left a page, so that a guess never causes a preemption.
+int Scheduler::room_for_guesses(Sequence& sequence, int position, int rows) {
+  const int page_tokens = cache_.page_tokens();
+  const int wanted = std::min(position + rows, options_.limits.context);
+  int end = wanted;
+  for (size_t g = 0; g < cache_.groups(); ++g) {
+    const PageTable::Group& held = sequence.table.groups[g];
+    if (position < 0 || held.first_held > cache_.first_visible(g, position)) return 0;
+    const int spare = std::max(cache_.pool(g).available() - (running() - 1), 0);
+    const int pages = std::min<int>(held.pages.size() + spare, ceil_div(wanted, page_tokens));
+    end = std::min(end, pages * page_tokens);
+  }
+  return end > position && cache_.grow(sequence.table, end) ? end - position : 0;
+}
+
+void Scheduler::add_guess_rows(Step& step, const Sequence& sequence, int position, int rows) const {
+  step.sequences.push_back(
+      {.slot = sequence.slot,
+       .first_row = static_cast<int>(step.tokens.size()),
+       .rows = rows,
+       .position = position,
+       .first_page = step.pages.empty() ? 0 : static_cast<int>(step.pages[0].size()),
+       .rope_shift = rope_shift_at(sequence.spec.spans, sequence.known())});
+  append_pages(step, sequence, position, rows);
 }
 
 void Scheduler::append_outputs(Sequence& sequence, int rows) {
@@ -97,17 +136,27 @@ void Scheduler::append_outputs(Sequence& sequence, int rows) {
   }
   if (end < sequence.known() || spec.max_tokens == 0) return;
 
-  for (int next = end - static_cast<int>(sequence.draft.size()); next <= end; ++next) {
-    const bool early = next - sequence.prompt_tokens < spec.min_tokens;
-    step.outputs.push_back({.row = row_of_position_zero + next - 1,
-                            .sequence = index,
-                            .sampling = spec.sampling,
-                            .top_logprobs = spec.top_logprobs,
-                            .logit_bias = early ? spec.early_logit_bias : spec.logit_bias});
-  }
-  if (spec.sampling.has_penalties() && !std::exchange(sequence.slot_has_history, true)) {
-    step.outputs.back().history = sequence.tokens;
-    step.outputs.back().prompt_tokens = sequence.prompt_tokens;
+  const std::vector<Token>& draft = sequence.draft;
+  const bool is_penalized = spec.sampling.has_penalties();
+  const bool gives_history = is_penalized && !std::exchange(sequence.slot_has_history, true);
+  // The slot counts the first row's sample, and the accepted guesses only in the next step.
+  const int uncounted = std::exchange(sequence.uncounted, 0);
+  for (int guesses = 0; guesses <= std::ssize(draft); ++guesses) {
+    const int next = end - static_cast<int>(draft.size()) + guesses;
+    StepOutput& output =
+        step.outputs.emplace_back(StepOutput{.row = row_of_position_zero + next - 1,
+                                             .sequence = index,
+                                             .sampling = spec.sampling,
+                                             .top_logprobs = spec.top_logprobs,
+                                             .logit_bias = sequence.bias_at(next)});
+    if (gives_history) {
+      output.history = sequence.tokens;
+      output.prompt_tokens = sequence.prompt_tokens;
+    } else if (is_penalized) {
+      output.uncounted.assign(sequence.tokens.end() - uncounted, sequence.tokens.end());
+      output.uncounted.insert(output.uncounted.end(), draft.begin(), draft.begin() + guesses);
+      output.provisional = guesses > 0;
+    }
   }
 }
 
@@ -130,6 +179,7 @@ void Scheduler::collect_outputs(Sequence& sequence, const Step& step, const Step
     } else {
       sequence.tokens.push_back(result.outputs[output].token);
       const bool accepted = output > first && !sequence.draft.empty();
+      sequence.uncounted += accepted && sequence.spec.sampling.has_penalties();
       outcomes_.push_back({Outcome::Kind::Sampled, &sequence, output,
                            accepted ? 0 : static_cast<int>(sequence.draft.size()), accepted});
       if (output + 1 < end && sequence.tokens.back() != sequence.draft[output - first]) return;

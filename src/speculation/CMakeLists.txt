@@ -1,1 +1,1 @@
-lanner_library(speculation lanner_scheduler)
+lanner_library(speculation lanner_quant lanner_scheduler)

@@ -6,15 +6,24 @@
 
 namespace lanner {
 
+class Executor;
+class Scheduler;
+
 struct DraftOrder {
   Sequence* sequence;
   int tokens;
+  bool is_copied = false;  // see Speculator
 };
 
 // A source of guesses at what sequences will sample. A wrong guess costs time, and nothing else.
 class Drafter {
  public:
   virtual ~Drafter() = default;
+
+  // Before any other call: what runs the model. Both outlive the drafter's last call.
+  virtual void attach(Scheduler& /*scheduler*/, Executor& /*executor*/) {}
+  // How many times its usual cost the next draft is likely to take.
+  virtual double cost_factor() const { return 1; }
 
   // The chance that each of its next guesses is right, if those before it are.
   virtual void forecast(const Sequence& sequence, std::span<float> chances) = 0;

@@ -26,12 +26,12 @@ class ModelDrafter final : public Drafter {
   void draft(std::span<const DraftOrder> orders) override {
     for (auto& [target, shadow] : shadows_) pause(shadow, *target);
     int longest = 0;
-    for (const auto& [target, tokens] : orders) {
+    for (const auto& [target, tokens, is_copied] : orders) {
       follow(shadows_.at(target), *target, tokens);
       longest = std::max(longest, tokens);
     }
     run(longest);
-    for (const auto& [target, tokens] : orders) {
+    for (const auto& [target, tokens, is_copied] : orders) {
       Shadow& shadow = shadows_.at(target);
       const auto samples = std::span(shadow.sequence->tokens).subspan(target->known());
       const auto padding =
@@ -94,6 +94,9 @@ class ModelDrafter final : public Drafter {
                       .provisional = true,
                       .sampling = target.spec.sampling,
                       .logit_bias = target.spec.logit_bias};
+    // Its slots' penalty counts would be the model's own, since the two share their scratch.
+    spec.sampling.repetition_penalty = 1;
+    spec.sampling.presence_penalty = spec.sampling.frequency_penalty = 0;
     std::erase_if(spec.logit_bias,
                   [&](const auto& bias) { return bias.first >= vocabularies_.draft; });
     shadow.sequence = &scheduler_.add(std::move(spec), nullptr);

@@ -111,7 +111,7 @@ class NgramDrafter final : public Drafter {
   }
 
   void draft(std::span<const DraftOrder> orders) override {
-    for (const auto& [sequence, tokens] : orders) {
+    for (const auto& [sequence, tokens, is_copied] : orders) {
       echoes_.at(sequence).guess(sequence->tokens, tokens, sequence->draft);
     }
   }

@@ -1,18 +1,51 @@
 #include "speculation/speculator.h"
 
 #include <algorithm>
+#include <functional>
 #include <tuple>
 
 namespace lanner {
 
-Speculator::Speculator(std::unique_ptr<Drafter> drafter, const DraftCosts& costs, int most_tokens)
-    : drafter_(std::move(drafter)), costs_(costs), chances_(most_tokens) {}
+Speculator::Speculator(std::unique_ptr<Drafter> drafter, const DraftCosts& costs, int most_tokens,
+                       std::unique_ptr<Drafter> copier)
+    : drafter_(std::move(drafter)),
+      copier_(std::move(copier)),
+      costs_(costs),
+      chances_(most_tokens),
+      copier_chances_(most_tokens) {}
 
-double Speculator::time_of(int decoding, int drafted, int longest) const {
-  const double step = 1 + costs_.row * (decoding - 1 + drafted);
-  if (drafted == 0) return step;
-  return step * costs_.slowdown + costs_.surcharge + costs_.draft_step * longest +
-         costs_.draft_row * drafted;
+void Speculator::forget(const Sequence& sequence) {
+  drafter_->forget(sequence);
+  if (copier_) copier_->forget(sequence);
+}
+
+void Speculator::Load::add(int length, bool is_copied) {
+  ++rows;
+  if (is_copied) return;
+  ++drafter_rows;
+  drafter_sequences += length == 1;
+  longest = std::max(longest, length);
+}
+
+double Speculator::time_of(int decoding, const Load& load) const {
+  const double step = 1 + costs_.row * (decoding - 1 + load.rows);
+  if (load.rows == 0) return step;
+  const double guessing = costs_.draft_step * load.longest + costs_.draft_row * load.drafter_rows +
+                          (load.longest > 0 ? costs_.block_step : 0) +
+                          costs_.block_rows * load.drafter_sequences;
+  return step * costs_.slowdown + costs_.surcharge + cost_factor_ * guessing;
+}
+
+// The tokens for a step's time, if one sequence drafted with these chances.
+double Speculator::best_rate_alone(std::span<const float> chances, bool is_copied) const {
+  double best = 0, tokens = 1, chance = 1;
+  Load load;
+  for (const float next : chances) {
+    tokens += chance *= next;
+    load.add(load.rows + 1, is_copied);
+    best = std::max(best, tokens / time_of(1, load));
+  }
+  return best;
 }
 
 void Speculator::list_guesses(Sequence& sequence, double least_chance) {
@@ -22,9 +55,15 @@ void Speculator::list_guesses(Sequence& sequence, double least_chance) {
   const auto order = static_cast<int>(orders_.size());
   orders_.push_back({&sequence, std::min(room, sequence.spec.fixed_draft.value_or(0))});
   if (sequence.spec.fixed_draft) return;
+  if (copier_) {
+    copier_->forecast(sequence, copier_chances_);
+    orders_.back().is_copied =
+        copier_chances_[0] > least_chance &&
+        best_rate_alone(copier_chances_, true) > best_rate_alone(chances_, false);
+  }
   float chance = 1;
   for (int length = 1; length <= room; ++length) {
-    chance *= chances_[length - 1];
+    chance *= (orders_.back().is_copied ? copier_chances_ : chances_)[length - 1];
     if (chance <= least_chance) return;
     guesses_.push_back({chance, order, length});
   }
@@ -34,7 +73,8 @@ std::span<const DraftOrder> Speculator::choose(const Scheduler& scheduler) {
   const auto is_decoding = [](const auto& one) { return !one->removed && one->is_decoding(); };
   const auto decoding = static_cast<int>(std::ranges::count_if(scheduler.batch(), is_decoding));
   if (decoding == 0) return {};
-  double best_rate = decoding / time_of(decoding, 0, 0);
+  double best_rate = decoding / time_of(decoding, {});
+  cost_factor_ = drafter_->cost_factor();
   orders_.clear();
   guesses_.clear();
   for (const auto& sequence : scheduler.batch()) list_guesses(*sequence, costs_.row * best_rate);
@@ -46,10 +86,12 @@ std::span<const DraftOrder> Speculator::choose(const Scheduler& scheduler) {
   const int most = std::min<int>(scheduler.draft_budget(), guesses_.size());
   double tokens = decoding;
   int best_count = 0;
-  for (int count = 1, longest = 0; count <= most; ++count) {
-    tokens += guesses_[count - 1].chance;
-    longest = std::max(longest, guesses_[count - 1].length);
-    if (const double rate = tokens / time_of(decoding, count, longest); rate > best_rate) {
+  Load load;
+  for (int count = 1; count <= most; ++count) {
+    const Guess& guess = guesses_[count - 1];
+    tokens += guess.chance;
+    load.add(guess.length, orders_[guess.order].is_copied);
+    if (const double rate = tokens / time_of(decoding, load); rate > best_rate) {
       best_rate = rate;
       best_count = count;
     }
@@ -63,8 +105,11 @@ std::span<const DraftOrder> Speculator::choose(const Scheduler& scheduler) {
 
 std::span<const DraftOrder> Speculator::draft(const Scheduler& scheduler) {
   const std::span<const DraftOrder> orders = choose(scheduler);
-  if (!orders.empty()) drafter_->draft(orders);
-  for (const auto& [sequence, tokens] : orders) {
+  if (orders.empty()) return orders;
+  const auto copied = std::ranges::partition(orders_, std::logical_not(), &DraftOrder::is_copied);
+  if (copied.size() < orders.size()) drafter_->draft(orders.first(orders.size() - copied.size()));
+  if (!copied.empty()) copier_->draft(orders.last(copied.size()));
+  for (const auto& [sequence, tokens, is_copied] : orders) {
     if (!sequence->spec.fixed_draft) continue;
     // Any tokens cost as much to check, if they differ, as a mixture's choices of experts would.
     for (int i = static_cast<int>(sequence->draft.size()); i < tokens; ++i) {

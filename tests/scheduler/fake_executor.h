@@ -66,6 +66,8 @@ class FakeExecutor {
       EXPECT_EQ(sequence.first_row, std::ssize(states));
       forward(step, sequence, states);
     }
+    std::vector<uint64_t> before;  // the tokens that each sequence's slot has counted
+    for (const StepSequence& one : step.sequences) before.push_back(slots_[one.slot].counted);
     StepResult result;
     for (const StepOutput& output : step.outputs) {
       const uint64_t state = states[output.row];
@@ -78,8 +80,10 @@ class FakeExecutor {
         continue;
       }
       Slot& slot = slots_[step.sequences[output.sequence].slot];
-      if (!output.history.empty()) slot.counted = output.history.size();
-      const uint64_t counted = output.sampling.has_penalties() ? slot.counted++ : 0;
+      if (!output.history.empty()) before[output.sequence] = output.history.size();
+      const uint64_t counted =
+          output.sampling.has_penalties() ? before[output.sequence] + output.uncounted.size() : 0;
+      if (!output.provisional) slot.counted = counted + 1;
       slot.last = fake_sample(state, output.sampling.seed, output.logit_bias.size(), counted);
       result.outputs.push_back({slot.last});
     }

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "program/noise.h"
 #include "scheduler/harness.h"
 #include "speculation/model_drafter.h"
 #include "speculation/ngram_drafter.h"
@@ -99,6 +100,25 @@ TEST(Speculator, DraftsShortenWithAcceptanceLoadAndCost) {
   EXPECT_EQ(draft_length(64, 1, {}), 3) << "all the outputs of a step";
 }
 
+TEST(Speculator, ACopierServesTheSequencesThatItSuitsBetter) {
+  Harness harness(roomy());
+  harness.add({.prompt = {1}, .max_tokens = 100});
+  harness.advance(false);
+  const auto copies = [&](float chance) {
+    Speculator speculator(std::make_unique<SteadyDrafter>(0.8F), {.row = 0.05, .draft_step = 0.1},
+                          7, std::make_unique<SteadyDrafter>(chance));
+    return speculator.choose(harness.scheduler).front().is_copied;
+  };
+  EXPECT_TRUE(copies(0.75F)) << "its guesses cost nothing";
+  EXPECT_FALSE(copies(0.5F));
+}
+
+TEST(Noise, ASeedCanBeShifted) {
+  for (const int shift : {-3, 0, 1}) {
+    EXPECT_EQ(noise_key(shifted_seed(77, shift), 10), noise_key(77, 10 + shift));
+  }
+}
+
 // The fake model, which checks its pages and states as it does for the target.
 class FakeDraftModel : public Executor {
  public:
@@ -112,11 +132,12 @@ class FakeDraftModel : public Executor {
   StepResult result_;
 };
 
-// A draft is the model's own answer, less the bias of min_tokens, which is what makes it wrong.
+// A draft is the model's own answer, less its penalties and the bias of min_tokens.
 void expect_own_answer(const Sequence& sequence) {
   const int tokens = static_cast<int>(sequence.draft.size());
-  const SequenceSpec spec{
-      .prompt = sequence.tokens, .max_tokens = tokens, .sampling = sequence.spec.sampling};
+  const SequenceSpec spec{.prompt = sequence.tokens,
+                          .max_tokens = tokens,
+                          .sampling = {.seed = sequence.spec.sampling.seed}};
   EXPECT_EQ(sequence.draft, right_answer({spec, tokens}).second);
 }
 
