@@ -27,6 +27,12 @@ std::optional<Cut> find_heads(const Program& program, const Writers& writers, Va
     return Cut{"recurrent heads", op->value_heads, op->out.width / op->value_heads, 1,
                op->key_heads};
   }
+  if (const auto* op = writers.as<SelectiveScan>(value)) {
+    return Cut{"groups of recurrent heads", op->groups, op->out.width / op->groups};
+  }
+  if (const auto* op = writers.as<HeadLinear>(value)) {
+    return Cut{"attention heads", op->heads, op->out.width / op->heads};
+  }
   const auto* norm = writers.as<Norm>(value);
   const auto* combine = writers.as<Combine>(value);
   if ((norm && norm->group < value.width) || writers.as<Activate>(value) ||
@@ -38,13 +44,16 @@ std::optional<Cut> find_heads(const Program& program, const Writers& writers, Va
   return std::nullopt;
 }
 
-std::optional<Cut> find_mlp(const Writers& writers, Value value) {
+// `width` is that of the MLP's result.
+std::optional<Cut> find_mlp(const Writers& writers, Value value, int width) {
   const auto* scaled = writers.as<Combine>(value);
   const bool is_shared_expert = scaled && scaled->b && scaled->b->width == 1;
   if (is_shared_expert) value = scaled->a;
   const auto projected = [&](Value in) { return std::holds_alternative<Linear>(writers.of(in)); };
   const auto* op = writers.as<Activate>(value);
   if (!op || !projected(op->in) || (op->up && !projected(*op->up))) return std::nullopt;
+  // A low-rank gate is less work than the sum that it would need.
+  if (!op->up && value.width < width) return std::nullopt;
   return Cut{.what = "MLP columns", .count = value.width, .may_stay_whole = is_shared_expert};
 }
 
@@ -82,7 +91,7 @@ std::optional<Cut> find_cut(const Program& program, const Writers& writers, cons
   const auto* linear = std::get_if<Linear>(&op);
   if (!linear) return std::nullopt;
   std::optional<Cut> cut = find_heads(program, writers, linear->in);
-  if (!cut) cut = find_mlp(writers, linear->in);
+  if (!cut) cut = find_mlp(writers, linear->in, linear->out.width);
   const int block = info(program.weights[linear->parts[0].weight].format).block_weights;
   if (cut) cut->unit = block / std::gcd(block, cut->width);
   return cut;

@@ -101,7 +101,8 @@ class Sharder {
     route.first_held = held.first;
     route.held = held.count;
     op.routes = emit(route);
-    for (Projection* stack : {&op.gate, &op.up, &op.down}) {
+    for (Projection* stack : {&op.gate, op.up ? &*op.up : nullptr, &op.down}) {
+      if (!stack) continue;
       const auto each = static_cast<int>(own_.weights[stack->weight].rows / op.experts);
       stack->weight = rows(stack->weight, {held.first * each, held.count * each});
       if (stack->bias) stack->bias = rows(*stack->bias, held);
@@ -174,7 +175,9 @@ class Sharder {
   // Each of these makes the op write only the `wanted` columns, or returns false.
 
   // Every rank that needs some of these computes all of it.
-  static bool narrow(OneOf<Embed, Splice, Route, Experts, PickRows, Pool, Handoff> auto&, Portion) {
+  static bool narrow(
+      OneOf<Embed, SumGroups, Repeat, Splice, Route, Experts, PickRows, Pool, Handoff> auto&,
+      Portion) {
     return false;
   }
   // These write no value, or are made only after sharding.
@@ -204,7 +207,30 @@ class Sharder {
     return true;
   }
 
-  bool narrow(Norm& op, Portion wanted) { return narrow_heads(op.in, op.group, wanted); }
+  bool narrow(Norm& op, Portion wanted) {
+    if (!narrow_heads(op.in, op.group, wanted)) return false;
+    if (op.own_gains) op.spec.gain = columns(*op.spec.gain, wanted);
+    op.own_gains &= wanted.count > op.group;
+    return true;
+  }
+
+  bool narrow(HeadLinear& op, Portion wanted) {
+    const Portion heads = covering(wanted, op.out.width / op.heads);
+    op.in = part(heads_of(op.in, op.heads, heads));
+    op.weights = rows(op.weights, wanted);
+    op.heads = heads.count;
+    return true;
+  }
+
+  // Every rank makes the whole choice, with a cache of its own.
+  bool narrow(ChooseBlocks& op, Portion) {
+    op.queries = whole(op.queries);
+    op.keys = whole(op.keys);
+    own_.caches.push_back(model_.caches[op.cache]);
+    op.cache = static_cast<CacheId>(own_.caches.size() - 1);
+    return true;
+  }
+
   bool narrow(Rope& op, Portion wanted) { return narrow_heads(op.in, op.head_size, wanted); }
 
   bool narrow_heads(Value& in, int head_size, Portion wanted) {
@@ -217,6 +243,8 @@ class Sharder {
     const Cache& cache = model_.caches[op.cache];
     const Portion heads = covering(wanted, cache.value_size);
     op.queries = part(heads_of(op.queries, op.heads, heads));
+    if (op.value_queries) op.value_queries = part(heads_of(*op.value_queries, op.heads, heads));
+    if (op.blocks) op.blocks->list = whole(op.blocks->list);
     op.cache = store(*writes_seen_.at(op.out.buffer), covering(heads, op.heads / cache.heads));
     op.heads = heads.count;
     if (op.slopes) op.slopes = columns(*op.slopes, heads);
@@ -248,6 +276,7 @@ class Sharder {
     op.state = narrow_state(op.state, op.out, wanted);
     op.in = part(op.in, wanted);
     op.taps = columns(op.taps, wanted);
+    if (op.bias) op.bias = columns(*op.bias, wanted);
     return true;
   }
 
@@ -265,6 +294,18 @@ class Sharder {
     op.decay_biases = columns(op.decay_biases, heads);
     op.key_heads = keys.count;
     op.value_heads = heads.count;
+    return true;
+  }
+
+  bool narrow(SelectiveScan& op, Portion wanted) {
+    const Portion heads = covering(wanted, op.value_size());
+    const Portion groups = covering(heads, op.heads() / op.groups);
+    op.state = narrow_state(op.state, op.out, wanted);
+    for (Value* value : {&op.queries, &op.keys}) *value = part(heads_of(*value, op.groups, groups));
+    op.values = part(op.values, wanted);
+    op.steps = part(op.steps, heads);
+    for (WeightId* id : {&op.rates, &op.step_biases, &op.skips}) *id = columns(*id, heads);
+    op.groups = groups.count;
     return true;
   }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <bit>
+
 #include "base/error.h"
 #include "base/sizes.h"
 #include "program/op_description.h"
@@ -17,6 +19,15 @@ int checked_width(int64_t width, const Weight& weight) {
     fail("{} has a dimension of {}; the limit is {}", weight.name, width, kMaxWidth);
   }
   return static_cast<int>(width);
+}
+
+bool is_block_size(int tokens) {
+  return tokens >= 2 && tokens <= kMaxBlockTokens && std::has_single_bit<unsigned>(tokens);
+}
+
+bool is_plain_causal(const Attend& op) {
+  return op.causal && op.window == 0 && op.softcap == 0 && !op.slopes && !op.sinks && !op.mask &&
+         !op.sees_spans;
 }
 
 }  // namespace
@@ -68,12 +79,15 @@ Value Builder::splice(Value x, int first, bool adds) {
 Value Builder::norm(Value x, const NormSpec& spec, int group) {
   if (group == 0) group = x.width;
   count_heads(x, group);
-  expect_shape(spec.gain, 1, group);
+  const bool own_gains =
+      group < x.width && spec.gain && !spec.bias && (*this)[*spec.gain].cols == x.width;
+  expect_shape(spec.gain, 1, own_gains ? x.width : group);
   expect_shape(spec.bias, 1, group);
   if (spec.bias && spec.kind == NormSpec::Kind::Rms) {
     fail("{} is a bias, which an RMS norm does not take", (*this)[*spec.bias].name);
   }
-  return append(Norm{.in = x, .spec = spec, .group = group}, x.width, rows(x));
+  return append(Norm{.in = x, .spec = spec, .group = group, .own_gains = own_gains}, x.width,
+                rows(x));
 }
 
 Value Builder::linear(Value x, const Projection& projection) {
@@ -102,15 +116,46 @@ Value Builder::scale(Value x, float factor) {
   return factor == 1 ? x : append(Combine{.a = x, .scale = factor}, x.width, rows(x));
 }
 
-Value Builder::rope(Value x, int head_size, const RopeSpec& spec) {
-  count_heads(x, head_size);
+Value Builder::sum_groups(Value x, int group, SumGroups::Direction direction) {
+  const int groups = count_heads(x, group);
+  return append(SumGroups{.in = x, .group = group, .direction = direction},
+                direction == SumGroups::Direction::Across ? group : groups, rows(x));
+}
+
+Value Builder::repeat(const Repeat& op) {
+  const int64_t width = int64_t{op.copies} * op.in.width;
+  if (op.copies < 1 || width > kMaxWidth) {
+    fail("{} cannot be repeated {} times", origin(op.in), op.copies);
+  }
+  if (op.gates) expect_alike(*op.gates, op.in.columns(0, op.copies));
+  if (op.residual) expect_alike(*op.residual, op.in.columns(0, static_cast<int>(width)));
+  return append(op, static_cast<int>(width), rows(op.in));
+}
+
+Value Builder::head_linear(Value x, int heads, WeightId weights) {
+  const Weight& stack = (*this)[weights];
+  if (stack.cols > kMaxHeadSize) {
+    fail("{} has heads of {}; the limit is {}", stack.name, stack.cols, kMaxHeadSize);
+  }
+  if (count_heads(x, static_cast<int>(stack.cols)) != heads || stack.rows % heads != 0) {
+    fail("{} is not a matrix for each of the {} heads of {}", stack.name, heads, origin(x));
+  }
+  return append(HeadLinear{.in = x, .heads = heads, .weights = weights},
+                checked_width(stack.rows, stack), rows(x));
+}
+
+void Builder::expect_rope(const RopeSpec& spec, int head_size) const {
   const Weight& frequencies = (*this)[spec.frequencies];
-  expect_shape(spec.frequencies, spec.has_axes ? 2 : 1, frequencies.cols);
-  if (!spec.has_axes) expect_floats(spec.frequencies, frequencies.cols);
+  expect_floats(spec.frequencies, frequencies.cols);
   if (2 * frequencies.cols > head_size) {
     fail("{} turns {} columns, but a head has {}", frequencies.name, 2 * frequencies.cols,
          head_size);
   }
+}
+
+Value Builder::rope(Value x, int head_size, const RopeSpec& spec) {
+  count_heads(x, head_size);
+  expect_rope(spec, head_size);
   return append(Rope{.in = x, .head_size = head_size, .spec = spec}, x.width, rows(x));
 }
 
@@ -126,19 +171,38 @@ CacheId Builder::write_cache(Value keys, Value values, int heads, int window) {
       fail("{} has heads of {}; the limit is {}", origin(value), value.width / heads, kMaxHeadSize);
     }
   }
-  auto& groups = program_.groups;
-  const auto group = std::ranges::find(groups, window, &CacheGroup::window) - groups.begin();
-  if (group == std::ssize(groups)) groups.push_back({window});
-
-  const auto cache = static_cast<CacheId>(program_.caches.size());
-  program_.caches.push_back(
-      {heads, keys.width / heads, values.width / heads, static_cast<int>(group)});
+  const CacheId cache = add_cache({heads, keys.width / heads, values.width / heads}, window);
   program_.ops.emplace_back(KvWrite{cache, keys, values});
   return cache;
 }
 
+CacheId Builder::add_cache(Cache cache, int window) {
+  auto& groups = program_.groups;
+  cache.group =
+      static_cast<int>(std::ranges::find(groups, window, &CacheGroup::window) - groups.begin());
+  if (cache.group == std::ssize(groups)) groups.push_back({window});
+  program_.caches.push_back(cache);
+  return static_cast<CacheId>(program_.caches.size() - 1);
+}
+
+Value Builder::choose_blocks(ChooseBlocks op, int count) {
+  const int size = op.keys.width;
+  count_heads(op.queries, size);
+  expect_rope(op.rope, size);
+  expect_same_rows(op.queries, op.keys);
+  if (rows(op.keys) != Rows::All) fail("a cache needs every row of {}", origin(op.keys));
+  if (size > kMaxHeadSize || size % 4 != 0) {
+    fail("{} is {} wide, expected a multiple of 4 up to {}", origin(op.keys), size, kMaxHeadSize);
+  }
+  if (!is_block_size(op.block_tokens) || count < 1) {
+    fail("attention cannot choose {} blocks of {} tokens", count, op.block_tokens);
+  }
+  op.cache = add_cache({.heads = 1, .key_size = size, .block_tokens = op.block_tokens}, 0);
+  return append(op, count, Rows::All);
+}
+
 Value Builder::attend(Attend op) {
-  const Cache& cache = program_.caches.at(op.cache);
+  Cache& cache = program_.caches.at(op.cache);
   op.heads = count_heads(op.queries, cache.key_size);
   if (op.heads % cache.heads != 0) {
     fail("{} has {} heads, which is not a multiple of the {} key heads", origin(op.queries),
@@ -154,7 +218,37 @@ Value Builder::attend(Attend op) {
   if (op.mask) expect_same_rows(*op.mask, op.queries);
   const int64_t width = int64_t{op.heads} * cache.value_size;
   if (width > kMaxWidth) fail("{} has too many heads: {}", origin(op.queries), op.heads);
+  if ((op.value_queries || op.blocks) &&
+      (!is_plain_causal(op) || (op.value_queries && op.blocks))) {
+    fail("latent and sparse attention take no other variation, as {} has", origin(op.queries));
+  }
+  if (op.value_queries) {
+    expect_alike(*op.value_queries, op.queries.columns(0, static_cast<int>(width)));
+    cache.is_latent = true;
+  } else if (cache.is_latent) {
+    fail("{} attends to a latent, but has no queries for it", origin(op.queries));
+  }
+  if (op.blocks) {
+    expect_same_rows(op.blocks->list, op.queries);
+    if (!is_block_size(op.blocks->tokens)) fail("a block cannot have {} tokens", op.blocks->tokens);
+  }
   return append(op, static_cast<int>(width), rows(op.queries));
+}
+
+void Builder::expect_ranking(const ExpertsSpec& spec, Value router_logits) const {
+  const Ranking& ranking = spec.ranking;
+  const int experts = router_logits.width;
+  expect_floats(ranking.biases, experts);
+  if (ranking.biases && ranking.softmax) {
+    fail("{} cannot rank experts that a softmax weighs", (*this)[*ranking.biases].name);
+  }
+  const int size = experts / std::max(ranking.groups, 1);
+  if (size * ranking.groups != experts || ranking.kept_groups > ranking.groups ||
+      ranking.kept_groups * size < spec.count || ranking.leaders < 1 ||
+      ranking.leaders > std::min(size, ranking.softmax ? 1 : 2)) {
+    fail("{} scores {} experts, of which {} cannot be chosen from {} of {} groups",
+         origin(router_logits), experts, spec.count, ranking.kept_groups, ranking.groups);
+  }
 }
 
 Value Builder::experts(Value x, Value router_logits, const ExpertsSpec& spec) {
@@ -164,9 +258,11 @@ Value Builder::experts(Value x, Value router_logits, const ExpertsSpec& spec) {
     fail("{} scores {} experts, but each token is to use {}", origin(router_logits), experts,
          spec.count);
   }
-  const Weight &gate = (*this)[spec.gate.weight], &up = (*this)[spec.up.weight];
+  expect_ranking(spec, router_logits);
+  const Projection second = spec.up.value_or(spec.gate);
+  const Weight &gate = (*this)[spec.gate.weight], &up = (*this)[second.weight];
   const int64_t hidden = checked_width(ceil_div(gate.rows, experts), gate);
-  for (const Projection& projection : {spec.gate, spec.up}) {
+  for (const Projection& projection : {spec.gate, second}) {
     expect_shape(projection.weight, experts * hidden, x.width);
     expect_shape(projection.bias, experts, hidden);
   }
@@ -180,7 +276,8 @@ Value Builder::experts(Value x, Value router_logits, const ExpertsSpec& spec) {
   const Value routes = append(Route{.logits = router_logits,
                                     .count = spec.count,
                                     .renormalize = spec.renormalize,
-                                    .expert_scales = spec.expert_scales},
+                                    .expert_scales = spec.expert_scales,
+                                    .ranking = spec.ranking},
                               2 * spec.count, rows(x));
   return append(Experts{.in = x,
                         .routes = routes,
@@ -211,15 +308,31 @@ Value Builder::pool(Value x) {
   return append(Pool{.in = x}, x.width, Rows::Picked);
 }
 
-Value Builder::causal_conv(Value x, WeightId taps) {
-  const Weight& found = (*this)[taps];
-  expect_shape(taps, found.rows, x.width);
+Value Builder::causal_conv(CausalConv op) {
+  const Weight& found = (*this)[op.taps];
+  const int width = op.in.width;
+  expect_shape(op.taps, found.rows, width);
+  expect_floats(op.bias, width);
   if (found.format != Format::F32 || found.rows < 2 || found.rows > kMaxConvTaps) {
     fail("{} has {} taps of {}, expected 2 to {} of f32", found.name, found.rows,
          info(found.format).name, kMaxConvTaps);
   }
-  const StateId state = add_state(x, (found.rows - 1) * x.width);
-  return append(CausalConv{.in = x, .taps = taps, .state = state}, x.width, Rows::All);
+  op.state = add_state(op.in, (found.rows - 1) * width);
+  return append(op, width, Rows::All);
+}
+
+Value Builder::selective_scan(SelectiveScan op) {
+  const int heads = op.heads();
+  if (op.groups <= 0 || heads % op.groups != 0 || op.keys.width % op.groups != 0 ||
+      op.values.width % heads != 0 || op.key_size() > kMaxDeltaHeadSize) {
+    fail("{} does not divide into {} heads in {} groups, with keys of at most {}",
+         origin(op.values), heads, op.groups, kMaxDeltaHeadSize);
+  }
+  expect_alike(op.queries, op.keys);
+  for (const Value value : {op.keys, op.steps}) expect_same_rows(value, op.values);
+  for (const WeightId id : {op.rates, op.step_biases, op.skips}) expect_floats(id, heads);
+  op.state = add_state(op.values, int64_t{op.key_size()} * op.values.width);
+  return append(op, op.values.width, Rows::All);
 }
 
 Value Builder::delta_rule(DeltaRule op) {

@@ -10,11 +10,14 @@ namespace lanner {
 
 // The matrices of Experts, and how a row chooses among them.
 struct ExpertsSpec {
-  Projection gate, up, down;
+  Projection gate;
+  std::optional<Projection> up;
+  Projection down;
   Activation activation;
   int count;  // for each row
   bool renormalize = true;
   std::optional<WeightId> expert_scales;
+  Ranking ranking;
 };
 
 // Writes an unfused program, one op a call, so that a layer reads like its equation:
@@ -54,12 +57,17 @@ class Builder {
   Value multiply(Value a, Value b, float scale = 1);
   Value scale(Value x, float factor);  // no op for a factor of 1
 
+  Value sum_groups(Value x, int group, SumGroups::Direction direction);
+  Value repeat(const Repeat& op);
+  Value head_linear(Value x, int heads, WeightId weights);
   Value rope(Value x, int head_size, const RopeSpec& spec);
   // Stores keys and values in a new cache, which keeps `window` tokens, or all for 0.
   CacheId write_cache(Value keys, Value values, int heads, int window = 0);
   // b.attend({.queries = q, .cache = cache, .scale = 0.125F}). The builder fills in `heads` and
   // `out`, and a `window` of 0 becomes the cache's.
   Value attend(Attend op);
+  // Adds the cache of the blocks' keys. A row chooses `count` blocks.
+  Value choose_blocks(ChooseBlocks op, int count);
 
   // Route and Experts, with as many experts as there are router logits.
   Value experts(Value x, Value router_logits, const ExpertsSpec& spec);
@@ -68,8 +76,10 @@ class Builder {
   Value join_rows(Value x, int count);  // each picked row and those after it, side by side
   Value pool(Value x);
 
-  // Each adds a state. For the rule, the builder fills in `state` and `out`.
-  Value causal_conv(Value x, WeightId taps);
+  // Each adds a state, and fills in `state` and `out`.
+  Value causal_conv(CausalConv op);
+  Value causal_conv(Value x, WeightId taps) { return causal_conv({.in = x, .taps = taps}); }
+  Value selective_scan(SelectiveScan op);
   Value delta_rule(DeltaRule op);
 
   // Every Keep of a program has one width.
@@ -92,6 +102,9 @@ class Builder {
   Value append(Kind op, int width, Rows rows);
   Value combine(Combine::Kind kind, Value a, Value b, float scale);
 
+  CacheId add_cache(Cache cache, int window);
+  void expect_rope(const RopeSpec& spec, int head_size) const;
+  void expect_ranking(const ExpertsSpec& spec, Value router_logits) const;
   StateId add_state(Value source, int64_t floats);
 
   int count_heads(Value value, int head_size) const;

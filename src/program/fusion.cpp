@@ -56,7 +56,7 @@ bool is_plain(const Linear* op) {
 }
 
 bool is_rms_over(const Norm* op, int group) {
-  return op && op->spec.kind == NormSpec::Kind::Rms && op->group == group;
+  return op && op->spec.kind == NormSpec::Kind::Rms && op->group == group && !op->own_gains;
 }
 
 const Combine* as_sum(const Op& op) {
@@ -150,7 +150,7 @@ void fuse_gated_norms(Program& program) {
     const auto* activate = std::get_if<Activate>(&op);
     const Norm* norm =
         activate && activate->up ? graph.private_writer<Norm>(*activate->up) : nullptr;
-    if (!norm || norm->spec.kind != NormSpec::Kind::Rms || norm->spec.bias ||
+    if (!norm || norm->spec.kind != NormSpec::Kind::Rms || norm->spec.bias || norm->own_gains ||
         norm->group > kMaxDeltaHeadSize) {
       continue;
     }
@@ -211,22 +211,32 @@ void fuse_residuals(Program& program) {
   }
 }
 
-// The MLP that `down` ends, if it is down(gated(x) * sigmoid(logit)) and shaped like an expert.
-std::optional<SharedExpert> as_shared_expert(const Program& program, const Graph& graph,
-                                             const Linear& down, const Experts& experts) {
-  const Combine* scaled = graph.private_writer<Combine>(down.in);
+// If `hidden` is a value times sigmoid(logit), steps it back to that value.
+std::optional<Value> take_share(const Graph& graph, Value& hidden) {
+  const Combine* scaled = graph.private_writer<Combine>(hidden);
   if (!scaled || scaled->kind != Combine::Kind::Multiply || !scaled->b || scaled->scale != 1) {
     return std::nullopt;
   }
-  const Linear* gated = graph.private_writer<Linear>(scaled->a);
   const Activate* share = graph.private_writer<Activate>(*scaled->b);
-  const bool is_mlp = gated && gated->gated && gated->in == experts.in &&
+  if (!share || share->up || share->out.width != 1 ||
+      share->activation.kind != Activation::Kind::Sigmoid) {
+    return std::nullopt;
+  }
+  hidden = scaled->a;
+  return share->in;
+}
+
+// The MLP that `down` ends, if it is shaped like an expert.
+std::optional<SharedExpert> as_shared_expert(const Program& program, const Graph& graph,
+                                             const Linear& down, const Experts& experts) {
+  Value hidden = down.in;
+  const std::optional<Value> logit = take_share(graph, hidden);
+  const Linear* gated = graph.private_writer<Linear>(hidden);
+  const bool is_mlp = experts.up && gated && gated->gated && gated->in == experts.in &&
                       gated->activation == experts.activation && !down.parts[0].bias &&
                       gated->out.width == program.weights[experts.down.weight].cols;
-  const bool is_share = share && !share->up && share->out.width == 1 &&
-                        share->activation.kind == Activation::Kind::Sigmoid;
-  if (!is_mlp || !is_share) return std::nullopt;
-  return SharedExpert{gated->parts[0], gated->parts[1], down.parts[0], share->in};
+  if (!is_mlp) return std::nullopt;
+  return SharedExpert{gated->parts[0], gated->parts[1], down.parts[0], logit};
 }
 
 void fuse_shared_experts(Program& program) {
@@ -235,7 +245,7 @@ void fuse_shared_experts(Program& program) {
     auto* experts = std::get_if<Experts>(&op);
     if (!experts || !experts->residual) continue;
     const Linear* down = graph.private_writer<Linear>(*experts->residual);
-    if (!down || !down->residual) continue;
+    if (!down || down->activation) continue;
     experts->shared = as_shared_expert(program, graph, *down, *experts);
     if (experts->shared) experts->residual = down->residual;
   }

@@ -67,6 +67,29 @@ class Describer {
     return {"linear", Reach::Row};
   }
 
+  Identity describe(SumGroups& op) {
+    reads(op.in);
+    return {"sum_groups", Reach::Row};
+  }
+
+  Identity describe(Repeat& op) {
+    reads(op.in, op.gates, op.residual);
+    return {"repeat", Reach::Row};
+  }
+
+  Identity describe(HeadLinear& op) {
+    reads(op.in);
+    use(op.weights, WeightRole::Matrix, op.heads);
+    return {"head_linear", Reach::Row};
+  }
+
+  Identity describe(ChooseBlocks& op) {
+    reads(op.queries, op.keys, op.rope);
+    fields.cache = &op.cache;
+    description.has_effect = true;
+    return {"choose_blocks", Reach::Sequence};
+  }
+
   Identity describe(Rope& op) {
     reads(op.in, op.spec);
     return {"rope", Reach::Row};
@@ -80,22 +103,23 @@ class Describer {
   }
 
   Identity describe(Attend& op) {
-    reads(op.queries, op.slopes, op.sinks, op.mask);
+    reads(op.queries, op.slopes, op.sinks, op.mask, op.value_queries);
+    if (op.blocks) reads(op.blocks->list);
     fields.cache = &op.cache;
-    description.cache_read = {op.cache, op.heads, op.window};
+    description.cache_read = {op.cache, op.heads, op.blocks ? op.blocks->most_keys() : op.window};
     return {"attend", Reach::Sequence};
   }
 
   Identity describe(Route& op) {
-    reads(op.logits, op.expert_scales);
+    reads(op.logits, op.expert_scales, op.ranking.biases);
     return {"route", Reach::Row};
   }
 
   Identity describe(Experts& op) {
     reads(op.in, op.norm, op.routes);
     const double chosen = op.routes.width / 2.0;
-    for (Projection* stack : {&op.gate, &op.up, &op.down}) {
-      read(*stack, op.experts, chosen / op.experts);
+    for (Projection* stack : {&op.gate, op.up ? &*op.up : nullptr, &op.down}) {
+      if (stack) read(*stack, op.experts, chosen / op.experts);
     }
     reads(op.residual, op.shared);
     made_by(&Fusions::norm, op.norm.has_value());
@@ -115,7 +139,7 @@ class Describer {
   }
 
   Identity describe(CausalConv& op) {
-    reads(op.in, op.taps);
+    reads(op.in, op.taps, op.bias);
     carries(op.state);
     return {"causal_conv", Reach::Sequence};
   }
@@ -140,6 +164,12 @@ class Describer {
   Identity describe(PickColumns& op) {
     reads(op.in, op.columns);
     return {"pick_columns", Reach::Row};
+  }
+
+  Identity describe(SelectiveScan& op) {
+    reads(op.values, op.queries, op.keys, op.steps, op.rates, op.step_biases, op.skips);
+    carries(op.state);
+    return {"selective_scan", Reach::Sequence};
   }
 
   // A partner may keep a cache of its own, and other ranks wait for this one's part of a sum.

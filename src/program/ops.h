@@ -55,11 +55,13 @@ struct NormSpec {
   bool operator==(const NormSpec&) const = default;
 };
 
-// Normalizes each `group` columns on their own (a head, or the whole row), all with the same gain.
+// Normalizes each `group` columns on their own (a head, or the whole row). All have the same gain,
+// unless that is as wide as the row.
 struct Norm {
   Value in;
   NormSpec spec;
   int group;
+  bool own_gains = false;  // each of several groups has its part of the gain
   Value out;
 };
 
@@ -72,7 +74,9 @@ struct Activation {
     Softcap,        // limit * tanh(x / limit)
     ClampedSwiglu,  // gated only: g = min(x, limit); g * sigmoid(alpha * g) * (clamp(up) + 1)
     Sigmoid,
-    Clamp,  // x, but at least alpha and at most limit
+    Clamp,          // x, but at least alpha and at most limit
+    ReluSquared,    // max(x, 0)^2
+    SigmoidOfRoot,  // sigmoid(sign(x) * sqrt(|x|))
   };
   Kind kind = Kind::Silu;
   float limit = 0;
@@ -99,6 +103,26 @@ struct Combine {
   Value out;
 };
 
+// Of a row that is [groups, group]: the sum of the groups, or each group's own sum.
+struct SumGroups {
+  enum class Direction : uint8_t { Across, Within };
+  Value in;
+  int group;
+  Direction direction;
+  Value out;  // [group] or [groups]
+};
+
+// Copies of `in` side by side: out[c] = in * scale * activation(gates[c]) + residual[c].
+struct Repeat {
+  Value in;
+  int copies;
+  std::optional<Value> gates;  // [copies]
+  Activation activation;
+  float scale = 1;
+  std::optional<Value> residual;
+  Value out;
+};
+
 // in x weight^T + bias, with the weight [outputs, inputs].
 struct Projection {
   WeightId weight;
@@ -121,6 +145,14 @@ struct Linear {
   std::optional<Value> up;
   std::optional<Value> residual;
   Value out;
+};
+
+// Each head of `in`, at most kMaxHeadSize wide, times a matrix of its own.
+struct HeadLinear {
+  Value in;
+  int heads;
+  WeightId weights;  // [heads * outputs, inputs]
+  Value out;         // [heads, outputs]
 };
 
 // With n frequencies, columns i and i + n of each head turn by the angle position * frequencies[i]
@@ -150,9 +182,35 @@ struct KvWrite {
 
 inline constexpr int kMaxHeadSize = 512;
 
+// A sequence's positions fall into blocks of `block_tokens`, a power of two from 2 to this.
+inline constexpr int kMaxBlockTokens = 16;
+
+// A block's key is the `keys` of its last row, turned by its first position. Its score for a row is
+// the sum over the heads of max(query . key, 0). `out` lists, in rising order, the best of the
+// blocks that end at or before the row, the earlier on a tie; or 0, 1, 2... if it has room for all.
+struct ChooseBlocks {
+  Value queries;  // [heads, size]
+  Value keys;     // [size]
+  RopeSpec rope;
+  int block_tokens;
+  CacheId cache;  // which this op alone writes and reads
+  Value out;
+};
+
+// A query sees only the blocks that its row of `list` has, and the unfinished one.
+struct ChosenBlocks {
+  Value list;  // as ChooseBlocks writes it
+  int tokens;  // in a block
+
+  int most_keys() const { return (list.width + 1) * tokens - 1; }
+  int keys_among(int keys) const {
+    return keys <= most_keys() ? keys : list.width * tokens + keys % tokens;
+  }
+};
+
 // Reads keys and values only from the cache, which may be another layer's. Query head h uses KV
 // head h / (heads / KV heads). A query at position p sees keys to p (or, if not causal, to the end
-// of its sequence's rows in this step), and with a window, none before p - window + 1.
+// of its sequence's rows in this step), and with a window, none that is `window` or more away.
 //   s = scale * q.k;  s = softcap * tanh(s / softcap);  s += slope * (key - p);  s += mask
 //   out = sum(exp(s) * v) / (sum(exp(s)) + exp(sink))
 struct Attend {
@@ -167,18 +225,31 @@ struct Attend {
   std::optional<WeightId> slopes, sinks;  // f32 [1, heads]
   // Column j goes to the key of the sequence's j-th row in this step; it may hold -infinity.
   std::optional<Value> mask;
+  // Either of these needs causal attention with none of the above. The first makes the values a
+  // latent that is part of the key too: s = scale * (q.k + value_query.v).
+  std::optional<Value> value_queries;  // [heads, value_size]
+  std::optional<ChosenBlocks> blocks;
   Value out;  // [heads, value_size]
 };
 
-// Chooses the `count` experts with the largest logits, best first and the lower index on a tie.
-// Their weights are a softmax, over the chosen if `renormalize` and else over all, times
-// expert_scales[expert]. The layout of `out` (2 * count wide) is the backend's: only Experts reads
-// it.
+// How a router's experts rank. Only those of the best `kept_groups` of `groups` equal runs of them
+// can be chosen. A group ranks by the sum of its best `leaders`, which is 1 or 2.
+struct Ranking {
+  bool softmax = true;             // else the logits are the weights, and are not negative
+  std::optional<WeightId> biases;  // f32 [1, experts], added only to rank; not with a softmax
+  int groups = 1, kept_groups = 1, leaders = 1;
+};
+
+// Chooses the `count` experts that rank best, best first and the lower index on a tie. Their
+// weights are a softmax over all or the logits themselves, divided by the sum of the chosen if
+// `renormalize`, times expert_scales[expert]. The layout of `out` (2 * count wide) is the
+// backend's: only Experts reads it.
 struct Route {
   Value logits;
   int count;
   bool renormalize = true;
   std::optional<WeightId> expert_scales;  // f32 [1, experts]
+  Ranking ranking;
   // Where experts are dealt out among ranks: the Experts that follows has only `held` of them, from
   // `first_held` on. The choice and its weights are still among all; the others then add nothing.
   int first_held = 0;
@@ -186,11 +257,11 @@ struct Route {
   Value out;
 };
 
-// An MLP of the experts' shape and activation that every row also takes, times sigmoid(logit). Gate
-// and up have one format.
+// An MLP of the experts' shape and activation that every row also takes, times sigmoid(logit) if
+// there is one. Gate and up have one format.
 struct SharedExpert {
   Projection gate, up, down;
-  Value logit;  // one column
+  std::optional<Value> logit;  // one column
 };
 
 // out = residual + the sum over a row's experts, best first, of
@@ -201,7 +272,9 @@ struct Experts {
   std::optional<NormSpec> norm;  // set by fusion; RMS, over the whole row
   Value routes;
   int experts;
-  Projection gate, up, down;
+  Projection gate;
+  std::optional<Projection> up;  // absent in ungated experts
+  Projection down;
   Activation activation;
   std::optional<Value> residual;       // set by fusion
   std::optional<SharedExpert> shared;  // set by fusion
@@ -224,16 +297,18 @@ struct Pool {
 };
 
 // Each column on its own, along a sequence: with n taps and zeros before position 0,
-//   out[p] = silu(sum over t of taps[t] * in[p - (n - 1) + t])
+//   out[p] = silu(bias + sum over t of taps[t] * in[p - (n - 1) + t])
 // The state holds the last n - 1 rows of `in`.
 struct CausalConv {
   Value in;
-  WeightId taps;  // f32 [n, width]
+  WeightId taps;                 // f32 [n, width]
+  std::optional<WeightId> bias;  // f32 [1, width]
+  bool silu = true;              // else the sum is left as it is
   StateId state;
   Value out;
 };
 
-inline constexpr int kMaxConvTaps = 8;
+inline constexpr int kMaxConvTaps = 12;
 inline constexpr int kMaxDeltaHeadSize = 256;
 
 // The gated delta rule. Each value head h has a float32 state S [key size, value size], zero at
@@ -249,6 +324,24 @@ struct DeltaRule {
   WeightId rates, decay_biases;  // f32 [1, value_heads]; the rates are negative
   StateId state;
   Value out;  // [value_heads, value size]
+};
+
+// A selective state space. Each head h has a float32 state S [key size, value size], zero at first,
+// and uses the key and query of group h / (heads / groups). Row by row:
+//   d = softplus(steps[h] + step_biases[h]);  S = S * exp(rates[h] * d) + k (d * v)'
+//   out = S'q + skips[h] * v
+struct SelectiveScan {
+  Value queries, keys;  // [groups, key size], which is at most kMaxDeltaHeadSize
+  Value values;         // [heads, value size]
+  Value steps;          // [heads]
+  int groups;
+  WeightId rates, step_biases, skips;  // f32 [1, heads]; the rates are negative
+  StateId state;
+  Value out;  // [heads, value size]
+
+  int heads() const { return steps.width; }
+  int key_size() const { return keys.width / groups; }
+  int value_size() const { return values.width / heads(); }
 };
 
 inline constexpr int kKeptPositions = 32;
@@ -319,9 +412,10 @@ struct PrepareAttention {
   Value out;
 };
 
-using Op = std::variant<Embed, Splice, Norm, Activate, Combine, Linear, Rope, KvWrite, Attend,
-                        Route, Experts, PickRows, Pool, CausalConv, DeltaRule, Keep, Recall,
-                        PickColumns, Handoff, NormResidual, GatedNorm, PrepareAttention>;
+using Op = std::variant<Embed, Splice, Norm, Activate, Combine, SumGroups, Repeat, Linear,
+                        HeadLinear, Rope, KvWrite, ChooseBlocks, Attend, Route, Experts, PickRows,
+                        Pool, CausalConv, DeltaRule, SelectiveScan, Keep, Recall, PickColumns,
+                        Handoff, NormResidual, GatedNorm, PrepareAttention>;
 
 // A visitor that treats several ops alike lists them with this. None takes any op at all, so a new
 // op fails to compile in each place that must decide about it.

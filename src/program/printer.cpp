@@ -64,13 +64,26 @@ class Printer {
     return str("({})", list({text(spec.frequencies), number("factor", spec.factor, 1)}));
   }
   std::string text(const SharedExpert& mlp) const {
-    return str("({})", list({text(mlp.gate), text(mlp.up), text(mlp.down), text(mlp.logit)}));
+    return str("({})",
+               list({text(mlp.gate), text(mlp.up), text(mlp.down), field("logit", mlp.logit)}));
   }
+  std::string text(const ChosenBlocks& blocks) const {
+    return str("{} of {} tokens", text(blocks.list), blocks.tokens);
+  }
+
+  std::string text(const Ranking& ranking) const {
+    return list({ranking.softmax ? "" : "no softmax", field("biases", ranking.biases),
+                 number("groups", ranking.groups, 1), number("kept_groups", ranking.kept_groups, 1),
+                 number("leaders", ranking.leaders, 1)});
+  }
+
   std::string text(const KvWrite& op) const { return str("({})", operands(op)); }
   static std::string text(const Activation& activation) {
     switch (activation.kind) {
       case Activation::Kind::Silu: return "silu";
       case Activation::Kind::Sigmoid: return "sigmoid";
+      case Activation::Kind::ReluSquared: return "relu_squared";
+      case Activation::Kind::SigmoidOfRoot: return "sigmoid_of_root";
       case Activation::Kind::GeluTanh: return "gelu_tanh";
       case Activation::Kind::GeluErf: return "gelu_erf";
       case Activation::Kind::Softcap: return str("softcap({})", activation.limit);
@@ -105,6 +118,32 @@ class Printer {
                  field(op.gated ? "gated" : "activation", op.activation), field("up", op.up),
                  field("residual", op.residual)});
   }
+  std::string operands(const SumGroups& op) const {
+    return list({text(op.in), number("group", op.group),
+                 op.direction == SumGroups::Direction::Across ? "across" : "within"});
+  }
+
+  std::string operands(const Repeat& op) const {
+    return list({text(op.in), number("copies", op.copies), field("gates", op.gates),
+                 op.gates ? text(op.activation) : "", number("scale", op.scale, 1),
+                 field("residual", op.residual)});
+  }
+
+  std::string operands(const HeadLinear& op) const {
+    return list({text(op.in), number("heads", op.heads), text(op.weights)});
+  }
+
+  std::string operands(const ChooseBlocks& op) const {
+    return list({text(op.queries), text(op.keys), "rope=" + text(op.rope),
+                 number("block_tokens", op.block_tokens), str("cache {}", op.cache)});
+  }
+
+  std::string operands(const SelectiveScan& op) const {
+    return list({text(op.queries), text(op.keys), text(op.values), "steps=" + text(op.steps),
+                 number("groups", op.groups), text(op.rates), text(op.step_biases), text(op.skips),
+                 str("state {}", op.state)});
+  }
+
   std::string operands(const Rope& op) const {
     return list({text(op.in), number("head_size", op.head_size), text(op.spec.frequencies),
                  number("factor", op.spec.factor, 1)});
@@ -117,22 +156,25 @@ class Printer {
                  number("scale", op.scale, 1), number("softcap", op.softcap),
                  number("window", op.window), op.causal ? "" : "bidirectional",
                  op.sees_spans ? "sees spans" : "", field("slopes", op.slopes),
-                 field("sinks", op.sinks), field("mask", op.mask)});
+                 field("sinks", op.sinks), field("mask", op.mask),
+                 field("value_queries", op.value_queries), field("blocks", op.blocks)});
   }
   std::string operands(const Route& op) const {
     return list({text(op.logits), number("count", op.count), op.renormalize ? "renormalized" : "",
-                 field("scales", op.expert_scales), number("first_held", op.first_held),
-                 number("held", op.held)});
+                 field("scales", op.expert_scales), text(op.ranking),
+                 number("first_held", op.first_held), number("held", op.held)});
   }
   std::string operands(const Experts& op) const {
     return list({text(op.in), field("norm", op.norm), "routes=" + text(op.routes),
-                 number("experts", op.experts), text(op.gate), text(op.up), text(op.down),
-                 text(op.activation), field("residual", op.residual), field("shared", op.shared)});
+                 number("experts", op.experts), text(op.gate), op.up ? text(*op.up) : "",
+                 text(op.down), text(op.activation), field("residual", op.residual),
+                 field("shared", op.shared)});
   }
   std::string operands(const PickRows& op) const { return text(op.in); }
   std::string operands(const Pool& op) const { return text(op.in); }
   std::string operands(const CausalConv& op) const {
-    return list({text(op.in), text(op.taps), str("state {}", op.state)});
+    return list({text(op.in), text(op.taps), field("bias", op.bias), op.silu ? "" : "no silu",
+                 str("state {}", op.state)});
   }
   std::string operands(const DeltaRule& op) const {
     return list({text(op.queries), text(op.keys), text(op.values), "decay=" + text(op.decay),

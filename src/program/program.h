@@ -26,7 +26,10 @@ struct Buffer {
 struct Cache {
   int heads;
   int key_size, value_size;
-  int group;  // index into Program::groups
+  int group;               // index into Program::groups
+  bool is_latent = false;  // its values are scored too; see Attend::value_queries
+  // Above 1, it is ChooseBlocks': a float32 key for each block of so many tokens, and no values.
+  int block_tokens = 1;
 };
 
 // Caches with the same window share a page table: a page holds the same tokens in each of them.

@@ -307,8 +307,8 @@ int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
   Cases cases;
   for (const auto add : {add_row_cases, add_linear_cases, add_experts_cases, add_attention_cases,
-                         add_image_cases, add_recurrent_cases, add_handoff_cases, add_head_cases,
-                         add_model_cases, add_sampling_cases}) {
+                         add_image_cases, add_recurrent_cases, add_group_cases, add_handoff_cases,
+                         add_head_cases, add_model_cases, add_sampling_cases}) {
     add(cases);
   }
   for (const Target& target : kTargets) {

@@ -201,7 +201,7 @@ def rope(**scaling):
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
         ("qwen3_5", {"linear_num_key_heads": 4}, "linear_num_key_heads"),
         ("qwen3_5", {"linear_value_head_dim": 16}, "linear_attn"),
-        ("qwen3_5", {"linear_conv_kernel_dim": 9}, "linear_conv_kernel_dim"),
+        ("qwen3_5", {"linear_conv_kernel_dim": 13}, "linear_conv_kernel_dim"),
         ("qwen3_5", {"hidden_act": "gelu"}, "hidden_act"),
         ("qwen3_next", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3_next", {"linear_key_head_dim": 16}, "in_proj_qkvz"),

@@ -18,7 +18,10 @@ int table_row(const Embed& op, const Step& step, const RowInfo& row) {
 
 int end_key(const Attend& op, const Step& step, const RowInfo& row) {
   const StepSequence& sequence = step.sequences[row.sequence];
-  if (!op.causal) return sequence.position + sequence.rows;
+  if (!op.causal) {
+    const int end = sequence.position + sequence.rows;
+    return op.window == 0 ? end : std::min(end, row.position + op.window);
+  }
   return std::max(row.position + 1, op.sees_spans ? details_of(step, row).span_end : 0);
 }
 

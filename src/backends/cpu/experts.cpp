@@ -13,11 +13,38 @@ constexpr int kAbsent = -1;  // the index, and the place, of an expert that anot
 // NaN ranks with -infinity, so that the order is total and a valid expert is always chosen.
 float rank_of(float logit) { return std::isnan(logit) ? -INFINITY : logit; }
 
-void route_row(const Route& op, const float* logits, const float* scales, float* out) {
+// `sums` has room for each group.
+void drop_worst_groups(const Ranking& ranking, std::span<float> ranks, float* sums) {
+  const size_t size = ranks.size() / ranking.groups;
+  for (int group = 0; group < ranking.groups; ++group) {
+    float best = -INFINITY, second = -INFINITY;
+    for (const float rank : ranks.subspan(group * size, size)) {
+      second = std::max(second, std::min(best, rank));
+      best = std::max(best, rank);
+    }
+    sums[group] = rank_of(ranking.leaders == 1 ? best : best + second);
+  }
+  for (int group = 0; group < ranking.groups; ++group) {
+    int ahead = 0;
+    for (int other = 0; other < ranking.groups; ++other) {
+      ahead += sums[other] > sums[group] || (sums[other] == sums[group] && other < group);
+    }
+    if (ahead >= ranking.kept_groups)
+      std::ranges::fill(ranks.subspan(group * size, size), -INFINITY);
+  }
+}
+
+void route_row(const Route& op, const Weights& weights, const float* logits, float* ranks,
+               float* out) {
   const int experts = op.logits.width;
+  const float *scales = weights.floats(op.expert_scales),
+              *biases = weights.floats(op.ranking.biases);
+  for (int i = 0; i < experts; ++i) ranks[i] = rank_of(logits[i] + (biases ? biases[i] : 0));
+  if (op.ranking.kept_groups < op.ranking.groups) {
+    drop_worst_groups(op.ranking, {ranks, ranks + experts}, ranks + experts);
+  }
   const auto before = [&](int a, int b) {
-    const float first = rank_of(logits[a]), second = rank_of(logits[b]);
-    return first > second || (first == second && a < b);
+    return ranks[a] > ranks[b] || (ranks[a] == ranks[b] && a < b);
   };
   for (int rank = 0, last = -1; rank < op.count; ++rank) {
     int best = -1;
@@ -28,11 +55,14 @@ void route_row(const Route& op, const float* logits, const float* scales, float*
     last = best;
   }
   const auto chosen = [&](int rank) { return static_cast<int>(out[rank]); };
-  const auto mass = [&](int expert) { return std::exp(logits[expert] - logits[chosen(0)]); };
-  float total = 0;
+  const auto mass = [&](int expert) {
+    return op.ranking.softmax ? std::exp(logits[expert] - logits[chosen(0)]) : logits[expert];
+  };
+  float total = 1e-20F;
   for (int i = 0; i < (op.renormalize ? op.count : experts); ++i) {
     total += mass(op.renormalize ? chosen(i) : i);
   }
+  if (!op.renormalize && !op.ranking.softmax) total = 1;
   for (int rank = 0; rank < op.count; ++rank) {
     out[op.count + rank] = mass(chosen(rank)) / total * (scales ? scales[chosen(rank)] : 1);
   }
@@ -80,10 +110,14 @@ void sort_pairs(const Shape& shape, FloatRows routes, std::span<int> ends, int* 
 
 }  // namespace
 
+Temporaries temporaries(const Route& op, const Setup&) {
+  return {.thread_bytes = Carver::bytes<float>(op.logits.width + op.ranking.groups)};
+}
+
 Work run(const Route& op, const Pass& pass) {
   const int rows = pass.row_count(op.out);
-  pass.for_each_row(rows, op.logits.width * op.count, [&](int row, int) {
-    route_row(op, pass[op.logits][row], pass.setup.weights.floats(op.expert_scales),
+  pass.for_each_row(rows, op.logits.width * op.count, [&](int row, int thread) {
+    route_row(op, pass.setup.weights, pass[op.logits][row], pass.scratch(thread).take<float>(0),
               pass[op.out][row]);
   });
   return {.bytes = 4.0 * rows * op.logits.width};
@@ -127,7 +161,7 @@ Work run(const Experts& op, const Pass& pass) {
                  .finish = {.bias = bias(first, expert),
                             .up_bias = up ? bias(*up, expert) : FloatRows{},
                             .out = results.from(begin, 0),
-                            .activation = up ? &op.activation : nullptr}};
+                            .activation = &first == &op.gate ? &op.activation : nullptr}};
     }
     return next == products ? Work{} : multiply(pass, {products, next});
   };
@@ -137,7 +171,7 @@ Work run(const Experts& op, const Pass& pass) {
     prepare_row(pass, thread, pass[op.in][pair / shape.count], op.in.width, op.norm, {&inputs, 1},
                 places[pair]);
   });
-  const Work widening = project(op.gate, &op.up);
+  const Work widening = project(op.gate, op.up ? &*op.up : nullptr);
   inputs.type = shape.down_input;
   pass.for_each_row(ends.back(), shape.hidden, [&](int place, int) {
     pass.kernels.prepare_input(results[place], shape.hidden, inputs, place);

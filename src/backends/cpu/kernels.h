@@ -150,7 +150,8 @@ struct Query {
   int position;
   int first_key, end_key;  // the positions that it sees
   float slope;
-  const float* mask;  // null, or terms for the positions from Span::mask_position on
+  const float* mask;        // null, or terms for the positions from Span::mask_position on
+  const float* for_values;  // null, or what the values of a latent are scored by; never with Pairs
 };
 
 struct Span {
@@ -166,11 +167,18 @@ struct Span {
 // exp(score - largest), and from kPartValues on, the values summed with those weights.
 inline constexpr int kPartLargest = 0, kPartTotal = 1, kPartValues = kMaxLanes;
 
+struct Filter {
+  FloatRows taps;
+  int count;
+  const float* bias;  // may be null
+  bool silu;
+};
+
 struct DeltaGates {
   float keep, strength;
 };
 
-// Consecutive rows of one head of the delta rule. A state is [panel][key][column of the panel].
+// Consecutive rows of one recurrent head. A state is [panel][key][column of the panel].
 struct DeltaRun {
   static constexpr int kMaxRows = 64;
 
@@ -204,10 +212,15 @@ struct Kernels {
   // Writes a part for each query. That of one that sees no key has a total of 0, and any values.
   void (*attend_span)(const Span& span, const Query* queries, int count, FloatRows parts);
 
-  // out[0] = silu(the sum of taps[t] * window[t], for t under `count`). Prefetches the next row of
-  // each side: window[count] and out[1].
-  void (*convolve)(const float* const* window, FloatRows taps, int count, int width, FloatRows out);
+  // scores[i] = the sum over the heads' queries of max(query . keys[i], 0). Rows have no gaps.
+  void (*score_blocks)(FloatRows queries, int heads, FloatRows keys, int count, float* scores);
+
+  // out[0] = silu(bias + the sum of taps[t] * window[t], for t under `count`). Prefetches the next
+  // row of each side: window[count] and out[1].
+  void (*convolve)(const float* const* window, const Filter& filter, int width, FloatRows out);
   void (*delta_rule)(const DeltaRun& run);
+  // The gates' strength is the step.
+  void (*selective_scan)(const DeltaRun& run, float skip);
 
   // For the ceilings. The second returns the operations that it did.
   void (*read_memory)(const std::byte* data, int64_t bytes);

@@ -13,6 +13,13 @@ HeadLayout lay_out(const Cache& cache, KvForm form) {
   if (cache.key_size > kMaxHeadSize || cache.value_size > kMaxHeadSize) {
     fail("attention heads may be {} wide at most", kMaxHeadSize);
   }
+  if (cache.block_tokens > 1) {
+    const int bytes = 4 * cache.key_size * kPageTokens / cache.block_tokens;
+    return {
+        .form = KvForm::F32, .key_size = cache.key_size, .key_bytes = round_up(bytes, kLineBytes)};
+  }
+  // A latent is summed along both of its axes, and pairs suit only one.
+  if (cache.is_latent && form == KvForm::Pairs) form = KvForm::BF16;
   const int scale_bytes = form == KvForm::Q8 ? 4 : 0;
   HeadLayout layout = {.form = form,
                        .key_size = cache.key_size,

@@ -115,12 +115,17 @@ Work run(const Splice& op, const Pass& pass);
 Work run(const Norm& op, const Pass& pass);
 Work run(const Activate& op, const Pass& pass);
 Work run(const Combine& op, const Pass& pass);
+Work run(const SumGroups& op, const Pass& pass);
+Work run(const Repeat& op, const Pass& pass);
 Work run(const Linear& op, const Pass& pass);
+Work run(const HeadLinear& op, const Pass& pass);
 Work run(const Rope& op, const Pass& pass);
 Work run(const KvWrite& op, const Pass& pass);
+Work run(const ChooseBlocks& op, const Pass& pass);
 Work run(const Attend& op, const Pass& pass);
 Work run(const CausalConv& op, const Pass& pass);
 Work run(const DeltaRule& op, const Pass& pass);
+Work run(const SelectiveScan& op, const Pass& pass);
 Work run(const Route& op, const Pass& pass);
 Work run(const Experts& op, const Pass& pass);
 Work run(const PickRows& op, const Pass& pass);
@@ -134,14 +139,18 @@ Work run(const PrepareAttention& op, const Pass& pass);
 inline Work run(const GatedNorm& op, const Pass&) { lacks_op(op); }
 
 Temporaries temporaries(const Linear& op, const Setup& setup);
+Temporaries temporaries(const HeadLinear& op, const Setup& setup);
+Temporaries temporaries(const ChooseBlocks& op, const Setup& setup);
 Temporaries temporaries(const Attend& op, const Setup& setup);
 Temporaries temporaries(const CausalConv& op, const Setup& setup);
 Temporaries temporaries(const DeltaRule& op, const Setup& setup);
+Temporaries temporaries(const SelectiveScan& op, const Setup& setup);
+Temporaries temporaries(const Route& op, const Setup& setup);
 Temporaries temporaries(const Experts& op, const Setup& setup);
 Temporaries temporaries(const Handoff& op, const Setup& setup);
 Temporaries temporaries(const PrepareAttention& op, const Setup& setup);
-template <OneOf<Embed, Splice, Norm, Activate, Combine, Rope, KvWrite, Route, PickRows, Pool, Keep,
-                Recall, PickColumns, NormResidual, GatedNorm>
+template <OneOf<Embed, Splice, Norm, Activate, Combine, SumGroups, Repeat, Rope, KvWrite, PickRows,
+                Pool, Keep, Recall, PickColumns, NormResidual, GatedNorm>
               Kind>
 Temporaries temporaries(const Kind&, const Setup&) {
   return {};

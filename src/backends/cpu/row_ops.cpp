@@ -1,5 +1,7 @@
 // The ops that treat each row on its own.
 
+#include <numeric>
+
 #include "backends/cpu/pass.h"
 
 namespace lanner::cpu {
@@ -34,7 +36,9 @@ Work run(const Norm& op, const Pass& pass) {
   const Normalizer norm = pass.normalizer(op.spec);
   return fill_rows(pass, op.out, 2, [&](int row) {
     for (int at = 0; at < op.out.width; at += op.group) {
-      pass.kernels.normalize(norm, pass[op.in][row] + at, op.group, pass[op.out][row] + at);
+      Normalizer own = norm;
+      if (op.own_gains) own.gain += at;
+      pass.kernels.normalize(own, pass[op.in][row] + at, op.group, pass[op.out][row] + at);
     }
   });
 }
@@ -68,6 +72,40 @@ Work run(const Combine& op, const Pass& pass) {
   (op.kind == Combine::Kind::Add ? whole.residual : whole.up) = pass[op.b];
   return fill_rows(pass, op.out, op.b ? 3 : 2,
                    [&](int row) { pass.kernels.pointwise(whole.from(row, 0), 1, op.out.width); });
+}
+
+Work run(const SumGroups& op, const Pass& pass) {
+  const int groups = op.in.width / op.group;
+  pass.for_each_row(pass.row_count(op.out), op.in.width, [&](int row, int) {
+    const FloatRows in{pass[op.in][row], op.group};
+    float* out = pass[op.out][row];
+    if (op.direction == SumGroups::Direction::Within) {
+      for (int i = 0; i < groups; ++i) out[i] = std::accumulate(in[i], in[i + 1], 0.0F);
+      return;
+    }
+    std::copy_n(in.data, op.group, out);
+    for (int i = 1; i < groups; ++i) pass.kernels.blend(out, 1, in[i], 1, op.group);
+  });
+  return {.bytes = 4.0 * pass.row_count(op.out) * op.in.width};
+}
+
+Work run(const Repeat& op, const Pass& pass) {
+  const int width = op.in.width;
+  return fill_rows(pass, op.out, 2, [&](int row) {
+    for (int copy = 0; copy < op.copies; ++copy) {
+      float gate = 1;
+      if (op.gates) {
+        pass.kernels.pointwise(
+            {.in = pass[op.gates].from(row, copy), .out = {&gate}, .activation = &op.activation}, 1,
+            1);
+      }
+      const FloatRows out = pass[op.out].from(row, int64_t{copy} * width);
+      pass.kernels.pointwise({.in = pass[op.in].from(row, 0), .out = out, .scale = gate * op.scale},
+                             1, width);
+      if (!op.residual) continue;
+      pass.kernels.blend(out.data, 1, pass[op.residual][row] + int64_t{copy} * width, 1, width);
+    }
+  });
 }
 
 Work run(const PickRows& op, const Pass& pass) {

@@ -83,15 +83,18 @@ void Plan::add(const Norm& op) {
                        "norm");
   }
   const GroupNorm norm{.in = scratch_.floats(op.in),
-                       .out = scratch_.floats(op.out),
+                       .out = plain_target(op.out),
                        .group = op.group,
                        .groups = op.in.width / op.group,
                        .centered = !rms,
+                       .own_gains = op.own_gains,
                        .epsilon = op.spec.epsilon,
                        .gain = weights_.vector(op.spec.gain),
                        .bias = weights_.vector(op.spec.bias)};
   stages.push_back({scratch_.rows_of(op.out), [=](Queue& queue, const Frame&, int rows) {
-                      launch_group_norm(queue, norm, rows);
+                      GroupNorm sized = norm;
+                      sized.out.operand = sized_for(norm.out.operand, rows, false);
+                      launch_group_norm(queue, sized, rows);
                     }});
 }
 

@@ -62,6 +62,18 @@ class Plan {
   // `map` lacks only its width and target.
   void add_row_map(RowMap map, const Value& out, const char* name, bool picks = false);
 
+  // In plan_groups.cpp.
+  void add(const HeadLinear& op);
+  void add(const SumGroups& op);
+  void add(const Repeat& op);
+  void add_ranking(const Route& route, Routing& routing);
+  // For a kernel that writes an operand only with no norm and no padding.
+  Target plain_target(const Value& out);
+
+  // In plan_sparse.cpp.
+  void add(const ChooseBlocks& op);
+  void add_gathered(const Attend& op, const Attention& attention);
+
   // In plan_products.cpp.
   void add(const Linear& op);
   void add(const Route& op);
@@ -79,6 +91,7 @@ class Plan {
   // In plan_recurrent.cpp.
   void add(const CausalConv& op);
   void add(const DeltaRule& op);
+  void add(const SelectiveScan& op);
   void add(const GatedNorm& op);
   void add_delta(const DeltaRule& op, const std::optional<HeadGate>& gate);
   HeadGate head_gate(const GatedNorm& op);

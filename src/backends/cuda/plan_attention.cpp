@@ -9,11 +9,23 @@ namespace lanner::cuda {
 namespace {
 
 int padded_size(const Cache& cache) {
+  if (cache.is_latent) return kMaxHeadSize;
   return padded_head_size(std::max(cache.key_size, cache.value_size));
 }
 
-int64_t pool_page_bytes(const Cache& cache, KvType type) {
-  return int64_t{cache.heads} * kPageTokens * padded_size(cache) * element_bytes(type);
+enum class Side : uint8_t { Keys, Values };
+
+int64_t pool_page_bytes(const Cache& cache, KvType type, Side side) {
+  if (cache.block_tokens > 1) {
+    return side == Side::Keys ? round_up(4 * cache.key_size * kPageTokens / cache.block_tokens, 256)
+                              : 0;
+  }
+  const int size = cache.is_latent && side == Side::Keys ? kLatentKeySize : padded_size(cache);
+  return int64_t{cache.heads} * kPageTokens * size * element_bytes(type);
+}
+
+int64_t scales_page_bytes(const Cache& cache, KvType type) {
+  return type == KvType::Q8 ? 4 * cache.heads * kPageTokens : 0;
 }
 
 // Until a step is known, a cache's `pages` is null and its group is kept beside it.
@@ -77,28 +89,28 @@ struct AttendStage {
 }  // namespace
 
 int64_t page_bytes(const Cache& cache, KvType type) {
-  const int64_t scales = type == KvType::Q8 ? 4 * cache.heads * kPageTokens : 0;
-  return 2 * (pool_page_bytes(cache, type) + scales);
+  return pool_page_bytes(cache, type, Side::Keys) + pool_page_bytes(cache, type, Side::Values) +
+         2 * scales_page_bytes(cache, type);
 }
 
 void Plan::place_caches() {
   uint8_t* next = memory_.kv;
   for (const Cache& cache : program_.caches) {
     const int64_t pages = memory_.pages.empty() ? 0 : memory_.pages[cache.group];
-    const auto place_pool = [&] {
-      const KvPool pool{
-          next, reinterpret_cast<float*>(next + pages * pool_page_bytes(cache, limits_.kv_type))};
-      next += pages * page_bytes(cache, limits_.kv_type) / 2;
-      return pool;
+    const auto place_pool = [&](Side side) {
+      uint8_t* scales = next + pages * pool_page_bytes(cache, limits_.kv_type, side);
+      return KvPool{std::exchange(next, scales + pages * scales_page_bytes(cache, limits_.kv_type)),
+                    reinterpret_cast<float*>(scales)};
     };
-    caches_.push_back({.keys = place_pool(),
-                       .values = place_pool(),
+    caches_.push_back({.keys = place_pool(Side::Keys),
+                       .values = place_pool(Side::Values),
                        .groups = static_cast<int>(program_.groups.size()),
                        .type = limits_.kv_type,
                        .heads = cache.heads,
                        .size = padded_size(cache),
                        .key_size = cache.key_size,
-                       .value_size = cache.value_size});
+                       .value_size = cache.value_size,
+                       .is_latent = cache.is_latent});
   }
 }
 
@@ -153,8 +165,13 @@ void Plan::add(const Attend& op) {
     }
   }
   const int64_t rows = kind == Rows::All ? limits_.rows : limits_.outputs;
-  heads.ready_queries = scratch_.temporary<uint16_t>(rows * op.heads * cache.size);
-  const bool unpadded = op.out.width % kChunkColumns == 0 && cache.value_size % 2 == 0;
+  heads.ready_queries = scratch_.temporary<uint16_t>(rows * op.heads * cache.padded_key_size());
+
+  const Target out =
+      cache.value_size % 2 == 0 ? plain_target(op.out) : Target{scratch_.floats(op.out)};
+  if (op.value_queries || op.blocks) {
+    return add_gathered(op, {.heads = heads, .scale = op.scale, .causal = true, .out = out});
+  }
   const std::string shape =
       op.window ? str("{}, window {}", cache.key_size, op.window) : str("{}", cache.key_size);
   stages.push_back(
@@ -169,9 +186,7 @@ void Plan::add(const Attend& op) {
                                        .slopes = weights_.vector(op.slopes),
                                        .sinks = weights_.vector(op.sinks),
                                        .mask = scratch_.floats(op.mask),
-                                       .out = scratch_.target(
-                                           op.out, unpadded ? Scratch::Writes::PlainOperand
-                                                            : Scratch::Writes::Floats)},
+                                       .out = out},
                          .kind = kind,
                          .group = program_.caches[op.cache].group,
                          .partials = scratch_.temporary<float>(int64_t{kAttentionSplits} *

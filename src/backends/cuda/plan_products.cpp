@@ -181,6 +181,7 @@ struct ExpertsStage {
   ExpertOrder order;
   int* place_of;
   Operand gathered;
+  Floats hidden;  // where a wide product leaves ungated experts' sums, for a row kernel to activate
   RowMap combine;
 
   void operator()(Queue& queue, const Frame&, int rows) const {
@@ -189,7 +190,7 @@ struct ExpertsStage {
     const int average = rows * routing.chosen / routing.experts;
     const bool skinny_rows = is_skinny(queue, rows);
     const bool wide = !skinny_rows && average > kCosts.skinny_expert_rows &&
-                      in.curve.kind == Curve::Kind::Sigmoid;
+                      (!in.gated || in.curve.kind == Curve::Kind::Sigmoid);
     // Sorting takes a launch. Then rows share the experts that they have in common, and no block
     // has to route.
     const bool sorted = wide || (rows > 1 && assignments >= kCosts.sorted_choices);
@@ -226,7 +227,15 @@ struct ExpertsStage {
       if (wide) first.in = sort.gathered;
     }
     const auto launch = wide ? launch_wide : launch_skinny;
+    const bool activates_apart = wide && !in.gated;
+    if (activates_apart) first.out = {.floats = hidden};
     launch(queue, first, work_of(first, in_name, experts_read(rows)));
+    if (activates_apart) {
+      launch_row_map(
+          queue,
+          {.in = hidden, .width = out.in.width, .curve = in.curve, .out = {.operand = second.in}},
+          slots, "activate experts");
+    }
 
     const Work work = work_of(second, out_name, experts_read(rows));
     RowMap map = combine;
@@ -313,42 +322,46 @@ void Plan::add(const Route& op) { routes_.push_back(&op); }
 void Plan::add(const Experts& op) {
   const Route& route = **std::ranges::find(routes_, op.routes, &Route::out);
   const int experts = route.logits.width;
-  const Routing routing{.logits = scratch_.floats(route.logits),
-                        .experts = experts,
-                        .chosen = route.count,
-                        .renormalize = route.renormalize,
-                        .scales = weights_.vector(route.expert_scales),
-                        .first_held = route.first_held,
-                        .held = op.experts,
-                        .shared_logit = op.shared ? scratch_.floats(op.shared->logit) : Floats{}};
+  Routing routing{.logits = scratch_.floats(route.logits),
+                  .experts = experts,
+                  .chosen = route.count,
+                  .renormalize = route.renormalize,
+                  .scales = weights_.vector(route.expert_scales),
+                  .first_held = route.first_held,
+                  .held = op.experts,
+                  .shared = op.shared.has_value(),
+                  .shared_logit = op.shared ? scratch_.floats(op.shared->logit) : Floats{}};
   if (experts > kMaxExperts || routing.per_row() > kMaxChosenExperts) {
     fail("the CUDA backend chooses at most {} of {} experts, not {} of {}", kMaxChosenExperts,
          kMaxExperts, routing.per_row(), experts);
   }
+  add_ranking(route, routing);
+
   const int assignments = scratch_.most_rows(op.out) * routing.per_row();
   const int slots = assignments + 8 * routing.places(), stride = round_up(op.out.width, 4);
-  const Matrix gate = weights_.matrix(op.gate, &op.up, op.experts);
+  const Matrix gate = weights_.matrix(op.gate, op.up ? &*op.up : nullptr, op.experts);
+  const int hidden = op.up ? gate.rows / 2 : gate.rows, hidden_stride = round_up(hidden, 4);
   const auto both_take_e4m3 = [&](const Projection& in, const Projection& out, int count) {
     return takes_e4m3_inputs(program_.weights[in.weight], count) &&
            takes_e4m3_inputs(program_.weights[out.weight], count);
   };
-  const bool e4m3 = both_take_e4m3(op.gate, op.down, op.experts) &&
+  const bool e4m3 = op.up && both_take_e4m3(op.gate, op.down, op.experts) &&
                     (!op.shared || both_take_e4m3(op.shared->gate, op.shared->down, 1));
   const Floats results{scratch_.temporary<float>(int64_t{assignments} * stride), stride};
   ExpertsStage stage{
       .in_name = str("experts {} x {}", gate.rows, op.in.width),
-      .out_name = str("experts {} x {}", op.out.width, gate.rows / 2),
+      .out_name = str("experts {} x {}", op.out.width, hidden),
       .in = {.kind = Product::Kind::ExpertsIn,
              .part_count = 1,
              .in = operand_of(op.in, op.norm),
              .curve = curve_of(op.activation),
-             .gated = true,
+             .gated = op.up.has_value(),
              .among_experts = true,
              .routing = routing,
              .parts = {gate}},
       .out = {.kind = Product::Kind::ExpertsOut,
               .part_count = 1,
-              .in = scratch_.temporary_operand(gate.rows / 2, slots, e4m3),
+              .in = scratch_.temporary_operand(hidden, slots, e4m3),
               .out = {.floats = results},
               .among_experts = true,
               .routing = routing,
@@ -357,6 +370,8 @@ void Plan::add(const Experts& op) {
                 scratch_.temporary<int>(slots), scratch_.temporary<int>(assignments)},
       .place_of = scratch_.temporary<int>(assignments),
       .gathered = scratch_.temporary_operand(op.in.width, slots, e4m3),
+      .hidden = {op.up ? nullptr : scratch_.temporary<float>(int64_t{slots} * hidden_stride),
+                 hidden_stride},
       .combine = {.in = {results.data, routing.per_row() * stride},
                   .width = op.out.width,
                   .terms = routing.per_row(),

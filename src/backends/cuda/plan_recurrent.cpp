@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "backends/cuda/kernels/scan.h"
 #include "backends/cuda/plan.h"
 #include "base/sizes.h"
 
@@ -52,6 +53,8 @@ void Plan::add(const CausalConv& op) {
                             .width = op.in.width,
                             .weights = weights_.vector(op.taps),
                             .taps = static_cast<int>(program_.weights[op.taps].rows),
+                            .bias = weights_.vector(op.bias),
+                            .silu = op.silu,
                             .states = place_state(program_.states[op.state].floats)};
   stages.push_back({Rows::All, [=](Queue& queue, const Frame& frame, int rows) {
                       Convolution convolution = planned;
@@ -60,16 +63,36 @@ void Plan::add(const CausalConv& op) {
                     }});
 }
 
+void Plan::add(const SelectiveScan& op) {
+  Scan planned{.queries = scratch_.floats(op.queries),
+               .keys = scratch_.floats(op.keys),
+               .values = scratch_.floats(op.values),
+               .steps = scratch_.floats(op.steps),
+               .out = scratch_.floats(op.out),
+               .groups = op.groups,
+               .heads = op.heads(),
+               .key_size = op.key_size(),
+               .value_size = op.value_size(),
+               .rates = weights_.vector(op.rates),
+               .step_biases = weights_.vector(op.step_biases),
+               .skips = weights_.vector(op.skips)};
+  planned.states = place_state(planned.state_floats());
+  stages.push_back({Rows::All, [=](Queue& queue, const Frame& frame, int rows) {
+                      Scan scan = planned;
+                      scan.rows = frame.all.info;
+                      scan.runs = frame.delta.runs;
+                      launch_scan(queue, scan, frame.delta.count, rows);
+                    }});
+}
+
 HeadGate Plan::head_gate(const GatedNorm& op) {
-  using Writes = Scratch::Writes;
   return {.in = scratch_.floats(op.in),
           .gate = scratch_.floats(op.gate),
           .head_size = op.group,
           .heads = op.in.width / op.group,
           .norm = scratch_.norm(op.spec),
           .curve = curve_of(op.activation),
-          .out = scratch_.target(
-              op.out, op.out.width % kChunkColumns ? Writes::Floats : Writes::PlainOperand)};
+          .out = plain_target(op.out)};
 }
 
 void Plan::add(const GatedNorm& op) {

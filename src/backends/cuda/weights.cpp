@@ -5,6 +5,7 @@
 #include "backends/cuda/kernels/pack.h"
 #include "backends/cuda/kernels/packings.h"
 #include "backends/cuda/runtime.h"
+#include "base/half.h"
 #include "base/os/machine.h"
 #include "base/sizes.h"
 #include "base/thread_pool.h"
@@ -146,6 +147,29 @@ const float* WeightStore::vector(std::optional<WeightId> weight) {
   return data;
 }
 
+const uint16_t* WeightStore::bf16_rows(WeightId weight, int columns) {
+  auto placed = std::ranges::find(rows_, weight, &PlacedRows::weight);
+  if (placed != rows_.end()) return placed->data;
+  const Weight& source = program_.weights[weight];
+  const auto stride = round_up<int64_t>(source.cols, columns);
+  rows_.push_back({weight, stride, reinterpret_cast<uint16_t*>(reserve(2 * source.rows * stride))});
+  return rows_.back().data;
+}
+
+void WeightStore::upload_rows(const PlacedRows& rows) const {
+  const Weight& source = program_.weights[rows.weight];
+  const std::vector<float> values = source.floats();
+  std::vector<uint16_t> rounded(source.rows * rows.stride);
+  for (int64_t row = 0; row < source.rows; ++row) {
+    std::ranges::transform(std::span(values).subspan(row * source.cols, source.cols),
+                           rounded.begin() + row * rows.stride, float_to_bf16);
+  }
+  check(cudaMemcpyAsync(rows.data, rounded.data(), 2 * rounded.size(), cudaMemcpyHostToDevice,
+                        cudaStreamPerThread),
+        "copying weights");
+  check(cudaStreamSynchronize(cudaStreamPerThread), "copying weights");
+}
+
 void WeightStore::upload_vectors() const {
   for (const PlacedVector& vector : vectors_) {
     std::vector<float> padded(static_cast<size_t>(vector.rows) * vector.stride);
@@ -196,6 +220,10 @@ void WeightStore::upload(const Card& card) const {
       lanes[thread].emplace(card, largest);
     }
     lanes[thread]->upload(program_, pieces[index]);
+  });
+  pool.for_each(static_cast<int>(rows_.size()), [&](int index, int) {
+    check(cudaSetDevice(card.index), "choosing the GPU");
+    upload_rows(rows_[index]);
   });
   upload_vectors();
 }

@@ -20,6 +20,9 @@ class WeightStore {
   // Padded with zeros to whole chunks. Null for no weight.
   const float* vector(std::optional<WeightId> weight);
 
+  // Plain rows of bf16, each padded with zeros to a multiple of `columns`.
+  const uint16_t* bf16_rows(WeightId weight, int columns);
+
   int64_t bytes() const { return bytes_; }
   void upload(const Card& card) const;
 
@@ -41,6 +44,12 @@ class WeightStore {
     int rows, stride;
     float* data;
   };
+  struct PlacedRows {
+    WeightId weight;
+    int64_t stride;
+    uint16_t* data;
+  };
+
   // Whole tiles of one expert: what one thread reads, copies and packs at a time.
   struct Piece {
     const PlacedMatrix* matrix;
@@ -51,6 +60,7 @@ class WeightStore {
   uint8_t* reserve(int64_t bytes);
   const uint32_t* grid(const Packing& packing);
   void upload_vectors() const;
+  void upload_rows(const PlacedRows& rows) const;
 
   const Program& program_;
   bool compact_;
@@ -58,6 +68,7 @@ class WeightStore {
   int64_t bytes_ = 0;
   std::vector<PlacedMatrix> matrices_;
   std::vector<PlacedVector> vectors_;
+  std::vector<PlacedRows> rows_;
   std::map<Format, uint32_t*> grids_;
 };
 

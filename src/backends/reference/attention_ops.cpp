@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <cmath>
+#include <complex>
+#include <numeric>
 
 #include "backends/reference/dot.h"
 #include "backends/reference/pass.h"
@@ -34,6 +36,41 @@ void run(const Pass& pass, const KvWrite& op) {
   }
 }
 
+// A block's key is kept at its first position.
+void run(const Pass& pass, const ChooseBlocks& op) {
+  KvCache& cache = pass.caches[op.cache];
+  const std::vector<float> frequencies = pass.program.weights[op.rope.frequencies].floats();
+  const size_t pairs = pass.program.weights[op.rope.frequencies].cols, size = op.keys.width;
+  for (const RowInfo& row : pass.rows.all) {
+    if (const int first = row.position + 1 - op.block_tokens; first % op.block_tokens == 0) {
+      const std::span<const float> in = pass.matrix(op.keys)[row.row];
+      std::vector<float> key(in.begin(), in.end());
+      for (size_t i = 0; i < pairs; ++i) {
+        const auto turned = std::complex(in[i], in[i + pairs]) *
+                            std::polar(op.rope.factor, static_cast<float>(first) * frequencies[i]);
+        key[i] = turned.real(), key[i + pairs] = turned.imag();
+      }
+      cache.write(pass.step, row.sequence, first, key, {});
+    }
+
+    const std::span<float> queries = pass.matrix(op.queries)[row.row];
+    const int whole = (row.position + 1) / op.block_tokens;
+    std::vector<float> scores(std::max(whole, op.out.width));
+    for (int block = 0; block < whole; ++block) {
+      const auto key = cache.read(pass.step, row.sequence, block * op.block_tokens);
+      for (size_t at = 0; at < queries.size(); at += size) {
+        scores[block] += std::max(0.0F, dot(queries.subspan(at, size), key));
+      }
+    }
+    std::vector<int> blocks(scores.size());
+    std::iota(blocks.begin(), blocks.end(), 0);
+    std::ranges::stable_sort(blocks, std::greater{}, [&](int block) { return scores[block]; });
+    blocks.resize(op.out.width);
+    std::ranges::sort(blocks);
+    std::ranges::copy(blocks, pass.matrix(op.out)[row.row].begin());
+  }
+}
+
 // One query at a time, so the only scores held are those of one head.
 void run(const Pass& pass, const Attend& op) {
   const Cache& shape = pass.program.caches[op.cache];
@@ -55,6 +92,14 @@ void run(const Pass& pass, const Attend& op) {
       fail("a sequence has {} rows, but the mask covers {}", sequence.rows, op.mask->width);
     }
 
+    const auto is_hidden = [&](int position) {
+      if (!op.blocks) return false;
+      const int block = position / op.blocks->tokens;
+      return block < end / op.blocks->tokens &&
+             !std::ranges::binary_search(pass.matrix(op.blocks->list)[r],
+                                         static_cast<float>(block));
+    };
+
     std::vector<float> scores(tokens.size());
     for (int head = 0; head < op.heads; ++head) {
       const int kv_head = head / (op.heads / shape.heads);
@@ -65,7 +110,13 @@ void run(const Pass& pass, const Attend& op) {
 
       float top = sinks[head];
       for (int position = first; position < end; ++position) {
-        float s = op.scale * dot(query, tokens[position - first].subspan(key_at, shape.key_size));
+        const std::span<const float> token = tokens[position - first];
+        float s = dot(query, token.subspan(key_at, shape.key_size));
+        if (op.value_queries) {
+          s += dot(pass.matrix(*op.value_queries)[r].subspan(head * out.size(), out.size()),
+                   token.subspan(value_at, out.size()));
+        }
+        s = is_hidden(position) ? -INFINITY : s * op.scale;
         if (op.softcap != 0) s = op.softcap * std::tanh(s / op.softcap);
         s += slopes[head] * static_cast<float>(position - row.position);
         if (op.mask && position >= sequence.position) s += mask[position - sequence.position];

@@ -37,10 +37,41 @@ struct OwnedMatrix {
   Matrix view;
 };
 
+// The indices of `ranks`, best first and the lower on a tie. A NaN counts as -infinity.
+std::vector<int> best_first(std::span<const float> ranks) {
+  std::vector<int> order(ranks.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{},
+                           [&](int i) { return std::isnan(ranks[i]) ? -INFINITY : ranks[i]; });
+  return order;
+}
+
+void drop_worst_groups(const Ranking& ranking, std::span<float> ranks) {
+  const size_t size = ranks.size() / ranking.groups;
+  std::vector<float> sums(ranking.groups);
+  for (int group = 0; group < ranking.groups; ++group) {
+    const auto own = ranks.subspan(group * size, size);
+    const std::vector<int> order = best_first(own);
+    for (int i = 0; i < ranking.leaders; ++i) sums[group] += own[order[i]];
+  }
+  const std::vector<int> order = best_first(sums);
+  for (int i = ranking.kept_groups; i < ranking.groups; ++i) {
+    std::ranges::fill(ranks.subspan(order[i] * size, size), -INFINITY);
+  }
+}
+
 }  // namespace
 
 void run(const Pass& pass, const Linear& op) {
   project(pass, op.parts[0], 0, pass.matrix(op.in), pass.matrix(op.out));
+}
+
+void run(const Pass& pass, const HeadLinear& op) {
+  const int inputs = op.in.width / op.heads, outputs = op.out.width / op.heads;
+  for (int head = 0; head < op.heads; ++head) {
+    project(pass, {op.weights}, head, pass.matrix(op.in.columns(head * inputs, inputs)),
+            pass.matrix(op.out.columns(head * outputs, outputs)));
+  }
 }
 
 // A row of routes is the experts' indices among those held, best first, and then their weights. An
@@ -48,15 +79,20 @@ void run(const Pass& pass, const Linear& op) {
 void run(const Pass& pass, const Route& op) {
   const Matrix in = pass.matrix(op.logits), out = pass.matrix(op.out);
   const std::vector<float> scales = pass.row_or(op.expert_scales, in.width, 1);
-  std::vector<int> ranked(in.width);
+
   for (int r = 0; r < in.rows; ++r) {
     const std::span<const float> logits = in[r];
-    std::iota(ranked.begin(), ranked.end(), 0);
-    std::ranges::stable_sort(ranked, std::greater{},
-                             [&](int e) { return std::isnan(logits[e]) ? -INFINITY : logits[e]; });
-    const auto mass = [&](int rank) { return std::exp(logits[ranked[rank]] - logits[ranked[0]]); };
-    float total = 0;
+    std::vector<float> ranks = pass.row_or(op.ranking.biases, in.width, 0);
+    for (int e = 0; e < in.width; ++e) ranks[e] += logits[e];
+    drop_worst_groups(op.ranking, ranks);
+    const std::vector<int> ranked = best_first(ranks);
+    const auto mass = [&](int rank) {
+      const float logit = logits[ranked[rank]];
+      return op.ranking.softmax ? std::exp(logit - logits[ranked[0]]) : logit;
+    };
+    float total = 1e-20F;
     for (int rank = 0; rank < (op.renormalize ? op.count : in.width); ++rank) total += mass(rank);
+    if (!op.renormalize && !op.ranking.softmax) total = 1;
     for (int rank = 0; rank < op.count; ++rank) {
       const int index = ranked[rank] - op.first_held;
       const bool held = index >= 0 && (op.held == 0 || index < op.held);
@@ -84,9 +120,9 @@ void run(const Pass& pass, const Experts& op) {
     OwnedMatrix x(rows, in.width), gate(rows, hidden), up(rows, hidden), y(rows, out.width);
     for (int r = 0; r < rows; ++r) std::ranges::copy(in[choices[e][r] / count], x.view[r].begin());
     project(pass, op.gate, e, x.view, gate.view);
-    project(pass, op.up, e, x.view, up.view);
+    if (op.up) project(pass, *op.up, e, x.view, up.view);
     for (size_t i = 0; i < gate.floats.size(); ++i) {
-      gate.floats[i] = activate(op.activation, gate.floats[i], up.floats[i]);
+      gate.floats[i] = activate(op.activation, gate.floats[i], op.up ? up.floats[i] : 1);
     }
     project(pass, op.down, e, gate.view, y.view);
     for (int r = 0; r < rows; ++r)

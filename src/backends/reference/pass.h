@@ -58,6 +58,8 @@ void run(const Pass& pass, const Splice& op);
 void run(const Pass& pass, const Norm& op);
 void run(const Pass& pass, const Activate& op);
 void run(const Pass& pass, const Combine& op);
+void run(const Pass& pass, const SumGroups& op);
+void run(const Pass& pass, const Repeat& op);
 void run(const Pass& pass, const PickRows& op);
 void run(const Pass& pass, const Pool& op);
 void run(const Pass& pass, const Keep& op);
@@ -65,15 +67,18 @@ void run(const Pass& pass, const Recall& op);
 void run(const Pass& pass, const PickColumns& op);
 
 void run(const Pass& pass, const Linear& op);
+void run(const Pass& pass, const HeadLinear& op);
 void run(const Pass& pass, const Route& op);
 void run(const Pass& pass, const Experts& op);
 
 void run(const Pass& pass, const Rope& op);
 void run(const Pass& pass, const KvWrite& op);
+void run(const Pass& pass, const ChooseBlocks& op);
 void run(const Pass& pass, const Attend& op);
 
 void run(const Pass& pass, const CausalConv& op);
 void run(const Pass& pass, const DeltaRule& op);
+void run(const Pass& pass, const SelectiveScan& op);
 void run(const Pass& pass, const Handoff& op);
 
 void run(const Pass&, const OneOf<NormResidual, GatedNorm, PrepareAttention> auto& op) {

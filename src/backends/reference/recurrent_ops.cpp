@@ -38,13 +38,14 @@ void run(const Pass& pass, const CausalConv& op) {
   const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
   std::vector<float> taps(pass.program.weights[op.taps].rows * in.width);
   pass.read_rows(op.taps, 0, taps);
+  const std::vector<float> bias = pass.row_or(op.bias, in.width, 0);
   recur(pass, op.state, [&](int row, std::span<float> state) {
     std::vector<float> window(state.begin(), state.end());
     window.insert(window.end(), in[row].begin(), in[row].end());
     for (int column = 0; column < in.width; ++column) {
-      float sum = 0;
+      float sum = bias[column];
       for (size_t at = column; at < window.size(); at += in.width) sum += taps[at] * window[at];
-      out[row][column] = activate({Activation::Kind::Silu}, sum, 1);
+      out[row][column] = op.silu ? activate({Activation::Kind::Silu}, sum, 1) : sum;
     }
     std::copy(window.begin() + in.width, window.end(), state.begin());
   });
@@ -71,6 +72,31 @@ void run(const Pass& pass, const DeltaRule& op) {
         const float change = strength * (of(op.values)[column] - dot(s, k));
         for (size_t i = 0; i < key_size; ++i) s[i] += k[i] * change;
         of(op.out)[column] = dot(s, q);
+      }
+    }
+  });
+}
+
+// The state is laid out as the delta rule's.
+void run(const Pass& pass, const SelectiveScan& op) {
+  const int heads = op.heads();
+  const size_t key_size = op.key_size(), value_size = op.value_size();
+  const std::vector<float> rates = pass.row_or(op.rates, heads, 0);
+  const std::vector<float> biases = pass.row_or(op.step_biases, heads, 0);
+  const std::vector<float> skips = pass.row_or(op.skips, heads, 0);
+  recur(pass, op.state, [&](int row, std::span<float> state) {
+    const auto of = [&](Value value) { return pass.matrix(value)[row]; };
+    for (int head = 0; head < heads; ++head) {
+      const size_t first = head / (heads / op.groups) * key_size;
+      const auto q = of(op.queries).subspan(first, key_size),
+                 k = of(op.keys).subspan(first, key_size);
+      const float step = softplus(of(op.steps)[head] + biases[head]);
+      const float keep = std::exp(rates[head] * step);
+      for (size_t column = head * value_size; column < (head + 1) * value_size; ++column) {
+        const std::span<float> s = state.subspan(column * key_size, key_size);
+        const float value = of(op.values)[column];
+        for (size_t i = 0; i < key_size; ++i) s[i] = s[i] * keep + k[i] * (step * value);
+        of(op.out)[column] = dot(s, q) + skips[head] * value;
       }
     }
   });

@@ -14,6 +14,9 @@ float activate(const Activation& activation, float x, float up) {
   switch (activation.kind) {
     case Activation::Kind::Silu: return x / (1 + std::exp(-x)) * up;
     case Activation::Kind::Sigmoid: return up / (1 + std::exp(-x));
+    case Activation::Kind::ReluSquared: return std::max(x, 0.0F) * x * up;
+    case Activation::Kind::SigmoidOfRoot:
+      return up / (1 + std::exp(-std::copysign(std::sqrt(std::abs(x)), x)));
     case Activation::Kind::GeluTanh: {
       const float inner = std::sqrt(2 / std::numbers::pi_v<float>) * (x + 0.044715F * x * x * x);
       return 0.5F * x * (1 + std::tanh(inner)) * up;
@@ -51,7 +54,7 @@ void run(const Pass& pass, const Splice& op) {
 
 void run(const Pass& pass, const Norm& op) {
   const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
-  const std::vector<float> gain = pass.row_or(op.spec.gain, op.group, 1);
+  const std::vector<float> gain = pass.row_or(op.spec.gain, op.own_gains ? in.width : op.group, 1);
   const std::vector<float> bias = pass.row_or(op.spec.bias, op.group, 0);
   const auto count = static_cast<float>(op.group);
   for (int r = 0; r < out.rows; ++r) {
@@ -63,7 +66,8 @@ void run(const Pass& pass, const Norm& op) {
         for (float& value : x) value -= mean;
       }
       const float factor = 1 / std::sqrt(dot(x, x) / count + op.spec.epsilon);
-      for (int i = 0; i < op.group; ++i) x[i] = x[i] * factor * gain[i] + bias[i];
+      for (int i = 0; i < op.group; ++i)
+        x[i] = x[i] * factor * gain[(first + i) % gain.size()] + bias[i];
     }
   }
 }
@@ -86,6 +90,26 @@ void run(const Pass& pass, const Combine& op) {
       float x = a[r][i];
       if (op.b) x = op.kind == Combine::Kind::Add ? x + b[r][i] : x * b[r][i % b.width];
       out[r][i] = x * op.scale;
+    }
+  }
+}
+
+void run(const Pass& pass, const SumGroups& op) {
+  const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
+  const bool across = op.direction == SumGroups::Direction::Across;
+  for (int r = 0; r < out.rows; ++r) {
+    std::ranges::fill(out[r], 0.0F);
+    for (int i = 0; i < in.width; ++i) out[r][across ? i % op.group : i / op.group] += in[r][i];
+  }
+}
+
+void run(const Pass& pass, const Repeat& op) {
+  const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
+  for (int r = 0; r < out.rows; ++r) {
+    for (int i = 0; i < out.width; ++i) {
+      float x = in[r][i % in.width] * op.scale;
+      if (op.gates) x = activate(op.activation, pass.matrix(*op.gates)[r][i / in.width], x);
+      out[r][i] = op.residual ? x + pass.matrix(*op.residual)[r][i] : x;
     }
   }
 }

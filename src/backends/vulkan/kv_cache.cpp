@@ -33,6 +33,7 @@ uint32_t KvCache::shader_type() const {
 }
 
 int64_t KvCache::token_bytes(const Cache& cache) const {
+  if (cache.block_tokens > 1) return 4 * cache.key_size / cache.block_tokens;
   const int64_t values = round_up(cache.key_size, 8) + round_up(cache.value_size, 8);
   return cache.heads *
          (type_ == KvType::Q8 ? values + 16 : values * (type_ == KvType::F32 ? 4 : 2));

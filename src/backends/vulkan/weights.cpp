@@ -23,14 +23,15 @@ struct MatricesIn {
   const Program& program;
 
   std::vector<Matrix> operator()(const Embed& op) const { return {matrix_of(op)}; }
+  std::vector<Matrix> operator()(const HeadLinear& op) const { return {matrix_of(op)}; }
   std::vector<Matrix> operator()(const Linear& op) const { return matrices_of(program, op); }
   std::vector<Matrix> operator()(const Experts& op) const {
     if (!op.shared) return {gate_and_up_of(op), down_of(op)};
     return {gate_and_up_of(op), down_of(op), gate_and_up_of(*op.shared), down_of(*op.shared)};
   }
-  template <OneOf<Splice, Norm, Activate, Combine, Rope, KvWrite, Attend, Route, PickRows, Pool,
-                  Keep, Recall, PickColumns, CausalConv, DeltaRule, Handoff, NormResidual,
-                  GatedNorm, PrepareAttention>
+  template <OneOf<Splice, Norm, Activate, Combine, SumGroups, Repeat, ChooseBlocks, SelectiveScan,
+                  Rope, KvWrite, Attend, Route, PickRows, Pool, Keep, Recall, PickColumns,
+                  CausalConv, DeltaRule, Handoff, NormResidual, GatedNorm, PrepareAttention>
                 Kind>
   std::vector<Matrix> operator()(const Kind&) const {
     return {};
@@ -175,7 +176,10 @@ std::vector<Matrix> matrices_of(const Program& program, const Linear& op) {
   return matrices;
 }
 
-Matrix gate_and_up_of(const Experts& op) { return {{op.gate, op.up}, true, op.experts}; }
+Matrix gate_and_up_of(const Experts& op) {
+  if (!op.up) return {{op.gate}, false, op.experts};
+  return {{op.gate, *op.up}, true, op.experts};
+}
 Matrix down_of(const Experts& op) { return {{op.down}, false, op.experts}; }
 
 Weights::Weights(const Program& program) {

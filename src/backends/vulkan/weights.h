@@ -18,6 +18,7 @@ struct Matrix {
 };
 
 Matrix matrix_of(const Embed& op);
+inline Matrix matrix_of(const HeadLinear& op) { return {{{op.weights}}, false, op.heads}; }
 std::vector<Matrix> matrices_of(const Program& program, const Linear& op);
 Matrix gate_and_up_of(const Experts& op);
 Matrix down_of(const Experts& op);

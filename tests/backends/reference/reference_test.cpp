@@ -177,7 +177,7 @@ TEST(Reference, RoutesAndExperts) {
     Sketch b;
     const Value x = b.input("x", 4);
     const ExpertsSpec spec{.gate = {b.floats(Floats(3, 100), 3)},
-                           .up = {b.floats(Floats{100, 200, 300}, 3)},
+                           .up = Projection{b.floats(Floats{100, 200, 300}, 3)},
                            .down = {b.floats(Floats(3, 1e-4F), 3), b.floats(Floats{0, 1, 2}, 3)},
                            .count = 2,
                            .renormalize = renormalize,

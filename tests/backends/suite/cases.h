@@ -28,6 +28,7 @@ void add_experts_cases(Cases& cases);
 void add_attention_cases(Cases& cases);
 void add_image_cases(Cases& cases);
 void add_recurrent_cases(Cases& cases);
+void add_group_cases(Cases& cases);
 void add_handoff_cases(Cases& cases);
 void add_head_cases(Cases& cases);
 void add_model_cases(Cases& cases);

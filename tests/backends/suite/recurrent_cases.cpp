@@ -79,8 +79,13 @@ void add_conv_cases(Cases& cases) {
                        const Value x = b.input("x", width + 8);
                        for (const int offset : {0, 3}) {
                          const WeightId weights = b.matrix(Format::F32, taps, width, 0.5F);
-                         b.output(str("from {}", offset),
-                                  b.causal_conv(x.columns(offset, width), weights));
+                         b.output(
+                             str("from {}", offset),
+                             b.causal_conv({.in = x.columns(offset, width),
+                                            .taps = weights,
+                                            .bias = offset == 0 ? std::nullopt
+                                                                : std::optional(b.vector(width, 1)),
+                                            .silu = offset == 0 || taps == 4}));
                        }
                        return recurrent_scenario(std::move(b).finish(), Arithmetic::Float32, 300);
                      }});
@@ -106,6 +111,33 @@ void add_delta_rule_cases(Cases& cases) {
   add({2, 128, 6, 128}, kInvariance | kLarge, 600);
   add({16, 128, 32, 128}, kLarge, 130);
   add({2, kMaxDeltaHeadSize, 4, kMaxDeltaHeadSize}, kLarge, 70);
+}
+
+void add_scan_cases(Cases& cases) {
+  const auto add = [&](const Heads& heads, int traits, int longest) {
+    const auto make = [=] {
+      Sketch b;
+      const Value x = b.input("qkv", qkv_width(heads) + 1);
+      const int keys = heads.keys * heads.key_size;
+      std::vector<float> rates(heads.values);
+      for (int h = 0; h < heads.values; ++h)
+        rates[h] = -16 * std::pow(0.1F, static_cast<float>(h % 6));
+      b.output("y",
+               b.selective_scan({.queries = x.columns(1, keys),
+                                 .keys = x.columns(1 + keys, keys),
+                                 .values = x.columns(1 + 2 * keys, heads.values * heads.value_size),
+                                 .steps = b.input("steps", heads.values),
+                                 .groups = heads.keys,
+                                 .rates = b.floats(rates),
+                                 .step_biases = b.vector(heads.values, 1),
+                                 .skips = b.vector(heads.values, 1)}));
+      return recurrent_scenario(std::move(b).finish(), Arithmetic::Recurrence, longest);
+    };
+    cases.push_back({str("selective_scan_{}x{}", heads.key_size, heads.value_size), traits, make});
+  };
+  add({3, 19, 6, 21}, kInvariance, 150);
+  add({2, 128, 8, 64}, kLarge, 70);
+  add({1, kMaxDeltaHeadSize, 2, 80}, kLarge, 70);
 }
 
 // The heads are normalized and gated, by a kernel of their own or by the delta rule's.
@@ -150,6 +182,7 @@ Program recurrent_layers() {
 void add_recurrent_cases(Cases& cases) {
   add_conv_cases(cases);
   add_delta_rule_cases(cases);
+  add_scan_cases(cases);
   add_gated_cases(cases);
   cases.push_back({"recurrent_layers", kInvariance, [] {
                      Scenario scenario =

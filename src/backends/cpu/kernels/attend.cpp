@@ -122,6 +122,42 @@ template <KvForm T, int Rows>
       [&](Floats sum, int r, int v) { store(sum * scale, scores[r] + first + v * kLanes); });
 }
 
+// Adds a latent's share of the scores. Values have a column in each lane, so these sums do cross
+// the lanes.
+template <KvForm T, int Rows>
+[[gnu::noinline]] void score_values(const Span& span, const Query* queries, Range seen,
+                                    Scores* scores) {
+  constexpr int kTokens = kRegisters / 8;
+  const HeadLayout& layout = *span.layout;
+  for (int first = seen.begin / kTokens * kTokens; first < seen.end; first += kTokens) {
+    const std::byte* page = span.pages[first / kPageTokens].values;
+    const int64_t slot = first % kPageTokens, stride = layout.value_stride * element_bytes(T);
+    const auto* scales =
+        reinterpret_cast<const float*>(page + layout.value_scales_at) + slot * layout.value_groups;
+    FloatTile<Rows, kTokens> tile;
+    tile.clear();
+    for (int column = 0; column < layout.value_size; column += kLanes) {
+      Floats values[kTokens];
+      LANNER_UNROLL for (int t = 0; t < kTokens; ++t) {
+        const std::byte* at = page + (slot + t) * stride + column * element_bytes(T);
+        __builtin_prefetch(at + kTokens * stride);
+        values[t] = widen<T>(at);
+        if constexpr (T == KvForm::Q8) {
+          values[t] *= scales[t * layout.value_groups + column / kGroupColumns];
+        }
+      }
+      LANNER_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats query = load(queries[r].for_values + column);
+        LANNER_UNROLL for (int t = 0; t < kTokens; ++t) {
+          tile.sums[r][t] = mul_add(values[t], query, tile.sums[r][t]);
+        }
+      }
+    }
+    tile.for_each(
+        [&](Floats sum, int r, int t) { scores[r][first + t] += sum_lanes(sum) * span.scale; });
+  }
+}
+
 // Paired weights are bf16, and so take the first half of the scores' room.
 template <bool Paired>
 LANNER_INLINE void store_weights(Floats weights, float* scores, int token) {
@@ -224,6 +260,11 @@ void attend_tile(const Span& span, const Query* queries, FloatRows parts, bool f
        first += kColumns<Rows>) {
     score_keys<T, Rows>(span, queries, first, seen, scores, prefetcher);
   }
+  if constexpr (T != KvForm::Pairs) {
+    if (queries[0].for_values && seen.begin < seen.end) {
+      score_values<T, Rows>(span, queries, seen, scores);
+    }
+  }
   for (int r = 0; r < Rows; ++r)
     weigh_scores<T == KvForm::Pairs>(span, queries[r], seen, scores[r], parts[r]);
   // From memory, values are taken a page at a time, in the order in which they arrive.
@@ -249,6 +290,26 @@ void attend_span(const Span& span, const Query* queries, int count, FloatRows pa
       attend_tile<T, rows.kValue>(span, queries + first, parts.from(first, 0), first == 0);
     });
   });
+}
+
+void score_blocks(FloatRows queries, int heads, FloatRows keys, int count, float* scores) {
+  constexpr int kAtOnce = 4;
+  const auto size = static_cast<int>(keys.stride);
+  for (int first = 0; first < count; first += kAtOnce) {
+    float totals[kAtOnce] = {};
+    for (int head = 0; head < heads; ++head) {
+      Floats sums[kAtOnce] = {};
+      for (int i = 0; i < size; i += kLanes) {
+        const Floats query = load_up_to(queries[head] + i, size - i);
+        LANNER_UNROLL for (int k = 0; k < kAtOnce; ++k) {
+          sums[k] =
+              mul_add(load_up_to(keys[min(first + k, count - 1)] + i, size - i), query, sums[k]);
+        }
+      }
+      LANNER_UNROLL for (int k = 0; k < kAtOnce; ++k) totals[k] += max(sum_lanes(sums[k]), 0.F);
+    }
+    for (int k = 0; k < min(kAtOnce, count - first); ++k) scores[first + k] = totals[k];
+  }
 }
 
 }  // namespace lanner::cpu::LANNER_ISA

@@ -21,7 +21,9 @@ Entry<&Kernels::multiply_quantized> multiply_quantized;
 Entry<&Kernels::store_key> store_key;
 Entry<&Kernels::store_value> store_value;
 Entry<&Kernels::attend_span> attend_span;
+Entry<&Kernels::score_blocks> score_blocks;
 Entry<&Kernels::convolve> convolve;
 Entry<&Kernels::delta_rule> delta_rule;
+Entry<&Kernels::selective_scan> selective_scan;
 
 }  // namespace lanner::cpu::LANNER_ISA

@@ -57,19 +57,20 @@ LANNER_INLINE void update(const DeltaRun& run, int row, int64_t at, const Panel&
 
 }  // namespace
 
-void convolve(const float* const* window, FloatRows taps, int count, int width, FloatRows out) {
+void convolve(const float* const* window, const Filter& filter, int width, FloatRows out) {
+  const auto [taps, count, bias, silu] = filter;
   const float* next_input = window[count];
   const auto take = [&](int i, int left, int terms) __attribute__((always_inline)) {
     __builtin_prefetch(next_input + i);
     __builtin_prefetch(out[1] + i, 1);
-    Floats sum = {};
+    Floats sum = bias ? load_up_to(bias + i, left) : Floats{};
 #pragma GCC unroll 4
     for (int t = 0; t < terms; ++t) {
       sum = mul_add(load_up_to(taps[t] + i, left), load_up_to(window[t] + i, left), sum);
     }
-    store_up_to(sum * sigmoid(sum), out.data + i, left);
+    store_up_to(silu ? sum * sigmoid(sum) : sum, out.data + i, left);
   };
-  // With a constant count and whole vectors, the loop has no branches.
+  // With a constant count and whole vectors, the loop is unrolled.
   constexpr int kUsualTaps = 4;
   int i = 0;
   for (; count == kUsualTaps && i + kLanes <= width; i += kLanes) take(i, kLanes, kUsualTaps);
@@ -108,6 +109,26 @@ void delta_rule(const DeltaRun& run) {
       LANNER_UNROLL for (int v = 0; v < kPanelStrips; ++v) {
         const int first = column + v * kLanes;
         store_up_to(answer[v] * query_factors[row], run.out[row] + first, run.value_size - first);
+      }
+    }
+  }
+}
+
+void selective_scan(const DeltaRun& run, float skip) {
+  for (int column = 0; column < run.value_size; column += kPanelColumns) {
+    for (int row = 0; row < run.rows; ++row) {
+      Panel values, change, answer = {}, unused;
+      LANNER_UNROLL for (int v = 0; v < kPanelStrips; ++v) {
+        const int first = column + v * kLanes;
+        values[v] = load_up_to(run.values[row] + first, run.value_size - first);
+        change[v] = values[v] * run.gates[row].strength;
+        __builtin_prefetch(run.values[row + 1] + first);
+      }
+      update<true>(run, row, int64_t{column} * run.key_size, change, answer, unused);
+      LANNER_UNROLL for (int v = 0; v < kPanelStrips; ++v) {
+        const int first = column + v * kLanes;
+        store_up_to(mul_add(values[v], splat(skip), answer[v]), run.out[row] + first,
+                    run.value_size - first);
       }
     }
   }

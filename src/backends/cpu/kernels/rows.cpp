@@ -82,6 +82,14 @@ void pointwise(const Pointwise& op, int rows, int columns) {
       return with([](Floats x, Floats up) { return x * sigmoid(x) * up; });
     case Activation::Kind::Sigmoid:
       return with([](Floats x, Floats up) { return sigmoid(x) * up; });
+    case Activation::Kind::ReluSquared:
+      return with([](Floats x, Floats up) { return max(Floats{}, x) * x * up; });
+    case Activation::Kind::SigmoidOfRoot:
+      return with([](Floats x, Floats up) {
+        Floats root = max(x, -x);
+        for (int i = 0; i < kLanes; ++i) root[i] = __builtin_sqrtf(root[i]);
+        return sigmoid(x < 0 ? -root : root) * up;
+      });
     case Activation::Kind::GeluTanh:
       return with([](Floats x, Floats up) {
         return x * sigmoid(x * mul_add(x * x, splat(0.0713548163F), splat(1.59576912F))) * up;
@@ -171,8 +179,10 @@ extern constinit const Kernels kKernels = {
     .store_key = store_key,
     .store_value = store_value,
     .attend_span = attend_span,
+    .score_blocks = score_blocks,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .selective_scan = selective_scan,
     .read_memory = read_memory,
     .repeat_dot_products = repeat_dot_products,
 };

@@ -16,6 +16,9 @@ constexpr int padded_head_size(int size) {
   return size <= 64 ? 64 : size <= 128 ? 128 : size <= 256 ? 256 : kMaxHeadSize;
 }
 
+// A latent is padded to kMaxHeadSize, and the key beside it to this.
+inline constexpr int kLatentKeySize = 64;
+
 constexpr int element_bytes(KvType type) {
   return type == KvType::F32 ? 4 : type == KvType::Q8 ? 1 : 2;
 }
@@ -35,6 +38,9 @@ struct KvCache {
   KvType type;
   int heads, size;
   int key_size, value_size;  // without padding
+  bool is_latent;
+
+  constexpr int padded_key_size() const { return is_latent ? kLatentKeySize : size; }
 };
 
 struct RopeTable {
@@ -52,7 +58,7 @@ struct Heads {
   RmsNorm query_norm, key_norm, value_norm;
   RopeTable rope;
   KvCache cache;
-  uint16_t* ready_queries;  // bf16 [row][head][size], for tiles and runs; may be null
+  uint16_t* ready_queries;  // bf16 [row][head][padded key], for tiles and runs; may be null
 };
 
 // Normalizes and turns the heads, writes the cache and fills ready_queries.

@@ -1,5 +1,5 @@
-// The short causal convolution before a delta rule. Bound by memory, or for few rows by its launch.
-// A thread takes one column of a piece: up to 16 consecutive rows of a sequence.
+// The short causal convolution of a recurrent layer. Bound by memory, or for few rows by its
+// launch. A thread takes one column of a piece: up to 16 consecutive rows of a sequence.
 //
 // A sequence's last row may overwrite the state that its first rows read. So the first piece also
 // saves the state after the last row.
@@ -19,7 +19,8 @@ constexpr int kThreads = 256, kPieceRows = 16;
 template <int Taps>
 class Column {
  public:
-  LANNER_DEVICE Column(const Convolution& p, int index) : p_(p), index_(index) {
+  LANNER_DEVICE Column(const Convolution& p, int index)
+      : p_(p), index_(index), bias_(p.bias ? p.bias[index] : 0) {
 #pragma unroll
     for (int i = 0; i < Taps; ++i) weights_[i] = has(i) ? p.weights[offset(i)] : 0;
   }
@@ -45,10 +46,10 @@ class Column {
 #pragma unroll
     for (int i = 0; i < kPieceRows; ++i) {
       if (i == count) break;
-      float sum = 0;
+      float sum = bias_;
 #pragma unroll
       for (int tap = 0; tap < Taps; ++tap) sum = fmaf(weights_[tap], window[i + tap], sum);
-      if (exists()) out[i * p_.out.stride] = sum * logistic(sum);
+      if (exists()) out[i * p_.out.stride] = p_.silu ? sum * logistic(sum) : sum;
       const int slot = __shfl_sync(kAllLanes, saves, i);
       if (is_first || i + 1 < left) save(slot, window + i + 1);
     }
@@ -83,7 +84,7 @@ class Column {
 
   const Convolution& p_;
   int index_;
-  float weights_[Taps];
+  float bias_, weights_[Taps];
 };
 
 struct Arguments {

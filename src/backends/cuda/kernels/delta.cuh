@@ -31,9 +31,7 @@ LANNER_DEVICE float* state_column(const Delta& p, int slot, int head, int column
 
 LANNER_DEVICE void store_gated(const HeadGate& p, int row, int column, float normalized,
                                float gate_input) {
-  const float y = gate(p.curve, gate_input, normalized);
-  if (p.out.floats.data) row_of(p.out.floats, row)[column] = y;
-  if (p.out.operand.data) *element_of(p.out.operand, row, column) = to_bf16_pair(y, 0);
+  store_element(p.out, row, column, gate(p.curve, gate_input, normalized));
 }
 
 }  // namespace lanner::cuda

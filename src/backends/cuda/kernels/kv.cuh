@@ -32,9 +32,14 @@ LANNER_DEVICE int causal_end(const Attention& p, const RowInfo& first, int rows)
   return max(first.position + rows, p.sees_spans ? first.span_end : 0);
 }
 
+// The same for attention that is not causal, of rows before position `end`.
+LANNER_DEVICE int two_way_end(const Attention& p, const RowInfo& first, int end) {
+  return p.window ? min(first.end_position, end - 1 + p.window) : first.end_position;
+}
+
 LANNER_DEVICE KeyRange visible_keys(const Attention& p, const RowInfo& row) {
   return {p.window ? max(0, row.position - p.window + 1) : 0,
-          p.causal ? causal_end(p, row, 1) : row.end_position};
+          p.causal ? causal_end(p, row, 1) : two_way_end(p, row, row.position + 1)};
 }
 
 // Most layers need only the scale, which kernels fold into the exponential.
@@ -108,6 +113,15 @@ LANNER_DEVICE uint4 load_converted(KvType type, const uint8_t* pool, int64_t pie
   return {convert(halves.x), convert(halves.y), convert(halves.z), convert(halves.w)};
 }
 
+// A piece of a pool of any type but bf16, as bf16. `token` counts through the whole pool.
+LANNER_DEVICE uint4 load_piece(KvType type, const KvPool& pool, int64_t piece, int64_t token) {
+  if (type != KvType::Q8) return load_converted(type, pool.data, piece);
+  const uint4 codes = widen(__ldcg(reinterpret_cast<const uint2*>(pool.data) + piece));
+  const auto scale = __float2bfloat162_rn(__ldcg(pool.scales + token));
+  const auto scaled = [&](uint32_t pair) { return bits_of(__hmul2_rn(pair_of(pair), scale)); };
+  return {scaled(codes.x), scaled(codes.y), scaled(codes.z), scaled(codes.w)};
+}
+
 // The block fills `turns` with the scaled cosine and sine of each pair's angle.
 LANNER_DEVICE void compute_turns(const RopeTable& rope, const RowInfo& row, float2* turns) {
   for (int i = threadIdx.x; i < rope.pairs; i += blockDim.x) {
@@ -119,6 +133,13 @@ LANNER_DEVICE void compute_turns(const RopeTable& rope, const RowInfo& row, floa
     sincospif(2 * static_cast<float>(cycles - rint(cycles)), &sine, &cosine);
     turns[i] = {cosine * rope.factor, sine * rope.factor};
   }
+}
+
+// Element `at` of a head, after rope.
+LANNER_DEVICE float turned(const float* head, int at, const float2* turns, int pairs) {
+  if (at >= 2 * pairs) return head[at];
+  if (at < pairs) return fmaf(head[at], turns[at].x, -head[at + pairs] * turns[at].y);
+  return fmaf(head[at], turns[at - pairs].x, head[at - pairs] * turns[at - pairs].y);
 }
 
 // One head, held by a warp: lane l has elements 64i + 2l and the next.

@@ -13,7 +13,8 @@ constexpr int kWarps = 8;
 constexpr int query_count(const Heads& p) { return p.ready_queries ? p.query_heads : 0; }
 constexpr int write_count(const Heads& p) { return p.keys.data ? 2 * p.cache.heads : 0; }
 
-template <int Size>
+// `Size` is that of queries and keys.
+template <int Size, int ValueSize = Size>
 __global__ void __launch_bounds__(kWarps * 32)
     prepare_kernel(const __grid_constant__ Heads p, Stamp stamp) {
   __shared__ float2 turns[Size / 2];
@@ -30,7 +31,11 @@ __global__ void __launch_bounds__(kWarps * 32)
         .store_bf16(p.ready_queries + (int64_t{row} * p.query_heads + i) * Size);
   }
   for (i -= query_count(p); i < write_count(p); i += gridDim.y * kWarps) {
-    write_head<Size>(p, i % 2, row, i / 2, block + i / 2, info.position, turns);
+    if (ValueSize != Size && i % 2) {
+      write_head<ValueSize>(p, true, row, i / 2, block + i / 2, info.position, turns);
+    } else {
+      write_head<Size>(p, i % 2, row, i / 2, block + i / 2, info.position, turns);
+    }
   }
 }
 
@@ -43,13 +48,7 @@ __global__ void rotation_kernel(const Rotation p, Stamp stamp) {
   const int pairs = p.rope.pairs;
   for (int column = threadIdx.x; column < p.width; column += blockDim.x) {
     const int at = column % p.head_size;
-    float y = in[column];
-    if (at < pairs) {
-      y = fmaf(y, turns[at].x, -in[column + pairs] * turns[at].y);
-    } else if (at < 2 * pairs) {
-      y = fmaf(y, turns[at - pairs].x, in[column - pairs] * turns[at - pairs].y);
-    }
-    row_of(p.out, blockIdx.x)[column] = y;
+    row_of(p.out, blockIdx.x)[column] = turned(in + column - at, at, turns, pairs);
   }
 }
 
@@ -61,8 +60,10 @@ void launch_prepare_heads(Queue& queue, const Heads& p, int rows) {
   const int blocks_for_row =
       std::clamp(queue.card().multiprocessors / rows, 1, ceil_div(heads, kWarps));
   with_head_size(p.cache.size, [&](auto size) {
-    queue.launch(prepare_kernel<size>, {dim3(rows, blocks_for_row), kWarps * 32}, p,
-                 {"rope and cache write", 6.0 * rows * heads * size});
+    queue.launch(
+        p.cache.is_latent ? prepare_kernel<kLatentKeySize, kMaxHeadSize> : prepare_kernel<size>,
+        {dim3(rows, blocks_for_row), kWarps * 32}, p,
+        {"rope and cache write", 6.0 * rows * heads * p.cache.padded_key_size()});
   });
 }
 

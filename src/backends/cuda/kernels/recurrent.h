@@ -21,6 +21,8 @@ struct Convolution {
   int width;
   const float* weights;  // [taps][width]
   int taps;
+  const float* bias;  // may be null
+  bool silu;
   StatePool states;
 };
 void launch_convolution(Queue& queue, const Convolution& convolution, int rows, int sequences);

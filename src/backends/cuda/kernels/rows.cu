@@ -205,7 +205,7 @@ __global__ void group_norm_kernel(const GroupNorm p, Stamp stamp) {
   __shared__ float partial[2][32];
   begin_kernel(stamp);
   const float* in = row_of(p.in, blockIdx.x) + blockIdx.y * p.group;
-  float* out = row_of(p.out, blockIdx.x) + blockIdx.y * p.group;
+  const int first = blockIdx.y * p.group, first_gain = p.own_gains ? first : 0;
   float mean = 0, squares = 0;
   if (p.centered) {
     for (int i = threadIdx.x; i < p.group; i += blockDim.x) mean += in[i];
@@ -216,7 +216,9 @@ __global__ void group_norm_kernel(const GroupNorm p, Stamp stamp) {
   }
   const float factor = rms_factor(block_sum(squares, partial[1]), p.group, p.epsilon);
   for (int i = threadIdx.x; i < p.group; i += blockDim.x) {
-    out[i] = fmaf((in[i] - mean) * factor, p.gain ? p.gain[i] : 1, p.bias ? p.bias[i] : 0);
+    const float gain = p.gain ? p.gain[first_gain + i] : 1;
+    store_element(p.out, blockIdx.x, first + i,
+                  fmaf((in[i] - mean) * factor, gain, p.bias ? p.bias[i] : 0));
   }
 }
 
@@ -234,9 +236,11 @@ __global__ void __launch_bounds__(kGroupWarps * 32)
       if (const int at = i * 32 + lane_id(); at < p.group) visit(i, at);
     }
   };
+  const int first_gain = p.own_gains ? min(group, p.groups - 1) * p.group : 0;
   float x[kEach], gain[kEach], bias[kEach], mean = 0, squares = 0;
-  for_each(
-      [&](int i, int at) { gain[i] = p.gain ? p.gain[at] : 1, bias[i] = p.bias ? p.bias[at] : 0; });
+  for_each([&](int i, int at) {
+    gain[i] = p.gain ? p.gain[first_gain + at] : 1, bias[i] = p.bias ? p.bias[at] : 0;
+  });
   wait_for_inputs(stamp);
   if (group >= p.groups) return;
   for_each([&](int i, int at) { x[i] = row_of(p.in, blockIdx.x)[group * p.group + at]; });
@@ -247,8 +251,8 @@ __global__ void __launch_bounds__(kGroupWarps * 32)
   for_each([&](int i, int) { squares = fmaf(x[i] - mean, x[i] - mean, squares); });
   const float factor = rms_factor(warp_sum(squares), p.group, p.epsilon);
   for_each([&](int i, int at) {
-    row_of(p.out, blockIdx.x)[group * p.group + at] =
-        fmaf((x[i] - mean) * factor, gain[i], bias[i]);
+    store_element(p.out, blockIdx.x, group * p.group + at,
+                  fmaf((x[i] - mean) * factor, gain[i], bias[i]));
   });
 }
 

@@ -36,9 +36,10 @@ void launch_row_map(Queue& queue, RowMap map, int rows, const char* name);
 
 // Any Norm op.
 struct GroupNorm {
-  Floats in, out;
+  Floats in;
+  Target out;  // an operand only with no norm and no padding
   int group, groups;
-  bool centered;
+  bool centered, own_gains;
   float epsilon;
   const float *gain, *bias;
 };

@@ -56,7 +56,8 @@ struct SpanLaunch {
     const int lowest = first_row.position / kRunRows * kRunRows;
     const KeyRange keys{
         p.window ? max(0, lowest - p.window + 1) : 0,
-        p.causal ? round_up(causal_end(p, first_row, rows), kRunRows) : first_row.end_position};
+        p.causal ? round_up(causal_end(p, first_row, rows), kRunRows)
+                 : two_way_end(p, first_row, round_up(first_row.position + rows, kRunRows))};
     return {keys, span_count(keys.end - keys.first, p.heads.cache.size, spread)};
   }
 

@@ -7,7 +7,8 @@ namespace lanner::cuda {
 // The keys that any of `rows` rows from `first` sees.
 LANNER_DEVICE KeyRange visible_keys(const Attention& p, const RowInfo& first, int rows) {
   const KeyRange keys = visible_keys(p, first);
-  return {keys.first, p.causal ? causal_end(p, first, rows) : keys.end};
+  return {keys.first,
+          p.causal ? causal_end(p, first, rows) : two_way_end(p, first, first.position + rows)};
 }
 
 // A warp's online softmax for 16 rows of one head, in the registers of the products around it: a

@@ -14,6 +14,12 @@ LANNER_DEVICE uint16_t* element_of(const Operand& operand, int row, unsigned col
          (column % 64 ^ (row & 7) * 8);
 }
 
+// For a target whose operand has no norm.
+LANNER_DEVICE void store_element(const Target& out, int row, int column, float y) {
+  if (out.floats.data) row_of(out.floats, row)[column] = y;
+  if (out.operand.data) *element_of(out.operand, row, column) = to_bf16_pair(y, 0);
+}
+
 LANNER_DEVICE float rms_factor(float sum_of_squares, int width, float epsilon) {
   return rsqrtf(sum_of_squares / static_cast<float>(width) + epsilon);
 }
@@ -36,6 +42,8 @@ LANNER_DEVICE float activate(const Curve& curve, float x) {
     case Curve::Kind::Erf: return 0.5F * x * (1 + erff(x * 0.7071067812F));
     case Curve::Kind::Softcap: return curve.limit * tanhf(__fdividef(x, curve.limit));
     case Curve::Kind::Logistic: return logistic(x);
+    case Curve::Kind::ReluSquared: return fmaxf(x, 0) * x;
+    case Curve::Kind::LogisticOfRoot: return logistic(x * rsqrtf(fmaxf(fabsf(x), 1e-30F)));
     case Curve::Kind::Clamp: return fminf(fmaxf(x, curve.linear), curve.limit);
     case Curve::Kind::None: break;
   }

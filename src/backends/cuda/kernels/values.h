@@ -60,7 +60,16 @@ struct Target {
 
 // SiLU, tanh GELU and the clamped gate are all x * sigmoid(x * (linear + cubic * x^2)).
 struct Curve {
-  enum class Kind : uint8_t { None, Sigmoid, Erf, Softcap, Logistic, Clamp };
+  enum class Kind : uint8_t {
+    None,
+    Sigmoid,
+    Erf,
+    Softcap,
+    Logistic,
+    ReluSquared,
+    LogisticOfRoot,
+    Clamp
+  };
   Kind kind = Kind::None;
   float linear = 0, cubic = 0;  // a clamp is from `linear` to `limit`
   float limit = __builtin_inff();
@@ -74,6 +83,8 @@ inline Curve curve_of(const std::optional<Activation>& activation) {
     case Activation::Kind::GeluTanh:
       return {.kind = Curve::Kind::Sigmoid, .linear = 1.5957691216F, .cubic = 0.0713548163F};
     case Activation::Kind::Sigmoid: return {.kind = Curve::Kind::Logistic};
+    case Activation::Kind::ReluSquared: return {.kind = Curve::Kind::ReluSquared};
+    case Activation::Kind::SigmoidOfRoot: return {.kind = Curve::Kind::LogisticOfRoot};
     case Activation::Kind::GeluErf: return {.kind = Curve::Kind::Erf};
     case Activation::Kind::Softcap:
       return {.kind = Curve::Kind::Softcap, .limit = activation->limit};
@@ -93,15 +104,19 @@ inline constexpr int kMaxExperts = 512, kMaxChosenExperts = 32;
 struct Routing {
   Floats logits;
   int experts = 0, chosen = 0;
-  bool renormalize = false;
+  bool renormalize = false, softmax = true;
   const float* scales = nullptr;
   int first_held = 0, held = 0;
   // If there is a shared expert, every row takes it after those that it chose, and its place is
   // after those that are held.
+  bool shared = false;
   Floats shared_logit;
+  // Experts rank by the sum of these; see Ranking.
+  Floats ranks;
+  const float* biases = nullptr;
 
-  constexpr int per_row() const { return chosen + (shared_logit.data != nullptr); }
-  constexpr int places() const { return held + (shared_logit.data != nullptr); }
+  constexpr int per_row() const { return chosen + shared; }
+  constexpr int places() const { return held + shared; }
 
   // An expert's place among those that this rank holds, or -1.
   constexpr int place_of(int expert) const {

@@ -19,6 +19,7 @@ constexpr uint32_t kTileValues = 128;  // of a head, in one workgroup
 constexpr uint32_t kWidestEmulatedHead = 128;
 
 uint32_t splits_of(const Attend& op, uint32_t longest) {
+  if (op.blocks) longest = std::min<uint32_t>(longest, op.blocks->most_keys());
   const bool windowed = op.window != 0 && op.causal && !op.sees_spans;
   return ceil_div(windowed ? std::min<uint32_t>(longest, op.window) : longest, kSplitKeys);
 }
@@ -55,8 +56,10 @@ struct RowSharing {
       : threads(std::min(pass.abilities.large_workgroup, 512U)) {
     const Cache& cache = pass.program.caches[op.cache];
     const uint32_t pieces = ceil_div(cache.value_size, 8), group = op.heads / cache.heads;
-    heads =
-        std::min({group, spread ? 1U : 8U, threads / pieces, 2048U / round_up(cache.key_size, 8)});
+    // The queries lie in shared memory.
+    const uint32_t fitting = cache.is_latent ? 2304U / (round_up(cache.key_size, 8) + 8 * pieces)
+                                             : 2048U / round_up(cache.key_size, 8);
+    heads = std::min({group, spread ? 1U : 8U, threads / pieces, fitting});
     while (group % heads != 0) --heads;
     slices = std::min(16U, std::bit_floor(threads / (heads * pieces)));
     run_keys = threads / 4 / slices;
@@ -69,7 +72,8 @@ Kernel row_kernel(const Pass& pass, const Attend& op, const RowSharing& sharing,
   // attend_plain meets the splits one after another.
   const uint32_t slices = merging && pass.deterministic ? 1 : sharing.slices;
   return cache_kernel(pass, "attend_rows", sharing.threads, cache.key_size, cache.value_size,
-                      {sharing.heads, slices, merging, sharing.run_keys});
+                      {sharing.heads, slices, merging, sharing.run_keys, cache.is_latent,
+                       op.blocks ? op.blocks->list.width : 0U, op.blocks ? op.blocks->tokens : 1U});
 }
 
 void merge_splits(const Pass& pass, const Attend& op, const AttendArguments& arguments,
@@ -234,16 +238,18 @@ void record(const Pass& pass, const PrepareAttention& op) { prepare_heads(pass, 
 void record(const Pass& pass, const Attend& planned) {
   Attend op = planned;
   op.sees_spans &= op.causal && pass.frame.has_spans;
+  // Only attend_rows takes these.
+  const std::optional<Value> extra = op.blocks ? op.blocks->list : op.value_queries;
   const AttendArguments arguments{
       .queries = pass.address(op.queries),
-      .mask = pass.address(op.mask),
+      .mask = pass.address(extra ? extra : op.mask),
       .slopes = pass.weights.floats(op.slopes),
       .sinks = pass.weights.floats(op.sinks),
       .result = pass.address(op.out),
       .rows = pass.rows(op.out).infos,
       .partials = pass.workspace,
       .query_stride = pass.stride(op.queries),
-      .mask_stride = pass.stride(op.mask),
+      .mask_stride = pass.stride(extra ? extra : op.mask),
       .mask_width = static_cast<uint>(op.mask ? op.mask->width : 0),
       .heads = static_cast<uint>(op.heads),
       .kv_heads = static_cast<uint>(pass.program.caches[op.cache].heads),
@@ -254,7 +260,7 @@ void record(const Pass& pass, const Attend& planned) {
       .cache = pass.cache.arguments(op.cache)};
   const Frame& frame = pass.frame;
   // In a window, each row's sums start at a key of its own, so no tile could mirror them.
-  if ((pass.kind(op.out) == Rows::Picked && !frame.picks_all) ||
+  if (extra || (pass.kind(op.out) == Rows::Picked && !frame.picks_all) ||
       (pass.deterministic && op.window != 0)) {
     return attend_rows(pass, op, arguments, {pass.rows(op.out).count, frame.indices});
   }

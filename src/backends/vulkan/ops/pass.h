@@ -44,9 +44,10 @@ Tiling attention_tiling(const Abilities& abilities, bool deterministic);
 int64_t workspace_bytes(const Program& program, const Linear& op, int64_t rows, int context);
 int64_t workspace_bytes(const Program& program, const Experts& op, int64_t rows, int context);
 int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context);
-template <OneOf<Embed, Splice, Norm, Activate, Combine, Rope, KvWrite, Route, PickRows, Pool, Keep,
-                Recall, PickColumns, CausalConv, DeltaRule, Handoff, NormResidual, GatedNorm,
-                PrepareAttention>
+int64_t workspace_bytes(const Program& program, const ChooseBlocks& op, int64_t rows, int context);
+template <OneOf<Embed, Splice, Norm, Activate, Combine, SumGroups, Repeat, HeadLinear,
+                SelectiveScan, Rope, KvWrite, Route, PickRows, Pool, Keep, Recall, PickColumns,
+                CausalConv, DeltaRule, Handoff, NormResidual, GatedNorm, PrepareAttention>
               Kind>
 int64_t workspace_bytes(const Program&, const Kind&, int64_t, int) {
   return 0;
@@ -76,6 +77,12 @@ void record(const Pass& pass, const Experts& op);
 
 void record(const Pass& pass, const CausalConv& op);
 void record(const Pass& pass, const DeltaRule& op);
+void record(const Pass& pass, const SelectiveScan& op);
+
+void record(const Pass& pass, const HeadLinear& op);
+void record(const Pass& pass, const SumGroups& op);
+void record(const Pass& pass, const Repeat& op);
+void record(const Pass& pass, const ChooseBlocks& op);
 
 void record(const Pass& pass, const Rope& op);
 void record(const Pass& pass, const KvWrite& op);

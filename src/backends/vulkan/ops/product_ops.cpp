@@ -80,14 +80,19 @@ void record(const Pass& pass, const Linear& op) {
 }
 
 void record(const Pass& pass, const Route& op) {
-  pass.commands.dispatch({"route", pass.abilities.lanes, {static_cast<uint32_t>(op.logits.width)}},
-                         {pass.rows(op.out).count},
+  Kernel kernel{"route", pass.abilities.lanes};
+  kernel.constants.assign(
+      {static_cast<uint32_t>(op.logits.width), static_cast<uint32_t>(op.ranking.groups),
+       static_cast<uint32_t>(op.ranking.kept_groups), static_cast<uint32_t>(op.ranking.leaders)});
+  pass.commands.dispatch(kernel, {pass.rows(op.out).count},
                          RouteArguments{.logits = pass.address(op.logits),
                                         .expert_scales = pass.weights.floats(op.expert_scales),
+                                        .biases = pass.weights.floats(op.ranking.biases),
                                         .routes = pass.address(op.out),
                                         .logits_stride = pass.stride(op.logits),
                                         .count = static_cast<uint>(op.count),
                                         .renormalize = op.renormalize,
+                                        .softmax = op.ranking.softmax,
                                         .first_held = static_cast<uint>(op.first_held),
                                         .held = op.held != 0 ? op.held : kMaxExperts},
                          {"route"});
@@ -146,7 +151,7 @@ void record(const Pass& pass, const Experts& op) {
     stage(pass, memory.staged_hidden, down);
     multiply_tiles(pass, down_of(op), down, shape, tiles, "experts: down");
   }
-  const std::optional<Value> logit = op.shared ? std::optional(op.shared->logit) : std::nullopt;
+  const std::optional<Value> logit = op.shared ? op.shared->logit : std::nullopt;
   pass.commands.dispatch({"mix_experts", kMixThreads, {count}},
                          {rows, ceil_div(width, kMixThreads)},
                          MixArguments{.answers = memory.answers,

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "backends/vulkan/ops/pass.h"
 #include "backends/vulkan/packing.h"
 #include "base/sizes.h"
@@ -40,6 +42,8 @@ uint shader_kind(Activation::Kind kind) {
   switch (kind) {
     case Activation::Kind::Silu: return kSilu;
     case Activation::Kind::Sigmoid: return kSigmoid;
+    case Activation::Kind::ReluSquared: return kReluSquared;
+    case Activation::Kind::SigmoidOfRoot: return kSigmoidOfRoot;
     case Activation::Kind::GeluTanh: return kGeluTanh;
     case Activation::Kind::GeluErf: return kGeluErf;
     case Activation::Kind::Softcap: return kSoftcap;
@@ -95,7 +99,8 @@ void record(const Pass& pass, const Splice& op) {
 }
 
 void record(const Pass& pass, const Norm& op) {
-  record_norm(pass, op.in, op.spec, op.group, op.out, {.scale = 1});
+  record_norm(pass, op.in, op.spec, op.group, op.out,
+              {.gain_step = op.own_gains ? op.group : 0U, .scale = 1});
 }
 
 void record(const Pass& pass, const NormResidual& op) {

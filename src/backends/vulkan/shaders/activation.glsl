@@ -9,6 +9,14 @@ vec4 normal_distribution(vec4 x) {
   return mix(1 - tail, tail, lessThan(x, vec4(0)));
 }
 
+// The built-in logarithm has only an absolute precision, which is too little near 1.
+float softplus(float x) {
+  const float y = exp(-abs(x)), z = y / (2 + y);
+  float series = 0;
+  UNROLLED for (int n = 13; n > 0; n -= 2) series = fma(series, z * z, 2.0 / n);
+  return fma(series, z, max(x, 0));
+}
+
 vec4 activate(ActivationArguments activation, vec4 x, vec4 up) {
   const float limit = activation.limit;
   precise vec4 y = activation.kind == kClamp ? min(max(x, activation.alpha), limit) : x;
@@ -16,6 +24,10 @@ vec4 activate(ActivationArguments activation, vec4 x, vec4 up) {
     y = times_sigmoid(x, x);
   } else if (activation.kind == kSigmoid) {
     y = times_sigmoid(vec4(1), x);
+  } else if (activation.kind == kReluSquared) {
+    y = max(x, 0) * x;
+  } else if (activation.kind == kSigmoidOfRoot) {
+    y = times_sigmoid(vec4(1), sign(x) * sqrt(abs(x)));
   } else if (activation.kind == kGeluTanh) {
     y = times_sigmoid(x, 1.5957691216 * (x + 0.044715 * x * x * x));
   } else if (activation.kind == kGeluErf) {

@@ -19,9 +19,11 @@ Query query_of(uint row) {
   RowInfos rows = RowInfos(p.rows);
   const int position = rows.at[row].position;
   const int span_end = p.causal == kCausalButForSpans ? rows.at[row].span_end : 0;
+  int two_way_end = rows.at[row].sequence_end;
+  if (p.window != 0) two_way_end = min(two_way_end, position + int(p.window));
   return Query(row, position, rows.at[row].sequence_start,
                p.window == 0 ? 0 : max(0, position - int(p.window) + 1),
-               p.causal != 0 ? max(position + 1, span_end) : rows.at[row].sequence_end);
+               p.causal != 0 ? max(position + 1, span_end) : two_way_end);
 }
 
 // Takes scale * q.k through the softcap, ALiBi and the mask.

@@ -16,24 +16,49 @@ layout(constant_id = 6) const uint kHeads = 1;
 layout(constant_id = 7) const uint kSlices = 1;
 layout(constant_id = 8) const bool kMerging = false;
 layout(constant_id = 9) const uint kRunKeys = 1;  // of a slice, between changes of its top
+layout(constant_id = 10) const bool kIsLatent = false;
+// With chosen blocks, keys are counted among those that the row sees.
+layout(constant_id = 11) const uint kBlocks = 0;
+layout(constant_id = 12) const uint kBlockTokens = 1;
 
 const uint kTileKeys = kThreads / 4, kSliceThreads = kHeads * kValuePieces;
 
-shared vec4 queries[kHeads * kKeyPieces * 2];
+const uint kScoredPieces = kKeyPieces + (kIsLatent ? kValuePieces : 0);
+shared vec4 queries[kHeads * kScoredPieces * 2];
 shared float scores[kHeads * kTileKeys];
 shared Address values[kTileKeys];
 shared vec4 slice_sums[2 * kThreads];
 shared vec2 slice_masses[kThreads];
 
+uint position_of(Query query, uint key) {
+  if (kBlocks == 0) return key;
+  uint block = uint(query.position) / kBlockTokens;
+  if (key < kBlocks * kBlockTokens) {
+    block = uint(Floats(row_at(p.mask, query.row, p.mask_stride)).at[key / kBlockTokens]);
+  }
+  return block * kBlockTokens + key % kBlockTokens;
+}
+
+// Piece i of what a head scores a token by.
+Piece query_piece(uint row, uint head, uint i) {
+  if (kIsLatent && i >= kKeyPieces) {
+    const Address first = row_at(p.mask, row, p.mask_stride) + 4 * head * kValueSize;
+    return load_piece(first, 8 * (i - kKeyPieces), kValueSize);
+  }
+  return load_piece(row_at(p.queries, row, p.query_stride) + 4 * head * kKeySize, 8 * i, kKeySize);
+}
+
 void score_key(Query query, Address page, uint first_head, int key, bool visible) {
   float sums[kHeads];
   UNROLLED for (uint h = 0; h < kHeads; ++h) sums[h] = 0;
-  for (uint round = 0; round < (kKeyPieces + 3) / 4; ++round) {
+  for (uint round = 0; round < (kScoredPieces + 3) / 4; ++round) {
     const uint i = 4 * round + THREAD % 4;
-    if (kKeyPieces % 4 != 0 && i >= kKeyPieces) break;
-    const Piece k = load_cached(key_at(page, key), i, kKeyPieces);
+    if (kScoredPieces % 4 != 0 && i >= kScoredPieces) break;
+    const Piece k = kIsLatent && i >= kKeyPieces
+                        ? load_cached(value_at(page, key), i - kKeyPieces, kValuePieces)
+                        : load_cached(key_at(page, key), i, kKeyPieces);
     UNROLLED for (uint h = 0; h < kHeads; ++h) {
-      const uint at = 2 * (h * kKeyPieces + i);
+      const uint at = 2 * (h * kScoredPieces + i);
       sums[h] = add_dot(sums[h], k, Piece(queries[at], queries[at + 1]));
     }
   }
@@ -70,7 +95,11 @@ void main() {
   const uint first_head = gl_WorkGroupID.y * kHeads, split = gl_WorkGroupID.z;
   const uint slice = THREAD / kSliceThreads, piece = THREAD % kValuePieces;
   const uint h = THREAD % kSliceThreads / kValuePieces, head = first_head + h;
-  const Query query = query_of(row);
+  Query query = query_of(row);
+  if (kBlocks != 0) {
+    const uint keys = query.end_key;
+    query.end_key = int(min(keys, kBlocks * kBlockTokens + keys % kBlockTokens));
+  }
   Softmax softmax = kNoKeys;
 
   if (kMerging) {
@@ -84,10 +113,8 @@ void main() {
     }
   } else {
     const Address pages = RowInfos(p.rows).at[row].pages;
-    for (uint i = THREAD; i < kHeads * kKeyPieces; i += kThreads) {
-      const uint offset = 4 * (first_head + i / kKeyPieces) * kKeySize;
-      const Piece q =
-          load_piece(row_at(p.queries, row, p.query_stride) + offset, i % kKeyPieces * 8, kKeySize);
+    for (uint i = THREAD; i < kHeads * kScoredPieces; i += kThreads) {
+      const Piece q = query_piece(row, first_head + i / kScoredPieces, i % kScoredPieces);
       queries[2 * i] = q[0];
       queries[2 * i + 1] = q[1];
     }
@@ -96,7 +123,7 @@ void main() {
     if (first >= end) return;
     for (int start = first; start < end; start += int(kTileKeys)) {
       // Keys past the end repeat the last, so that loads need no guard.
-      const int wanted = start + int(THREAD / 4), key = min(wanted, end - 1);
+      const int wanted = start + int(THREAD / 4), key = int(position_of(query, min(wanted, end - 1)));
       const Address page = head_in_page(pages, p.cache, first_head / (p.heads / p.kv_heads), key);
       barrier();
       if (THREAD % 4 == 0) values[THREAD / 4] = value_at(page, key);

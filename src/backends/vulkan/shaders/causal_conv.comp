@@ -34,12 +34,12 @@ void main() {
   const int first = int(gl_WorkGroupID.x - own.first_row), last = int(own.rows) - 1;
   if (column >= p.width || (first > 0 && first < kTaps - 1)) return;
   ROLLED for (int row = first; row <= max(first, min(kTaps - 2, last)); ++row) {
-    precise float sum = 0;
+    precise float sum = p.bias != 0 ? Floats(p.bias).at[column] : 0;
     UNROLLED for (int t = 0; t < kTaps; ++t) {
       sum = fma(Floats(p.taps).at[t * p.width + column], input_at(row - (kTaps - 1) + t), sum);
     }
     Floats(row_at(p.result, own.first_row + row, p.width)).at[column] =
-        times_sigmoid(vec4(sum), vec4(sum)).x;
+        p.silu != 0 ? times_sigmoid(vec4(sum), vec4(sum)).x : sum;
     if (row != last) save(row);
   }
   if (first == 0) save(last);

@@ -29,14 +29,6 @@ float team_sum(vec4 four) {
   return sum;
 }
 
-// The built-in logarithm has only an absolute precision, which is too little near 1.
-float softplus(float x) {
-  const float y = exp(-abs(x)), z = y / (2 + y);
-  float series = 0;
-  UNROLLED for (int n = 13; n > 0; n -= 2) series = fma(series, z * z, 2.0 / n);
-  return fma(series, z, max(x, 0));
-}
-
 uint staged_at(uint stage, uint vector) {
   return stage * kRowVectors + vector * kDeltaSharers + SHARER;
 }

@@ -39,6 +39,8 @@ const uint kSigmoid = 5, kIdentity = 6, kClamp = 7;
 
 const float kNoNorm = -1;  // as an epsilon
 
+const uint kReluSquared = 8, kSigmoidOfRoot = 9;
+
 struct ActivationArguments {
   uint kind;
   float limit, alpha;
@@ -57,6 +59,7 @@ struct EmbedArguments {
 struct NormArguments {
   Address source, gain, bias, gate, residual, result;
   uint source_stride, gate_stride, residual_stride, result_stride, width, centered;
+  uint gain_step;  // from one group's gain to the next
   float epsilon, scale;
   ActivationArguments activation;
 };
@@ -75,6 +78,18 @@ struct SpliceArguments {
   uint source_stride, width, first, adds;
 };
 
+struct SumArguments {
+  Address source, result;
+  uint source_stride, groups, group;
+};
+
+struct RepeatArguments {
+  Address source, gates, residual, result;
+  uint source_stride, gate_stride, residual_stride, width;
+  float scale;
+  ActivationArguments activation;
+};
+
 struct PoolArguments {
   Address source, rows, result;
   uint source_stride, width;
@@ -91,12 +106,19 @@ struct MoveArguments {
 
 // Experts. product_interface.h has their products.
 
+const uint kHeadLinearRows = 4;  // of a workgroup
+
+struct HeadLinearArguments {
+  Address source, weights, grid, result;
+  uint source_stride, rows, inputs, outputs;  // the last two of a head
+};
+
 const uint kMaxExperts = 2048;
 const uint kAbsentExpert = kMaxExperts;  // one that another rank holds
 
 struct RouteArguments {
-  Address logits, expert_scales, routes;
-  uint logits_stride, count, renormalize;
+  Address logits, expert_scales, biases, routes;
+  uint logits_stride, count, renormalize, softmax;
   uint first_held, held;
 };
 
@@ -142,6 +164,7 @@ struct PrepareArguments {
 const uint kCausalButForSpans = 2;  // as `causal`
 const uint kEvenSplits = 0;         // as split_keys: every row has all the splits
 
+// With a `mask_width` of 0, `mask` may be a latent's queries or a list of blocks instead.
 struct AttendArguments {
   Address queries, mask, slopes, sinks, result, rows;
   Address work;      // the rows or QueryTiles to do
@@ -153,6 +176,16 @@ struct AttendArguments {
   CacheArguments cache;
 };
 
+const uint kStoreBlocks = 0, kScoreBlocks = 1, kSelectBlocks = 2;
+
+struct BlockArguments {
+  Address queries, keys, frequencies, rows, scores, result;
+  uint query_stride, key_stride, score_stride, first_row;
+  uint heads, size, pairs, block_tokens, count;
+  float factor;
+  CacheArguments cache;
+};
+
 // Recurrent layers. `offset` is the bytes from a slot's start to the op's state.
 
 struct RecurrentRow {
@@ -161,8 +194,8 @@ struct RecurrentRow {
 };
 
 struct ConvArguments {
-  Address source, taps, result, rows;
-  uint source_stride, width, offset;
+  Address source, taps, bias, result, rows;
+  uint source_stride, width, offset, silu;
 };
 
 // The columns of a state that a workgroup takes, and the threads that share each.
@@ -172,6 +205,12 @@ struct DeltaArguments {
   Address queries, keys, values, decay, strength, rates, decay_biases, result, rows, first_rows;
   uint query_stride, key_stride, value_stride, decay_stride, strength_stride;
   uint key_heads, value_size, offset;
+};
+
+struct ScanArguments {
+  Address queries, keys, values, steps, rates, step_biases, skips, result, rows, first_rows;
+  uint query_stride, key_stride, value_stride, step_stride;
+  uint group_heads, value_size, offset;
 };
 
 // Sampling.

@@ -12,11 +12,11 @@ void main() {
   const uint row = gl_WorkGroupID.x, column = gl_WorkGroupID.y * kThreads + THREAD;
   if (column >= p.width) return;
   const Address routes = row_at(p.routes, row, 2 * kCount);
-  float residual = 0, shared_answer = 0, shared_logit = 0;
+  float residual = 0, shared_answer = 0, shared_logit = 80;  // whose sigmoid is 1
   if (p.residual != 0) residual = Floats(row_at(p.residual, row, p.residual_stride)).at[column];
   if (p.shared_answer != 0) {
     shared_answer = Floats(row_at(p.shared_answer, row, p.width)).at[column];
-    shared_logit = Floats(row_at(p.shared_logit, row, p.logit_stride)).at[0];
+    if (p.shared_logit != 0) shared_logit = Floats(row_at(p.shared_logit, row, p.logit_stride)).at[0];
   }
   precise float sum = 0;
   for (uint rank = 0; rank < kCount; ++rank) {

@@ -21,7 +21,7 @@ void main() {
   const float factor = inversesqrt(workgroup_sum(squares) / float(p.width) + p.epsilon);
   for (uint i = THREAD; i < p.width; i += kThreads) {
     float y = (x.at[i] - mean) * factor;
-    if (p.gain != 0) y *= Floats(p.gain).at[i];
+    if (p.gain != 0) y *= Floats(p.gain).at[gl_WorkGroupID.y * p.gain_step + i];
     if (p.bias != 0) y += Floats(p.bias).at[i];
     if (p.gate != 0) {
       const float gate = Floats(row_at(p.gate, row, p.gate_stride) + offset).at[i];

@@ -3,6 +3,7 @@
 // through its norm and rope, to the result or the cache.
 
 #include "common.glsl"
+#include "angles.glsl"
 #include "kv.glsl"
 #include "reduce.glsl"
 
@@ -11,14 +12,6 @@ layout(push_constant) uniform Arguments { PrepareArguments p; };
 layout(constant_id = 6) const bool kHasAxes = false;  // they follow the frequencies
 
 shared float normed[8 * (kKeyPieces > kValuePieces ? kKeyPieces : kValuePieces)];
-
-// A device's sine is good only near 0, so whole turns are taken away first, in integers.
-float within_a_turn(float angle) {
-  const uint bits = floatBitsToUint(angle), exponent = bits >> 23;
-  if (angle < 3) return angle;
-  const uint64_t turns = uint64_t(bits & 0x7fffffu | 0x800000u) * 174992710548ul;  // 2^40 / 2 pi
-  return float(int(uint(turns >> 158 - exponent))) * (6.283185307 / 4294967296.0);
-}
 
 void main() {
   const uint row = gl_WorkGroupID.x;
