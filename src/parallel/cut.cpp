@@ -100,7 +100,7 @@ std::optional<Cut> find_cut(const Program& program, const Writers& writers, cons
 void check_cuts(const Program& program, int ranks) {
   const Writers writers(program);
   std::optional<Cut> tightest;
-  for (const Op& op : program.ops) {
+  for (const Op& op : ops_of_pass(program, 0)) {
     const std::optional<Cut> cut = find_cut(program, writers, op);
     if (!cut || cut->may_stay_whole) continue;
     if (!tightest || cut->most_ranks() < tightest->most_ranks()) tightest = cut;

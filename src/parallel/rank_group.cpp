@@ -40,10 +40,12 @@ class LeadingExecutor final : public Executor {
 
   void submit(const Step& step) override {
     guarded([&] {
-      OrderWriter writer(message_);
-      writer.field(Order::Run);
-      transfer_step(writer, step);
-      ranks_.broadcast(message_);
+      if (step.pass == 0) {  // a draft head is on this rank alone
+        OrderWriter writer(message_);
+        writer.field(Order::Run);
+        transfer_step(writer, step);
+        ranks_.broadcast(message_);
+      }
       own_->submit(step);
     });
   }

@@ -1,6 +1,8 @@
 #include "parallel/shard.h"
 
+#include <algorithm>
 #include <map>
+#include <span>
 #include <tuple>
 #include <utility>
 
@@ -45,13 +47,22 @@ class Sharder {
         own_{.weights = model.weights, .groups = model.groups} {}
 
   Program finish() && {
-    for (const Op& op : model_.ops) visit(op);
+    const auto head = std::ranges::find_if(model_.ops, [&](const Op& op) {
+      const std::optional<Value> out = value_written(op);
+      return out && model_.buffers[out->buffer].in_head;
+    });
+    for (const Op& op : std::span(model_.ops.begin(), head)) visit(op);
+    if (model_.logits) sum_terms(*model_.logits);
+    if (model_.logits && rank_ == 0) own_.logits = whole(*model_.logits);
+    for (const Op& op : std::span(head, model_.ops.end())) add_to_head(op);
     for (const NamedValue& output : model_.outputs) {
       sum_terms(output.value);
       if (rank_ == 0) own_.outputs.push_back({output.name, whole(output.value)});
     }
-    if (model_.logits) sum_terms(*model_.logits);
-    if (model_.logits && rank_ == 0) own_.logits = whole(*model_.logits);
+    if (rank_ == 0) {
+      for (const Value logits : model_.draft_logits) own_.draft_logits.push_back(whole(logits));
+      own_.kept_width = model_.kept_width;
+    }
     prune(own_);
     return std::move(own_);
   }
@@ -76,6 +87,25 @@ class Sharder {
           linear ? term(*linear, {portion.first * cut->width, portion.count * cut->width})
                  : term(std::get<Experts>(op), portion);
     }
+  }
+
+  // A draft head runs whole on rank 0, which has the embeddings and the output head. It reads no
+  // cache of the model's.
+  void add_to_head(Op op) {
+    const OpFields fields = fields_of(op);
+    for (const Value* value : fields.reads) sum_terms(*value);
+    if (rank_ != 0) return;
+    for (Value* value : fields.reads) *value = whole(*value);
+    if (fields.cache) {
+      const auto [found, is_new] =
+          head_caches_.try_emplace(*fields.cache, static_cast<CacheId>(own_.caches.size()));
+      if (is_new) own_.caches.push_back(model_.caches[*fields.cache]);
+      *fields.cache = found->second;
+    }
+    if (!fields.written) return own_.ops.push_back(std::move(op));
+    const BufferId buffer = fields.written->buffer;
+    wholes_[buffer] = emit(std::move(op));
+    own_.buffers.back().pass = model_.buffers[buffer].pass;
   }
 
   // Terms.
@@ -351,6 +381,7 @@ class Sharder {
   std::map<BufferId, Value> wholes_, terms_;
   std::map<std::tuple<BufferId, int, int>, Value> parts_;
   std::map<std::tuple<CacheId, int, int>, CacheId> caches_;
+  std::map<CacheId, CacheId> head_caches_;
 
   std::map<CacheId, const KvWrite*> latest_writes_;  // to each of the model's caches
   std::map<BufferId, const KvWrite*> writes_seen_;   // by each Attend, known by its output
