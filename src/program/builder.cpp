@@ -1,6 +1,7 @@
 #include "program/builder.h"
 
 #include <algorithm>
+#include <utility>
 
 #include <bit>
 
@@ -43,8 +44,31 @@ WeightId Builder::weight(Weight weight) {
   if (!weight.encoding().is_valid()) {
     fail("{} is {} with scales that lanner cannot apply", weight.name, format.name);
   }
+  const auto id = static_cast<WeightId>(program_.weights.size());
+  if (weight.order) orders_[id] = std::exchange(weight.order, nullptr);
   program_.weights.push_back(std::move(weight));
-  return static_cast<WeightId>(program_.weights.size() - 1);
+  return id;
+}
+
+ColumnOrder Builder::order_of(WeightId id) const {
+  return orders_.contains(id) ? orders_.at(id) : nullptr;
+}
+
+Value Builder::in_order_of(WeightId matrix, Value x) {
+  const ColumnOrder order = order_of(matrix);
+  if (!order) return x;
+  for (const Reordered& known : reordered_) {
+    if (known.in == x && same_order(known.order, order)) return known.out;
+  }
+  const Value out = pick_columns(x, (*this)[matrix].name + " (order)", *order);
+  reordered_.push_back({x, order, out});
+  return out;
+}
+
+void Builder::expect_no_order(WeightId id) const {
+  if (!orders_.contains(id)) return;
+  fail("{} reorders its inputs (desc_act, or actorder), which lanner cannot do there",
+       (*this)[id].name);
 }
 
 Value Builder::input(std::string name, int width) {
@@ -59,15 +83,18 @@ void Builder::output(std::string name, Value value) {
 }
 
 Value Builder::embed(WeightId table, float scale, Rows rows) {
+  expect_no_order(table);
   return append(Embed{.table = table, .scale = scale}, static_cast<int>((*this)[table].cols), rows);
 }
 
 Value Builder::embed_positions(WeightId table) {
+  expect_no_order(table);
   return append(Embed{.table = table, .by = Embed::By::Position},
                 static_cast<int>((*this)[table].cols), Rows::All);
 }
 
 Value Builder::embed_types(WeightId table) {
+  expect_no_order(table);
   return append(Embed{.table = table, .by = Embed::By::Type}, static_cast<int>((*this)[table].cols),
                 Rows::All);
 }
@@ -94,7 +121,8 @@ Value Builder::linear(Value x, const Projection& projection) {
   const Weight& matrix = (*this)[projection.weight];
   expect_shape(projection.weight, matrix.rows, x.width);
   expect_shape(projection.bias, 1, matrix.rows);
-  return append(Linear{.in = x, .parts = {projection}}, checked_width(matrix.rows, matrix),
+  const int outputs = checked_width(matrix.rows, matrix);
+  return append(Linear{.in = in_order_of(projection.weight, x), .parts = {projection}}, outputs,
                 rows(x));
 }
 
@@ -134,6 +162,7 @@ Value Builder::repeat(const Repeat& op) {
 
 Value Builder::head_linear(Value x, int heads, WeightId weights) {
   const Weight& stack = (*this)[weights];
+  expect_no_order(weights);
   if (stack.cols > kMaxHeadSize) {
     fail("{} has heads of {}; the limit is {}", stack.name, stack.cols, kMaxHeadSize);
   }
@@ -273,6 +302,12 @@ Value Builder::experts(Value x, Value router_logits, const ExpertsSpec& spec) {
     fail("{} is {} and {} is {}, but they must have one format", gate.name, gate.encoding().name(),
          up.name, up.encoding().name());
   }
+  expect_no_order(spec.down.weight);
+  if (!same_order(order_of(spec.gate.weight), order_of(second.weight))) {
+    fail("{} and {} order their inputs differently, but they must have one order", gate.name,
+         up.name);
+  }
+  x = in_order_of(spec.gate.weight, x);
   const Value routes = append(Route{.logits = router_logits,
                                     .count = spec.count,
                                     .renormalize = spec.renormalize,

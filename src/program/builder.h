@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -105,6 +106,11 @@ class Builder {
   CacheId add_cache(Cache cache, int window);
   void expect_rope(const RopeSpec& spec, int head_size) const;
   void expect_ranking(const ExpertsSpec& spec, Value router_logits) const;
+  // `x` in the order of a matrix's columns.
+  Value in_order_of(WeightId matrix, Value x);
+  ColumnOrder order_of(WeightId id) const;
+  void expect_no_order(WeightId id) const;
+
   StateId add_state(Value source, int64_t floats);
 
   int count_heads(Value value, int head_size) const;
@@ -115,7 +121,16 @@ class Builder {
   void expect_alike(Value value, Value model) const;
   std::string origin(Value value) const;
 
+  // A value that has been put in an order, so that matrices which agree can share it.
+  struct Reordered {
+    Value in;
+    ColumnOrder order;
+    Value out;
+  };
+
   int layer_ = 0;  // of the next buffer
+  std::map<WeightId, ColumnOrder> orders_;
+  std::vector<Reordered> reordered_;
 };
 
 }  // namespace lanner
