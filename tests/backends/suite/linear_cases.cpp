@@ -1,9 +1,12 @@
+#include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "backends/suite/cases.h"
 #include "backends/suite/toy_models.h"
 #include "base/error.h"
 #include "program/op_description.h"
+#include "quant/e4m3.h"
 #include "quant/views.h"
 
 namespace lanner::suite {
@@ -13,6 +16,19 @@ namespace {
 int awkward_width(Format format) {
   const int block = info(format).block_weights;
   return block == 1 ? 203 : block <= 64 ? 7 * block : 3 * block;
+}
+
+// Each 128 values become E4M3 numbers times a power of two, and the largest of them 448 times it,
+// so that a kernel finds the same scale.
+void round_to_fp8(std::span<float> row) {
+  for (size_t first = 0; first < row.size(); first += 128) {
+    const std::span<float> block = row.subspan(first, 128);
+    float& largest = *std::ranges::max_element(block, {}, [](float x) { return std::abs(x); });
+    if (largest == 0) continue;
+    const float scale = std::exp2(std::ceil(std::log2(std::abs(largest) / kLargestE4m3)));
+    for (float& x : block) x = scale * e4m3_to_float(float_to_e4m3(x / scale));
+    largest = std::copysign(scale * kLargestE4m3, largest);
+  }
 }
 
 void add_format_cases(Cases& cases, std::string_view name, Encoding format) {
@@ -106,6 +122,39 @@ void add_large_cases(Cases& cases) {
   }
 }
 
+// Widths that a kernel for FP8 inputs takes, with each kernel that makes such inputs.
+void add_fp8_cases(Cases& cases, std::string_view name, Encoding format) {
+  const auto add = [&](std::string_view pattern, Arithmetic arithmetic, float depth,
+                       std::function<void(Sketch&)> write,
+                       std::function<void(const InputRow&)> edit_input = {}) {
+    cases.push_back(simple_case(str("linear_{}_{}", pattern, name), kLarge, arithmetic, depth,
+                                std::move(write), std::move(edit_input)));
+  };
+  // Inputs that are rounded already lose nothing more, so the usual tolerance holds.
+  add(
+      "rounded_outliers", Arithmetic::QuantizedProduct, 1,
+      [=](Sketch& b) {
+        const Value x = b.input("x", 640);
+        b.output("q", b.project(x, format, 332, true));
+        b.output("k", b.project(x, format, 64));
+      },
+      [](const InputRow& row) {
+        plant_outliers(row);
+        round_to_fp8(row.values);
+      });
+  add("mlp", Arithmetic::Fp8Product, 3, [=](Sketch& b) {
+    const Value x = b.input("x", 256);
+    const Value y = b.add(b.scale(x, 0.1F), b.project(b.gated(b.rms_norm(x), format, 384), format, 256));
+    b.output("y", y);
+    b.output("next", b.project(b.rms_norm(y), format, 100));
+  });
+  add("beside_bf16", Arithmetic::Fp8Product, 3, [=](Sketch& b) {
+    const Value x = b.input("x", 128);
+    b.output("after", b.project(b.gated(x, Format::BF16, 256), format, 72));
+    b.output("before", b.project(b.gated(x, format, 200), Format::BF16, 72));
+  });
+}
+
 struct ExpertsShape {
   Encoding format;
   int width, hidden, experts, count;
@@ -172,13 +221,18 @@ void add_linear_cases(Cases& cases) {
   for (const Format format : {Format::BF16, Format::Q8_0, Format::Q4_K}) {
     add_pattern_cases(cases, format);
   }
+  for (const auto& [name, encoding] : every_encoding()) {
+    if (encoding.scaling.fp8_inputs) add_fp8_cases(cases, name, encoding);
+  }
   const auto add_mix = [&](std::string name, float depth, std::function<void(Sketch&)> write) {
     cases.push_back(simple_case(std::move(name), kInvariance, Arithmetic::QuantizedProduct, depth,
                                 std::move(write)));
   };
   for (const auto& mix : {std::array{Format::Q4_K, Format::Q4_K, Format::Q6_K},
                           std::array{Format::Q5_0, Format::F32, Format::Q5_K},
-                          std::array{Format::F16, Format::Q8_0, Format::BF16}}) {
+                          std::array{Format::F16, Format::Q8_0, Format::BF16},
+                          std::array{Format::IQ1_M, Format::IQ3_S, Format::Q4_K},
+                          std::array{Format::BF16, Format::IQ2_XS, Format::IQ4_XS}}) {
     add_mix(str("linear_mixed_{}_{}_{}", info(mix[0]).name, info(mix[1]).name, info(mix[2]).name),
             1, [mix](Sketch& b) {
               const Value x = b.rms_norm(b.input("x", 512));
@@ -216,6 +270,9 @@ void add_experts_cases(Cases& cases) {
     const int width = block == 1 ? 75 : block <= 64 ? 3 * block : 256;
     const int hidden = block == 1 ? 139 : block <= 64 ? 5 * block : 256;
     cases.push_back(experts_case("experts_" + name, 0, {encoding, width, hidden, 5, 2}));
+    if (encoding.scaling.fp8_inputs) {
+      cases.push_back(experts_case("experts_round_" + name, kLarge, {encoding, 256, 128, 5, 2, true}));
+    }
   }
   cases.push_back(
       experts_case("experts_4_of_32", kInvariance, {Format::MXFP4, 160, 96, 32, 4, true},
