@@ -4,8 +4,14 @@
 
 namespace lanner {
 
-// Q8 is 8-bit integers with a scale for each token and head, or a finer one.
-enum class KvType : uint8_t { F32, F16, BF16, Q8 };
+// Q8 is 8-bit integers with a scale for each token and head, or a finer one. FP8 is E4M3, with the
+// fp8_cache_scale of each token and head.
+enum class KvType : uint8_t { F32, F16, BF16, Q8, FP8 };
+
+constexpr bool is_bytes(KvType type) { return type == KvType::Q8 || type == KvType::FP8; }
+constexpr int element_bytes(KvType type) {
+  return type == KvType::F32 ? 4 : is_bytes(type) ? 1 : 2;
+}
 
 // What an executor must have room for.
 struct Limits {

@@ -27,4 +27,12 @@ LANNER_PORTABLE uint8_t float_to_e4m3(float value) {
   return static_cast<uint8_t>(sign | (magnitude < 0x3c800000 ? subnormal : normal));
 }
 
+// The scale of a head in an FP8 cache: the least power of two that brings `largest` within range.
+// So a stored value is exact in bf16.
+LANNER_PORTABLE float fp8_cache_scale(float largest) {
+  const uint32_t bits = std::bit_cast<uint32_t>(largest > 0x1p-100F ? largest : 0x1p-100F);
+  // 448 is 1.75 times 2^8, and a greater fraction carries into the exponent.
+  return std::bit_cast<float>(((bits + 0x1fffff) & 0x7f800000) - (8 << 23));
+}
+
 }  // namespace lanner

@@ -43,8 +43,9 @@ struct Tolerances {
 
 // Products in bf16 or f32; int8 activations for quantized weights.
 constexpr Tolerances kCpu{2e-5, 2e-5, 7e-3, 1.8e-2, 1.5e-2, 4e-2, 2e-5};
-// Weights, activations, Q, K, V and probabilities in bf16; sums in f32.
-[[maybe_unused]] constexpr Tolerances kCuda{2e-5, 5e-3, 7e-3, 8e-3, 1.5e-2, 4e-2, 7e-3};
+// Weights, activations, Q, K, V and probabilities in bf16; sums in f32. Rounding to FP8 makes
+// an error of 0.027.
+[[maybe_unused]] constexpr Tolerances kCuda{2e-5, 5e-3, 7e-3, 8e-3, 1.5e-2, 4e-2, 7e-3, 5e-2};
 // Products in f16 or f32; for a few rows, int8 activations for quantized weights.
 [[maybe_unused]] constexpr Tolerances kVulkan{2e-5, 2e-5, 2e-3, 1.8e-2, 1.5e-2, 4e-2, 2e-5};
 
@@ -94,8 +95,11 @@ const Target kTargets[] = {
 #endif
 };
 
-constexpr std::pair<const char*, KvType> kKvTypes[] = {
-    {"f32", KvType::F32}, {"f16", KvType::F16}, {"bf16", KvType::BF16}, {"q8", KvType::Q8}};
+constexpr std::pair<const char*, KvType> kKvTypes[] = {{"f32", KvType::F32},
+                                                       {"f16", KvType::F16},
+                                                       {"bf16", KvType::BF16},
+                                                       {"q8", KvType::Q8},
+                                                       {"fp8", KvType::FP8}};
 
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 constexpr bool kSanitized = true;
@@ -109,17 +113,20 @@ struct Solved {
   Trace expected;
 };
 
-const Solved& solve(const Case& test) {
+// An FP8 cache is too coarse to compare with exact keys and values, so the reference rounds alike.
+const Solved& solve(const Case& test, KvType kv_type = KvType::F32) {
+  if (kv_type != KvType::FP8) kv_type = KvType::F32;
+  const std::pair key(test.name, kv_type);
   static const auto reference = make_reference_device({.threads = 2});
-  static std::map<std::string, Solved> solved;
-  if (!solved.contains(test.name)) {
+  static std::map<std::pair<std::string, KvType>, Solved> solved;
+  if (!solved.contains(key)) {
     Scenario scenario = test.make();
     // Where logits are rounded, they tell which other tokens are as good.
-    Trace expected = play(*reference, scenario.program, scenario, scenario.schedule, KvType::F32,
+    Trace expected = play(*reference, scenario.program, scenario, scenario.schedule, kv_type,
                           scenario.return_logits || scenario.arithmetic != Arithmetic::Float32);
-    solved.emplace(test.name, Solved{std::move(scenario), std::move(expected)});
+    solved.emplace(key, Solved{std::move(scenario), std::move(expected)});
   }
-  return solved.at(test.name);
+  return solved.at(key);
 }
 
 Device& device_of(const Target& target, int threads) {
@@ -190,7 +197,7 @@ class OpTest : public TargetTest {
   }
 
   Trace expect_agreement(const char* form, const Program& program) const {
-    const auto& [scenario, expected] = solve(case_);
+    const auto& [scenario, expected] = solve(case_, *kv_type_);
     Trace trace = run(program, scenario.schedule, 2);
     const double tolerance = scenario.depth * target_.tolerances.of(scenario.arithmetic, *kv_type_);
     const Comparison comparison = compare(trace, expected, tolerance);

@@ -16,7 +16,7 @@ SHADERS = Path(__file__).parents[2] / "src/backends/vulkan/shaders"
 # Nearly all of the time goes on compiling pipelines, which cases share only within a process. They
 # are dearest at 8 lanes, with cooperative matrices, so there `make test` takes the other cache
 # types through two cases of attention instead of all.
-OTHER_CACHES = "*_kv_f32:*_kv_bf16:*_kv_q8"
+OTHER_CACHES = "*_kv_f32:*_kv_bf16:*_kv_q8:*_kv_fp8"
 ATTENTION = "attend_*:model_*"
 SAME_BITS = (
     "causal_conv_3x*:delta_rule_3x*:linear_q4_k:linear_bf16:experts_4_of_32:last_sampled_random:"

@@ -23,6 +23,7 @@ struct InstructionSet {
       case KvType::F16: return KvForm::F16;
       case KvType::BF16: return has_fast_bf16 ? KvForm::Pairs : KvForm::BF16;
       case KvType::Q8: return KvForm::Q8;
+      case KvType::FP8: return KvForm::FP8;
     }
     __builtin_unreachable();
   }

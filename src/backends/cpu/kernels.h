@@ -126,13 +126,17 @@ inline constexpr int kSpanTokens = kSpanPages * kPageTokens;
 
 // How keys and values are kept. Pairs is bf16 for processors that multiply two in a lane: a lane
 // has two columns of a key, or a column of two tokens' values.
-enum class KvForm : uint8_t { F32, F16, BF16, Q8, Pairs };
+enum class KvForm : uint8_t { F32, F16, BF16, Q8, FP8, Pairs };
 
-LANNER_INLINE constexpr int element_bytes(KvForm form) {
-  return form == KvForm::F32 ? 4 : form == KvForm::Q8 ? 1 : 2;
+LANNER_INLINE constexpr bool has_scales(KvForm form) {
+  return form == KvForm::Q8 || form == KvForm::FP8;
 }
 
-// One head's part of a page: keys [column][token], and values [token][column]. With Q8, each is
+LANNER_INLINE constexpr int element_bytes(KvForm form) {
+  return form == KvForm::F32 ? 4 : has_scales(form) ? 1 : 2;
+}
+
+// One head's part of a page: keys [column][token], and values [token][column]. In bytes, each is
 // followed by a float scale for every group of columns, in the same order.
 struct HeadLayout {
   KvForm form;

@@ -20,7 +20,7 @@ HeadLayout lay_out(const Cache& cache, KvForm form) {
   }
   // A latent is summed along both of its axes, and pairs suit only one.
   if (cache.is_latent && form == KvForm::Pairs) form = KvForm::BF16;
-  const int scale_bytes = form == KvForm::Q8 ? 4 : 0;
+  const int scale_bytes = has_scales(form) ? 4 : 0;
   HeadLayout layout = {.form = form,
                        .key_size = cache.key_size,
                        .value_size = cache.value_size,

@@ -25,7 +25,7 @@ int64_t pool_page_bytes(const Cache& cache, KvType type, Side side) {
 }
 
 int64_t scales_page_bytes(const Cache& cache, KvType type) {
-  return type == KvType::Q8 ? 4 * cache.heads * kPageTokens : 0;
+  return is_bytes(type) ? 4 * cache.heads * kPageTokens : 0;
 }
 
 // Until a step is known, a cache's `pages` is null and its group is kept beside it.
@@ -57,7 +57,8 @@ struct AttendStage {
     }
     if (has_tiles) {
       const KvCache& cache = p.heads.cache;
-      const bool fast = queue.card().hopper && cache.type == KvType::BF16 && cache.size <= 256;
+      const bool fast = queue.card().hopper &&
+                        (cache.type == KvType::BF16 || is_bytes(cache.type)) && cache.size <= 256;
       (fast ? launch_tile_attention_hopper : launch_tile_attention_portable)(
           queue, {p, frame.tiles, frame.tile_count}, work(queue, frame, true));
     }

@@ -1,10 +1,22 @@
 #include "backends/reference/kv_cache.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/error.h"
+#include "quant/e4m3.h"
 
 namespace lanner::reference {
+namespace {
+
+void round_to_fp8(std::span<float> head) {
+  float largest = 0;
+  for (const float x : head) largest = std::max(largest, std::abs(x));
+  const float scale = fp8_cache_scale(largest);
+  for (float& x : head) x = scale * e4m3_to_float(float_to_e4m3(x / scale));
+}
+
+}  // namespace
 
 std::span<float> Slots::at(int32_t slot) const {
   if (slot < 0 || slot >= std::ssize(written_)) fail("there is no page or state slot {}", slot);
@@ -28,6 +40,13 @@ void KvCache::write(const Step& step, int sequence, int position, std::span<cons
   const std::span<float> page = pages_.write(page_of(step, sequence, position));
   const auto token = page.begin() + position % kPageTokens * token_floats(shape_);
   std::ranges::copy(values, std::ranges::copy(keys, token).out);
+  if (!rounds_to_fp8_) return;
+  auto head = token;
+  for (int i = 0; i < 2 * shape_.heads; ++i) {
+    const int size = i < shape_.heads ? shape_.key_size : shape_.value_size;
+    round_to_fp8({head, head + size});
+    head += size;
+  }
 }
 
 std::span<const float> KvCache::read(const Step& step, int sequence, int position) const {

@@ -35,8 +35,10 @@ class Slots {
 // One layer's keys and values.
 class KvCache {
  public:
-  KvCache(const Cache& shape, int pages)
-      : shape_(shape), pages_(pages, kPageTokens * token_floats(shape)) {}
+  KvCache(const Cache& shape, int pages, bool rounds_to_fp8)
+      : shape_(shape),
+        rounds_to_fp8_(rounds_to_fp8),
+        pages_(pages, kPageTokens * token_floats(shape)) {}
 
   static int64_t token_floats(const Cache& shape) {
     return int64_t{shape.heads} * (shape.key_size + shape.value_size);
@@ -51,6 +53,7 @@ class KvCache {
   int32_t page_of(const Step& step, int sequence, int position) const;
 
   Cache shape_;
+  bool rounds_to_fp8_;
   Slots pages_;
 };
 

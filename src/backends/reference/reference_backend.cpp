@@ -34,7 +34,11 @@ struct ReferenceKvStore final : KvStore {
   ReferenceKvStore(const Program& program, std::span<const int> pages, const Limits& limits)
       : kept({program, limits, kPageTokens}) {
     kept.allocate(pages);
-    for (const Cache& cache : program.caches) caches.emplace_back(cache, pages[cache.group]);
+    for (const Cache& cache : program.caches) {
+      // The keys of blocks are float32 on every backend.
+      caches.emplace_back(cache, pages[cache.group],
+                          limits.kv_type == KvType::FP8 && cache.block_tokens == 1);
+    }
     for (const State& state : program.states) states.emplace_back(limits.state_slots, state.floats);
   }
 

@@ -28,6 +28,7 @@ uint32_t KvCache::shader_type() const {
     case KvType::F16: return kKvF16;
     case KvType::BF16: return kKvBf16;
     case KvType::Q8: return kKvQ8;
+    case KvType::FP8: return kKvFp8;
   }
   __builtin_unreachable();
 }
@@ -35,8 +36,7 @@ uint32_t KvCache::shader_type() const {
 int64_t KvCache::token_bytes(const Cache& cache) const {
   if (cache.block_tokens > 1) return 4 * cache.key_size / cache.block_tokens;
   const int64_t values = round_up(cache.key_size, 8) + round_up(cache.value_size, 8);
-  return cache.heads *
-         (type_ == KvType::Q8 ? values + 16 : values * (type_ == KvType::F32 ? 4 : 2));
+  return cache.heads * (values * element_bytes(type_) + (is_bytes(type_) ? 16 : 0));
 }
 
 }  // namespace lanner::vulkan

@@ -7,8 +7,6 @@
 namespace lanner {
 namespace {
 
-double element_bytes(KvType type) { return type == KvType::F32 ? 4 : type == KvType::Q8 ? 1 : 2; }
-
 double visible_keys(const CacheRead& read, int position) {
   return read.window > 0 ? std::min(read.window, position + 1) : position + 1;
 }

@@ -64,6 +64,14 @@ Schedule drafts(int tokens) {
   return schedule;
 }
 
+// So many decodes that a GPU gives each one a single warp. One is long enough to be split.
+Schedule crowd() {
+  constexpr int kSequences = 210;
+  Schedule schedule = {{{0, 2100}}, {}, decodes(0, kSequences), decodes(1, kSequences - 1)};
+  for (int i = 1; i < kSequences; ++i) schedule[1].push_back({i, 1 + (i % 8 == 0 ? i : i % 5)});
+  return schedule;
+}
+
 Schedule many_sequences() {
   Schedule schedule(1);
   for (int sequence = 0; sequence < 70; ++sequence) {
@@ -216,6 +224,15 @@ void add_attention_cases(Cases& cases) {
          .rope_pairs = key_size / 2});
   }
   add("many_sequences", kThorough, {.heads = 8, .rope_pairs = 32}, many_sequences());
+  add("crowd", kLarge | kEveryKvType,
+      {.heads = 12,
+       .kv_heads = 4,
+       .key_size = 128,
+       .sinks = true,
+       .rope_pairs = 64,
+       .picked = true},
+      crowd());
+  add("crowd_window", kLarge, {.heads = 8, .kv_heads = 4, .window = 70, .rope_pairs = 32}, crowd());
   add("drafts", kLarge | kInvariance, {.heads = 7, .kv_heads = 1, .rope_pairs = 32}, drafts(1000));
   add("drafts_window", kLarge | kInvariance,
       {.heads = 7, .kv_heads = 1, .key_size = 256, .window = 450, .slopes = true, .picked = true},

@@ -144,7 +144,8 @@ void add_fp8_cases(Cases& cases, std::string_view name, Encoding format) {
       });
   add("mlp", Arithmetic::Fp8Product, 3, [=](Sketch& b) {
     const Value x = b.input("x", 256);
-    const Value y = b.add(b.scale(x, 0.1F), b.project(b.gated(b.rms_norm(x), format, 384), format, 256));
+    const Value y =
+        b.add(b.scale(x, 0.1F), b.project(b.gated(b.rms_norm(x), format, 384), format, 256));
     b.output("y", y);
     b.output("next", b.project(b.rms_norm(y), format, 100));
   });
@@ -271,7 +272,8 @@ void add_experts_cases(Cases& cases) {
     const int hidden = block == 1 ? 139 : block <= 64 ? 5 * block : 256;
     cases.push_back(experts_case("experts_" + name, 0, {encoding, width, hidden, 5, 2}));
     if (encoding.scaling.fp8_inputs) {
-      cases.push_back(experts_case("experts_round_" + name, kLarge, {encoding, 256, 128, 5, 2, true}));
+      cases.push_back(
+          experts_case("experts_round_" + name, kLarge, {encoding, 256, 128, 5, 2, true}));
     }
   }
   cases.push_back(

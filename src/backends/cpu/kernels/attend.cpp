@@ -17,11 +17,12 @@ LANNER_INLINE Floats widen(const std::byte* elements) {
   if constexpr (T == KvForm::F32) return load(elements);
   if constexpr (T == KvForm::F16) return load_f16(elements);
   if constexpr (T == KvForm::BF16) return as<Floats>(load_uint16(elements) << 16);
+  if constexpr (T == KvForm::FP8) return load_e4m3(elements);
   return to_floats(load_int8(elements));
 }
 
-// Adds a lane's terms to each sum: those at cached(v), times scale(v) with Q8, times the four bytes
-// number `index` of factors(r).
+// Adds a lane's terms to each sum: those at cached(v), times scale(v) if scaled, times the four
+// bytes number `index` of factors(r).
 template <KvForm T, class Tile, class Cached, class Scale, class Factors>
 LANNER_INLINE void add_terms(Tile& tile, Cached cached, Scale scale, Factors factors,
                              int64_t index) {
@@ -33,7 +34,7 @@ LANNER_INLINE void add_terms(Tile& tile, Cached cached, Scale scale, Factors fac
     tile.add(
         [&](int v) {
           const Floats terms = widen<T>(cached(v));
-          return T == KvForm::Q8 ? terms * scale(v) : terms;
+          return has_scales(T) ? terms * scale(v) : terms;
         },
         [&](int r) { return *factor(r); });
   }
@@ -142,7 +143,7 @@ template <KvForm T, int Rows>
         const std::byte* at = page + (slot + t) * stride + column * element_bytes(T);
         __builtin_prefetch(at + kTokens * stride);
         values[t] = widen<T>(at);
-        if constexpr (T == KvForm::Q8) {
+        if constexpr (has_scales(T)) {
           values[t] *= scales[t * layout.value_groups + column / kGroupColumns];
         }
       }

@@ -19,6 +19,7 @@ LANNER_INLINE void with_form(KvForm form, Visit visit) {
     case KvForm::F16: return visit.template operator()<KvForm::F16>();
     case KvForm::BF16: return visit.template operator()<KvForm::BF16>();
     case KvForm::Q8: return visit.template operator()<KvForm::Q8>();
+    case KvForm::FP8: return visit.template operator()<KvForm::FP8>();
     case KvForm::Pairs:
 #ifdef LANNER_ISA_AVX512
       return visit.template operator()<KvForm::Pairs>();

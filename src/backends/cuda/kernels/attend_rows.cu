@@ -9,15 +9,18 @@ namespace {
 
 // In a batch a warp takes two strands, so that twice as many blocks start and end together.
 constexpr int kBatchWarps = 4;
+// In a large batch a block is one warp with one strand, which waits for no other. It has a long way
+// to go, and so fetches ahead.
+constexpr int strands_of(int size, int warps) { return warps == 1 ? 1 : strands_for(size); }
 
 template <int Size, Reading R, int Warps>
 __global__ void __launch_bounds__(Warps * 32, 2 * strands_for(Size) / Warps)
     attend_kernel(const __grid_constant__ SpanLaunch launch, Stamp stamp) {
-  constexpr int kStrands = strands_for(Size), kTileKeys = Strand<Size, R>::kTileKeys;
+  constexpr int kStrands = strands_of(Size, Warps), kTileKeys = Strand<Size, R>::kTileKeys;
   __shared__ uint4 queries[kOctet][Size / 8 + 4];
   __shared__ float2 turns[Size / 2];
   __shared__ float sinks[kOctet];
-  __shared__ Exchange<Size> exchange;
+  __shared__ Exchange<Size, kStrands> exchange;
   const Attention& p = launch.task.attention;
   const KvCache& cache = p.heads.cache;
   let_next_kernel_start();
@@ -43,6 +46,7 @@ __global__ void __launch_bounds__(Warps * 32, 2 * strands_for(Size) / Warps)
   int64_t block = block_at(tile);
   const int64_t last_block = block_at(end_tile);
   if (tile < end_tile) Strand<Size, R>::prefetch_tile(cache, block, tile * kTileKeys % kPageTokens);
+  int64_t ahead = Warps == 1 ? block_at(tile + 1) : 0;
   const int own = min(lane_id() / 4, heads - 1);  // spare lanes repeat the last head
   const float slope = p.slopes ? p.slopes[first_head + own] : 0;
   if (threadIdx.x < heads) sinks[threadIdx.x] = sink_of(p, first_head + threadIdx.x);
@@ -60,6 +64,11 @@ __global__ void __launch_bounds__(Warps * 32, 2 * strands_for(Size) / Warps)
     const float* in = row_of(p.heads.queries, row) + first_head * cache.key_size;
     for (int i = threadIdx.x * 8; i < heads * cache.key_size; i += Warps * 32 * 8)
       prefetch_to_l1(in + i);
+    if (Warps == 1 && writes && threadIdx.x * 8 < cache.key_size) {
+      prefetch_to_l1(row_of(p.heads.keys, row) + kv_head * cache.key_size + threadIdx.x * 8);
+      prefetch_to_l1(row_of(p.heads.values, row) + kv_head * cache.value_size +
+                     min(threadIdx.x * 8, cache.value_size - 1));
+    }
   }
   for (int i = warp; i < heads + writes; i += Warps) {
     if (i < writes) {
@@ -78,9 +87,16 @@ __global__ void __launch_bounds__(Warps * 32, 2 * strands_for(Size) / Warps)
     sums = {};
     for (tile = first_tile + strand; tile < end_tile; tile += kStrands) {
       const bool ends_strand = Warps < kStrands && tile + kStrands >= end_tile;
-      const int64_t next_block =
-          block_at(ends_strand ? first_tile + strand + Warps : tile + kStrands);
+      int64_t next_block = ahead;
       const int first_key = tile * kTileKeys;
+      if constexpr (Warps == 1) {
+        if (tile + 1 < end_tile) {
+          Strand<Size, R>::prefetch_ahead(cache, ahead, (first_key + kTileKeys) % kPageTokens);
+        }
+        ahead = block_at(tile + 2);
+      } else {
+        next_block = block_at(ends_strand ? first_tile + strand + Warps : tile + kStrands);
+      }
       sums.add_tile(
           cache, block, first_key % kPageTokens, [&](int) { return queries[own]; },
           [&](int, auto for_each_key) {
@@ -106,20 +122,31 @@ __global__ void __launch_bounds__(Warps * 32, 2 * strands_for(Size) / Warps)
       });
 }
 
-template <int Size, int Warps>
-SpanKernel kernel_for(KvType type) {
-  return with_reading(type, [](auto reading) {
-    return SpanKernel{attend_kernel<Size, reading, Warps>, Warps, kOctet};
-  });
+template <int Size, Reading R, int Warps>
+SpanKernel kernel_with() {
+  return {attend_kernel<Size, R, Warps>, Warps, kOctet};
+}
+
+// A converted cache only has to be right, so it has one kernel.
+template <int Size, Reading R>
+SpanKernel kernel_for(Crowd crowd) {
+  if constexpr (R != Reading::Converted) {
+    if constexpr (Size <= 256) {
+      if (crowd == Crowd::Large) return kernel_with<Size, R, 1>();
+    }
+    if (crowd != Crowd::Small) return kernel_with<Size, R, kBatchWarps>();
+  }
+  return kernel_with<Size, R, strands_for(Size)>();
 }
 
 }  // namespace
 
-SpanKernel row_kernel(const KvCache& cache, bool batch) {
+SpanKernel row_kernel(const KvCache& cache, Crowd crowd) {
   SpanKernel kernel{};
   with_head_size(cache.size, [&](auto size) {
-    kernel = batch ? kernel_for<size, kBatchWarps>(cache.type)
-                   : kernel_for<size, strands_for(size)>(cache.type);
+    kernel = with_reading(cache.type, [&](auto reading) {
+      return kernel_for<decltype(size)::value, decltype(reading)::value>(crowd);
+    });
   });
   return kernel;
 }

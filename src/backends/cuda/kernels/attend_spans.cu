@@ -80,8 +80,12 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
   const int64_t all_rounds = int64_t{octet_blocks} * runs.count * round_count(keys, cache.size);
   // A second octet halves the reads but makes a block slower to start and end.
   const bool two_octets = octet_blocks > cache.heads && all_rounds >= 16 * resident;
-  const SpanKernel kernel = lone ? row_kernel(cache, octet_blocks * runs.count > resident)
-                                 : run_kernel(cache, two_octets);
+  // One strand sums in another order than several.
+  const int lone_blocks = octet_blocks * runs.count;
+  const Crowd crowd = lone_blocks <= resident                               ? Crowd::Small
+                      : queue.deterministic() || lone_blocks < 3 * resident ? Crowd::Medium
+                                                                            : Crowd::Large;
+  const SpanKernel kernel = lone ? row_kernel(cache, crowd) : run_kernel(cache, two_octets);
   const int blocks = blocks_for(runs.most_rows, kernel.queries);
   // A deterministic row is split as if it were alone, but later and less, in case it is not.
   const Spread spread = queue.deterministic()

@@ -4,6 +4,8 @@
 // and whole pages of keys and values by bulk copy, running ahead into the next job. Two warpgroups
 // take 64 rows each. A warpgroup starts the next keys' scores and the last keys' values together,
 // and computes the softmax while the values are still being multiplied.
+//
+// A cache of bytes comes through the registers of the whole fetching warpgroup, which widens it.
 
 #include <algorithm>
 
@@ -36,6 +38,30 @@ struct TileRing {
   }
   LANNER_DEVICE void release(unsigned tile) const {
     if (lane_id() == 0) empty[tile % kStages].arrive();
+  }
+  // A warp's quarter of a tile, from `token` of a pool of bytes.
+  LANNER_DEVICE void widen_into(unsigned tile, KvType type, const KvPool& pool,
+                                int64_t token) const {
+    constexpr int kTokens = tile_keys(Size) / 4, kPieces = kTokens * Size / 8;
+    const uint2* from = reinterpret_cast<const uint2*>(pool.data + token * Size) + lane_id();
+    uint2 bytes[kPieces / 32];
+#pragma unroll
+    for (int i = 0; i < kPieces / 32; ++i) bytes[i] = __ldcg(from + 32 * i);
+    const float own = __ldcg(pool.scales + token + lane_id() % kTokens);
+    empty[tile % kStages].wait(tile / kStages % 2 ^ 1);
+    uint4* to = reinterpret_cast<uint4*>(at(tile)) + threadIdx.x / 32 % 4 * kPieces + lane_id();
+    const auto store_all = [&](KvType known) {
+      const uint32_t pair = to_bf16_pair(own, own);
+#pragma unroll
+      for (int i = 0; i < kPieces / 32; ++i) {
+        const int owner = 32 * i / Size * 8 + i % 2 * 4 + lane_id() / 8;
+        to[32 * i] = times(widen(known, bytes[i]), __shfl_sync(kAllLanes, pair, owner));
+      }
+    };
+    type == KvType::Q8 ? store_all(KvType::Q8) : store_all(KvType::FP8);
+    fence_shared_writes();
+    __syncwarp();
+    if (lane_id() == 0) full[tile % kStages].arrive();
   }
   // Lane i copies the tile's i-th page, from `block`.
   LANNER_DEVICE void fill(unsigned tile, const KvPool& pool, int64_t block) const {
@@ -96,21 +122,45 @@ LANNER_DEVICE void fetch_pages(const TileAttention& task, const Shared<Size>& sh
   });
 }
 
-// Two warps do this.
-template <int Size>
-LANNER_DEVICE void fetch_queries(const TileAttention& task, const Shared<Size>& shared) {
-  for_each_job(task, [&](const Job& job, int round) {
-    shared.queries_empty->wait(round % 2 ^ 1);
+template <int Size, int Threads>
+LANNER_DEVICE void fetch_queries(const TileAttention& task, const Shared<Size>& shared,
+                                 const Job& job, int round) {
+  shared.queries_empty->wait(round % 2 ^ 1);
 #pragma unroll 4
-    for (int i = threadIdx.x % 64; i < kQueryTileRows * Size / 8; i += 64) {
-      const int row = i / (Size / 8), piece = i % (Size / 8);
-      copy16_async(shared_address(shared.queries + piece_index<Size>(row, piece)),
-                   query_piece<Size>(task.attention.heads, job.tile, row, job.head, piece));
+  for (int i = threadIdx.x % Threads; i < kQueryTileRows * Size / 8; i += Threads) {
+    const int row = i / (Size / 8), piece = i % (Size / 8);
+    copy16_async(shared_address(shared.queries + piece_index<Size>(row, piece)),
+                 query_piece<Size>(task.attention.heads, job.tile, row, job.head, piece));
+  }
+  commit_copies();
+  wait_for_copies<0>();
+  fence_shared_writes();
+  shared.queries_full->arrive();
+}
+
+template <int Size>
+LANNER_DEVICE void fetch_bytes(const TileAttention& task, const Shared<Size>& shared, int quarter) {
+  constexpr int kTokens = tile_keys(Size) / 4;
+  const Heads& heads = task.attention.heads;
+  const KvCache& cache = heads.cache;
+  unsigned tile = 0;
+  for_each_job(task, [&](const Job& job, int round) {
+    const int kv_head = job.head / (heads.query_heads / cache.heads);
+    const auto token_at = [&](int key) {
+      key += quarter * kTokens;
+      return block_of(cache, job.info, min(key, job.end_key - 1), kv_head) * kPageTokens +
+             key % kPageTokens;
+    };
+    int64_t token = token_at(job.first_key);
+    for (int key = job.first_key; key < job.end_key; key += tile_keys(Size), ++tile) {
+      const int64_t next = token_at(key + tile_keys(Size));
+      if (lane_id() == 0) prefetch_run_to_l2(cache.values.data + token * Size, kTokens * Size);
+      shared.keys.widen_into(tile, cache.type, cache.keys, token);
+      if (key == job.first_key) fetch_queries<Size, 128>(task, shared, job, round);
+      if (lane_id() == 0) prefetch_run_to_l2(cache.keys.data + next * Size, kTokens * Size);
+      shared.values.widen_into(tile, cache.type, cache.values, token);
+      token = next;
     }
-    commit_copies();
-    wait_for_copies<0>();
-    fence_shared_writes();
-    shared.queries_full->arrive();
   });
 }
 
@@ -180,7 +230,7 @@ LANNER_DEVICE void attend(const TileAttention& task, const Shared<Size>& shared,
 }
 #endif
 
-template <int Size>
+template <int Size, bool Bytes>
 __global__ void __launch_bounds__(kThreads, 1)
     attend_kernel(const __grid_constant__ TileAttention task, Stamp stamp) {
 #ifdef LANNER_HOPPER
@@ -195,22 +245,35 @@ __global__ void __launch_bounds__(kThreads, 1)
       {keys, full, empty},
       {keys + kStages * TileRing<Size>::kTileBytes, full + kStages, empty + kStages}};
   if (threadIdx.x <= 2 * kStages) {
-    full[threadIdx.x].init(threadIdx.x == 2 * kStages ? 64 : 1);
+    full[threadIdx.x].init(threadIdx.x == 2 * kStages ? (Bytes ? 128 : 64) : (Bytes ? 4 : 1));
     empty[threadIdx.x].init(kConsumerWarps);
     fence_shared_writes();
   }
   __syncthreads();
   begin_kernel(stamp);
   const int warp = warp_id();
-  if (warp >= kConsumerWarps) {
-    give_up_registers<40>();
-    if (warp == kConsumerWarps) fetch_pages(task, shared);
-    if (warp >= kConsumerWarps + 2) fetch_queries(task, shared);
-  } else {
-    take_registers<232>();
-    attend(task, shared, warp);
+  if (warp < kConsumerWarps) {
+    take_registers<Bytes ? 208 : 232>();
+    return attend(task, shared, warp);
+  }
+  give_up_registers<Bytes ? 88 : 40>();
+  if constexpr (Bytes) {
+    fetch_bytes(task, shared, warp - kConsumerWarps);
+  } else if (warp == kConsumerWarps) {
+    fetch_pages(task, shared);
+  } else if (warp >= kConsumerWarps + 2) {
+    for_each_job(task, [&](const Job& job, int round) {
+      fetch_queries<Size, 64>(task, shared, job, round);
+    });
   }
 #endif
+}
+
+template <bool Bytes>
+auto kernel_for(int size) {
+  return size == 64    ? attend_kernel<64, Bytes>
+         : size == 128 ? attend_kernel<128, Bytes>
+                       : attend_kernel<256, Bytes>;
 }
 
 }  // namespace
@@ -219,9 +282,7 @@ void launch_tile_attention_hopper(Queue& queue, const TileAttention& task, const
   const Heads& heads = task.attention.heads;
   const int size = heads.cache.size;
   const dim3 blocks(std::min(task.tile_count * heads.query_heads, queue.card().multiprocessors));
-  queue.launch(size == 64    ? attend_kernel<64>
-               : size == 128 ? attend_kernel<128>
-                             : attend_kernel<256>,
+  queue.launch(is_bytes(heads.cache.type) ? kernel_for<true>(size) : kernel_for<false>(size),
                {blocks, kThreads, shared_bytes(size)}, task, work);
 }
 

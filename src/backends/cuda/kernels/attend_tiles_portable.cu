@@ -28,14 +28,10 @@ LANNER_DEVICE void fetch(KvType type, const KvPool& pool, int64_t first_token, i
     for (int i = threadIdx.x; i < Keys * Dims / 8; i += kThreads) {
       copy16_async(shared_address(to + i), pool.data + source(i) * 16);
     }
-  } else if (type == KvType::Q8) {
+  } else if (is_bytes(type)) {
 #pragma unroll 4
     for (int i = threadIdx.x; i < Keys * Dims / 8; i += kThreads) {
-      const uint4 codes = widen(__ldg(reinterpret_cast<const uint2*>(pool.data) + source(i)));
-      const auto scale =
-          __float2bfloat162_rn(__ldg(pool.scales + first_token + i / Dims * 8 + i % 64 / 8));
-      const auto scaled = [&](uint32_t pair) { return bits_of(__hmul2_rn(pair_of(pair), scale)); };
-      to[i] = {scaled(codes.x), scaled(codes.y), scaled(codes.z), scaled(codes.w)};
+      to[i] = load_piece(type, pool, source(i), first_token + i / Dims * 8 + i % 64 / 8);
     }
   } else {
 #pragma unroll 1

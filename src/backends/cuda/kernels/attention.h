@@ -19,16 +19,12 @@ constexpr int padded_head_size(int size) {
 // A latent is padded to kMaxHeadSize, and the key beside it to this.
 inline constexpr int kLatentKeySize = 64;
 
-constexpr int element_bytes(KvType type) {
-  return type == KvType::F32 ? 4 : type == KvType::Q8 ? 1 : 2;
-}
-
 // Keys or values, as [page][head] blocks of kPageTokens x size. A block is already in the swizzled
 // form that tensor cores read, so one plain copy brings it to shared memory. Every element is
 // finite, even in unused pages, so a kernel may read past a sequence's end and weigh it by zero.
 struct KvPool {
   uint8_t* data;
-  float* scales;  // for Q8: [page][head][token]
+  float* scales;  // for bytes: [page][head][token]
 };
 
 struct KvCache {
@@ -116,7 +112,7 @@ struct TileAttention {
   int tile_count;
 };
 void launch_tile_attention_portable(Queue& queue, const TileAttention& attention, const Work& work);
-// For a bf16 cache with heads of at most 256.
+// For a cache of bf16 or bytes, with heads of at most 256.
 void launch_tile_attention_hopper(Queue& queue, const TileAttention& attention, const Work& work);
 
 // Calls visit(std::integral_constant<int, size>).

@@ -69,7 +69,7 @@ struct ChunkRange {
 // Reads the chunks of one matrix from wherever a kernel has put them.
 template <Layout L>
 struct TunedReader {
-  static constexpr bool kIsGeneral = false, kIsFixed = true;
+  static constexpr bool kIsGeneral = false, kIsFixed = true, kLongStages = L == Layout::Table4;
 
   LANNER_DEVICE TunedReader(const Matrix&, const ChunkRange&, const uint32_t*) {}
   static constexpr int chunk_bytes() { return layout_info(L).chunk_bytes(); }
@@ -79,7 +79,8 @@ struct TunedReader {
 };
 
 // Each of four lanes works out the scales for 16 columns. They round as a tuned layout's do. Unless
-// a format is `Fixed`, it reads any packing, and chooses the codes anew for each chunk.
+// a format is `Fixed`, it reads any packing, and chooses the codes anew for each chunk. If one
+// is, its blocks are whole pairs of chunks, and either chunk's number will do for both.
 template <Format... Fixed>
 class GeneralReader {
   LANNER_DEVICE decltype(auto) packing() const {
@@ -96,6 +97,7 @@ class GeneralReader {
 
  public:
   static constexpr bool kIsGeneral = true, kIsFixed = sizeof...(Fixed) > 0;
+  static constexpr bool kReadsGrid = (uses_grid(Fixed) || ...), kLongStages = kReadsGrid;
 
   // `grid` is the matrix's, or a copy of it.
   LANNER_DEVICE GeneralReader(const Matrix& part, const ChunkRange& range, const uint32_t* grid)
@@ -121,8 +123,10 @@ class GeneralReader {
   // `chunk` and `tile` count from the range's.
   LANNER_DEVICE GeneralChunk read(const uint8_t* bytes, int chunk, int tile = 0) const {
     uint32_t block[2] = {0x3c003c00, 0};  // ones, in f16
-    const uint32_t* at = blocks_ + tile * 8 * packing().block_words +
-                         ((column_ + chunk * kChunkColumns) >> block_shift()) * stride_;
+    const unsigned index = (column_ + chunk * kChunkColumns) >> block_shift();
+    const auto* at = reinterpret_cast<const uint32_t*>(reinterpret_cast<const uint8_t*>(blocks_) +
+                                                       uint64_t{index} * (4U * stride_)) +
+                     tile * 8 * packing().block_words;
     if (packing().block_words > 0) block[0] = __ldg(at);
     if (packing().block_words > 1) block[1] = __ldg(at + 8);
 
@@ -196,14 +200,19 @@ class GeneralReader {
     return {number(bit), number(bit + field.bits)};
   }
 
-  static LANNER_DEVICE void share(float2 own, uint32_t (&by_step)[4]) {
+  LANNER_DEVICE void share(float2 own, uint32_t (&by_step)[4]) const {
     const uint32_t pair = to_bf16_pair(own.x, own.y);
+    const int alike = kIsFixed ? 4 / packing().groups : 1;
 #pragma unroll
-    for (int step = 0; step < 4; ++step) by_step[step] = __shfl_sync(kAllLanes, pair, step, 4);
+    for (int step = 0; step < 4; ++step) {
+      by_step[step] = alike == 4     ? pair
+                      : step % alike ? by_step[step - 1]
+                                     : __shfl_sync(kAllLanes, pair, step, 4);
+    }
   }
 
   const Packing& packing_;
-  const uint32_t* grid_;
+  std::conditional_t<kReadsGrid, SharedGrid, AnyGrid> grid_;
   const uint32_t* blocks_;
   int stride_, column_, entry_bit_;
 };
@@ -244,7 +253,8 @@ LANNER_DEVICE void with_reader(const Packing& packing, Visit&& visit) {
         case IQ3_S: return visit(type_identity<GeneralReader<IQ3_S>>{});
         case NVFP4: return visit(type_identity<GeneralReader<NVFP4>>{});
         case F8_E4M3:
-          if (packing.block_type == F32) return visit(type_identity<GeneralReader<F8_E4M3>>{});
+          if (packing.block_type == F32 && packing.block_shift >= 7)
+            return visit(type_identity<GeneralReader<F8_E4M3>>{});
           break;
         default: break;
       }
@@ -270,11 +280,12 @@ template <bool ReadOnce, bool BytesAreFixed>
 LANNER_DEVICE void copy_chunk_async(uint32_t to, const uint8_t* from, int bytes) {
   // Changes nothing, but keeps the address in one register. ptxas 13.0 emits an illegal instruction
   // for a copy that has both a cache hint and an address with a uniform part.
-  if (ReadOnce) to = min(to, 0xffffffU);
+  const auto whole = [](uint32_t address) { return ReadOnce ? min(address, 0xffffffU) : address; };
 #pragma unroll(BytesAreFixed ? 8 : 1)
   for (int at = 0; at < bytes; at += 512) {
     if ((!BytesAreFixed || at + 512 > bytes) && at + lane_id() * 16 >= bytes) continue;
-    ReadOnce ? copy16_async_once(to + at, from + at) : copy16_async(to + at, from + at);
+    const uint32_t address = BytesAreFixed ? whole(to) + at : whole(to + at);
+    ReadOnce ? copy16_async_once(address, from + at) : copy16_async(address, from + at);
   }
 }
 

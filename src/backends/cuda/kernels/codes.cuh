@@ -37,14 +37,6 @@ LANNER_DEVICE void load_words(uint32_t* out, const uint8_t* bytes, int owner) {
   }
 }
 
-// Each of the selector's four low nibbles picks one of eight bytes. With its high bit set, it
-// fills the result's byte with that byte's sign.
-LANNER_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
-  uint32_t out;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selector));
-  return out;
-}
-
 // Where each bit of the four FP4 codes in 16 bits lies. Three codes need just a shift and a mask to
 // become the sign, the two lowest exponent bits and the highest fraction bit of a bf16.
 constexpr int fp4_bit_position(int code, int bit) {

@@ -102,6 +102,19 @@ LANNER_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// A block asks for a row at once, so that its threads' later turns do not each wait for memory.
+LANNER_DEVICE void prefetch_row(const void* row, int bytes) {
+#pragma unroll 1
+  for (int at = threadIdx.x * 64; at < bytes; at += blockDim.x * 64) {
+    prefetch_to_l2(static_cast<const uint8_t*>(row) + at);
+  }
+}
+
+// From compute capability 9.0 on. `bytes` is a multiple of 16.
+LANNER_DEVICE void prefetch_run_to_l2(const void* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
 // Four 8 x 8 matrices of bf16; lane i gives the address of row i % 8 of matrix i / 8.
 LANNER_DEVICE void load_matrices(uint32_t (&out)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -138,6 +151,14 @@ LANNER_DEVICE uint32_t to_bf16_pair(float low, float high) {
 LANNER_DEVICE uint32_t mask_or(uint32_t bits, uint32_t mask, uint32_t rest) {
   uint32_t out;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(out) : "r"(bits), "r"(mask), "r"(rest));
+  return out;
+}
+
+// Each of the selector's four low nibbles picks one of eight bytes. With its high bit set, it
+// fills the result's byte with that byte's sign.
+LANNER_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t out;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selector));
   return out;
 }
 

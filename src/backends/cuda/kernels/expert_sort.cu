@@ -101,19 +101,31 @@ __global__ void gather_kernel(const ExpertSort p, Stamp stamp) {
 __global__ void round_kernel(const ExpertSort p, Stamp stamp) {
   begin_kernel(stamp);
   const int row = blockIdx.x, slots = p.order.slot_of ? p.routing.per_row() : 1;
-  for (int column = threadIdx.x * 4; column < p.in.width; column += blockDim.x * 4) {
-    const uint2 four = *reinterpret_cast<const uint2*>(element_of(p.in, row, column));
-    const float2 low = __bfloat1622float2(pair_of(four.x)),
-                 high = __bfloat1622float2(pair_of(four.y));
-    const E4m3Block block({low.x, low.y, high.x, high.y});
-    for (int rank = 0; rank < slots; ++rank) {
-      const int slot = p.order.slot_of ? p.order.slot_of[row * slots + rank] : row;
-      if (slot >= 0) block.store(p.gathered, slot, column / kE4m3Columns);
+  constexpr int kAtOnce = 4;
+  const int stride = blockDim.x * 4;
+  for (int first = threadIdx.x * 4; first < p.in.width; first += kAtOnce * stride) {
+    uint2 fours[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int column = min(first + i * stride, p.in.width - 4);
+      fours[i] = *reinterpret_cast<const uint2*>(element_of(p.in, row, column));
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * stride >= p.in.width) break;
+      const float2 low = __bfloat1622float2(pair_of(fours[i].x));
+      const float2 high = __bfloat1622float2(pair_of(fours[i].y));
+      const E4m3Block block({low.x, low.y, high.x, high.y});
+#pragma unroll 1
+      for (int rank = 0; rank < slots; ++rank) {
+        const int slot = p.order.slot_of ? p.order.slot_of[row * slots + rank] : row;
+        if (slot >= 0) block.store(p.gathered, slot, (first + i * stride) / kE4m3Columns);
+      }
     }
   }
 }
 
-int rounding_threads(int width) { return std::min(width / 4, 512); }
+int rounding_threads(int width) { return std::min(round_up(width / 16, 32), 256); }
 
 }  // namespace
 

@@ -27,18 +27,52 @@ struct GridRuns {
   uint32_t signs = 0, hidden = 0;
 };
 
-LANNER_DEVICE uint32_t bits_to_bytes(uint32_t nibble) {
-  return (nibble & 15) * 0x00204081 & 0x01010101;
+// Each of a byte's four high bits stays in its place, in a byte of its own.
+LANNER_DEVICE uint32_t spread_bits(uint32_t byte_four_times) {
+  return byte_four_times & 0x80402010;
 }
 
-template <Codes C>
-LANNER_DEVICE GridRuns look_up_runs(const uint8_t* bytes, const uint32_t* table) {
+// A table from grid_table(), in any memory.
+struct AnyGrid {
+  const uint32_t* table;
+
+  LANNER_DEVICE explicit AnyGrid(const uint32_t* words) : table(words) {}
+  LANNER_DEVICE uint2 magnitudes() const { return *reinterpret_cast<const uint2*>(table); }
+  static constexpr uint32_t first_entry() { return 4 * kGridHeaderWords; }
+  LANNER_DEVICE uint32_t entry(uint32_t at) const {
+    return *reinterpret_cast<const uint32_t*>(reinterpret_cast<const uint8_t*>(table) + at);
+  }
+};
+
+// One in shared memory, for a loop that counts its instructions.
+class SharedGrid {
+ public:
+  // threadIdx.y is 0. Values that it knew to be the same in all lanes, the compiler would keep in
+  // uniform registers and copy out for each use.
+  LANNER_DEVICE explicit SharedGrid(const uint32_t* table)
+      : magnitudes_(reinterpret_cast<const uint2*>(table)[threadIdx.y]),
+        first_entry_(shared_address(table + kGridHeaderWords + threadIdx.y)) {}
+  LANNER_DEVICE uint2 magnitudes() const { return magnitudes_; }
+  LANNER_DEVICE uint32_t first_entry() const { return first_entry_; }
+  LANNER_DEVICE uint32_t entry(uint32_t at) const {
+    uint32_t word;
+    asm("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(at));
+    return word;
+  }
+
+ private:
+  uint2 magnitudes_;
+  uint32_t first_entry_;
+};
+
+template <Codes C, class Table>
+LANNER_DEVICE GridRuns look_up_runs(const uint8_t* bytes, const Table& table) {
   constexpr GridPlanes kPlanes = grid_planes_of(C);
   constexpr int kWords = kPlanes.index_words;
   constexpr int kSignsAt = kPlanes.signs_at(), kNibblesAt = kPlanes.nibbles_at();
   const int lane = lane_id();
   GridRuns runs;
-  uint32_t low[kWords], high[kWords] = {};
+  uint32_t low[kWords], high[4] = {};  // bit 4 + k of a plane's byte k is for index k
   load_words<kWords, 32>(low, bytes, lane);
   if constexpr (kPlanes.has_signs) load_words<1, 32>(&runs.signs, bytes + kSignsAt, lane);
   if constexpr (C == Codes::Iq2Xs || C == Codes::Iq2Xxs) {
@@ -47,24 +81,38 @@ LANNER_DEVICE GridRuns look_up_runs(const uint8_t* bytes, const uint32_t* table)
     const uint32_t odd = all[0] ^ all[1] ^ all[2] ^ all[3];
     runs.hidden = odd ^ odd << 8;
     runs.signs ^= runs.hidden & (lane % 4 == 3 ? 0xff00ff00 : 0);
-    if (C == Codes::Iq2Xs) high[0] = bits_to_bytes(runs.hidden >> hidden_nibble_at(lane % 4));
+    const uint32_t own = pick_bytes(runs.hidden, 0, lane % 4 < 2 ? 0x1111 : 0x3333);
+    high[0] = spread_bits(own << (lane % 2 ? 0 : 4));
   }
 #pragma unroll
-  for (int plane = 0; plane < kPlanes.nibble_planes; ++plane) {
-    const uint32_t nibble = bytes[kNibblesAt + 16 * plane + lane / 2] >> lane % 2 * 4;
-    high[plane % kWords] += bits_to_bytes(nibble) << plane / kWords;
+  for (int plane = 0; plane + 1 < kPlanes.nibble_planes; plane += 2) {
+    const uint32_t byte = bytes[kNibblesAt + 16 * plane + lane];
+    high[plane] = spread_bits(byte * 0x01010101 << 4);
+    high[plane + 1] = spread_bits(byte * 0x01010101);
   }
   if constexpr (C == Codes::Iq1S) {  // a group's delta is the highest bit of its scale's nibble
+    high[2] = spread_bits((bytes[kNibblesAt + 32 + lane / 2] >> lane % 2 * 4 & 15) * 0x10101010);
     const uint32_t scales = reinterpret_cast<const uint16_t*>(bytes + code_bytes(C))[lane / 4];
-    high[0] += pick_bytes(scales >> lane % 2 * 4 & 0x0808, 0, 0x1100);
+    high[3] = spread_bits(pick_bytes(scales << (lane % 2 ? 0 : 4), 0, 0x9988));
   }
+  constexpr int kHighBits = C == Codes::Iq2Xs  ? 1
+                            : C == Codes::Iq1S ? 4
+                                               : kPlanes.nibble_planes / kWords;
 
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
     uint32_t word = 0;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      word += table[kGridHeaderWords + pick_bytes(low[i], high[i], 0xcc40 + 0x11 * k)] << 16 * i;
+      // A dot product of bytes picks, shifts and adds in one instruction.
+      uint32_t offset = __dp4a(low[i], 4U << 8 * k, table.first_entry());
+#pragma unroll
+      for (int bit = 0; bit < kHighBits; ++bit) {
+        const uint32_t weight = 64U >> k << 8 * k;
+        offset = bit == 0 ? __dp4a(high[i], weight, offset)
+                          : offset + (__dp4a(high[bit], weight, 0U) << bit);
+      }
+      word += table.entry(offset) << 16 * i;
     }
     word = pick_bytes(word, __shfl_xor_sync(kAllLanes, word, 1), lane % 2 ? 0x3715 : 0x6240);
     if (kWords == 1) {
@@ -76,7 +124,8 @@ LANNER_DEVICE GridRuns look_up_runs(const uint8_t* bytes, const uint32_t* table)
 }
 
 // The magnitudes come out tiny, as subnormals. Returns the hidden bits.
-LANNER_DEVICE uint32_t decode_grid(Codes codes, const uint8_t* bytes, const uint32_t* table,
+template <class Table>
+LANNER_DEVICE uint32_t decode_grid(Codes codes, const uint8_t* bytes, const Table& table,
                                    uint32_t (&pairs)[16]) {
   GridRuns runs;
   switch (codes) {
@@ -88,7 +137,7 @@ LANNER_DEVICE uint32_t decode_grid(Codes codes, const uint8_t* bytes, const uint
     case Codes::Iq3Xxs: runs = look_up_runs<Codes::Iq3Xxs>(bytes, table); break;
     default: runs = look_up_runs<Codes::Iq3S>(bytes, table); break;
   }
-  const uint2 magnitudes = *reinterpret_cast<const uint2*>(table);
+  const uint2 magnitudes = table.magnitudes();
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const uint32_t four = pick_bytes(magnitudes.x, magnitudes.y, runs.nibbles[i / 2] >> i % 2 * 16);

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/values.cuh"
+#include "quant/e4m3.h"
 
 // Reading and writing the cache, and preparing a head for it.
 
@@ -91,10 +93,29 @@ LANNER_DEVICE uint32_t bytes_to_bf16(uint32_t bytes) {
                             pair_of(mask_or(bytes, 0x00800080, 0x43004300))));
 }
 
-// A word of Q8 holds elements 0, 2, 1, 3, so that a shift yields the second pair. Not yet scaled.
-LANNER_DEVICE uint4 widen(uint2 bytes) {
+// Two E4M3 bytes, which the selector spreads with their signs. Their bits move into place, and
+// the product corrects the exponent's bias.
+LANNER_DEVICE uint32_t e4m3_to_bf16(uint32_t bytes, uint32_t selector) {
+  return bits_of(
+      __hmul2_rn(pair_of(pick_bytes(bytes, 0, selector) << 4 & 0x87f087f0), pair_of(0x7b807b80)));
+}
+
+// A word of bytes holds elements 0, 2, 1, 3, so that a shift yields the second pair. Not yet
+// scaled.
+LANNER_DEVICE uint4 widen(KvType type, uint2 bytes) {
+  if (type == KvType::FP8) {
+    return {e4m3_to_bf16(bytes.x, 0xa280), e4m3_to_bf16(bytes.x, 0xb391),
+            e4m3_to_bf16(bytes.y, 0xa280), e4m3_to_bf16(bytes.y, 0xb391)};
+  }
   return {bytes_to_bf16(bytes.x), bytes_to_bf16(bytes.x >> 8), bytes_to_bf16(bytes.y),
           bytes_to_bf16(bytes.y >> 8)};
+}
+
+LANNER_DEVICE uint4 times(uint4 piece, uint32_t scales) {
+  const auto scaled = [&](uint32_t pair) {
+    return bits_of(__hmul2_rn(pair_of(pair), pair_of(scales)));
+  };
+  return {scaled(piece.x), scaled(piece.y), scaled(piece.z), scaled(piece.w)};
 }
 
 // A piece of an f16 or f32 pool, as bf16.
@@ -115,11 +136,10 @@ LANNER_DEVICE uint4 load_converted(KvType type, const uint8_t* pool, int64_t pie
 
 // A piece of a pool of any type but bf16, as bf16. `token` counts through the whole pool.
 LANNER_DEVICE uint4 load_piece(KvType type, const KvPool& pool, int64_t piece, int64_t token) {
-  if (type != KvType::Q8) return load_converted(type, pool.data, piece);
-  const uint4 codes = widen(__ldcg(reinterpret_cast<const uint2*>(pool.data) + piece));
-  const auto scale = __float2bfloat162_rn(__ldcg(pool.scales + token));
-  const auto scaled = [&](uint32_t pair) { return bits_of(__hmul2_rn(pair_of(pair), scale)); };
-  return {scaled(codes.x), scaled(codes.y), scaled(codes.z), scaled(codes.w)};
+  if (!is_bytes(type)) return load_converted(type, pool.data, piece);
+  const float scale = __ldcg(pool.scales + token);
+  return times(widen(type, __ldcg(reinterpret_cast<const uint2*>(pool.data) + piece)),
+               to_bf16_pair(scale, scale));
 }
 
 // The block fills `turns` with the scaled cosine and sine of each pair's angle.
@@ -211,11 +231,19 @@ class Head {
 #pragma unroll
       for (const float x : x_) largest = fmaxf(largest, fabsf(x));
       largest = warp_max(largest);
-      const float to_code = largest > 1e-30F ? 127 / largest : 0;
-      if (lane_id() == 0) pool.scales[block * kPageTokens + token] = largest / 127;
+      const bool is_fp8 = type == KvType::FP8;
+      const float scale = is_fp8 ? fp8_cache_scale(largest) : largest / 127;
+      const float to_code = largest > 1e-30F ? (is_fp8 ? 1 / scale : 127 / largest) : 0;
+      if (lane_id() == 0) pool.scales[block * kPageTokens + token] = scale;
       for_each_pair([&](int64_t at, float2 x) {
         uint8_t* out = pool.data + (at >> 1) * 4 + (at & 1);
-        out[0] = __float2int_rn(x.x * to_code), out[2] = __float2int_rn(x.y * to_code);
+        x = {x.x * to_code, x.y * to_code};
+        if (is_fp8) {
+          const uint32_t two = __nv_cvt_float2_to_fp8x2(x, __NV_SATFINITE, __NV_E4M3);
+          out[0] = two, out[2] = two >> 8;
+        } else {
+          out[0] = __float2int_rn(x.x), out[2] = __float2int_rn(x.y);
+        }
       });
     }
   }

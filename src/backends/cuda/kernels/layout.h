@@ -57,8 +57,8 @@ constexpr CodePlanes planes_of(Codes codes) {
   }
 }
 
-// A chunk of indices into a grid: their low bytes, the signs, and then planes of a nibble for each
-// lane, with the indices' other bits.
+// A chunk of indices into a grid: their low bytes, the signs, and then the indices' other bits. A
+// lane has a nibble of those in each plane. Two planes make a byte, and an odd one lies after them.
 struct GridPlanes {
   int index_words;  // for each lane: 1 if an entry has eight weights, 2 if it has four
   bool has_signs;
@@ -66,6 +66,10 @@ struct GridPlanes {
 
   constexpr int signs_at() const { return 128 * index_words; }
   constexpr int nibbles_at() const { return signs_at() + 128 * has_signs; }
+  constexpr int nibble_bit(int plane, int lane) const {
+    const bool is_paired = (plane | 1) < nibble_planes;
+    return (nibbles_at() + plane / 2 * 32) * 8 + (is_paired ? lane * 8 + plane % 2 * 4 : lane * 4);
+  }
 };
 
 constexpr bool uses_grid(Codes codes) { return codes >= Codes::Iq1S; }

@@ -144,8 +144,7 @@ LANNER_DEVICE void put_indices(const Draft& draft) {
     draft.put((lane * 4 * words + i) * 8, index & 255);
     if (Tag::kFormat == Format::IQ2_XS) hide(draft, lane / 4, lane % 4, index >> 8 << k);
     for (int plane = word; plane < planes.nibble_planes; plane += words) {
-      draft.put((planes.nibbles_at() + 16 * plane) * 8 + lane * 4 + k,
-                index >> (8 + plane / words) & 1);
+      draft.put(planes.nibble_bit(plane, lane) + k, index >> (8 + plane / words) & 1);
     }
   }
   if constexpr (!kHasDelta) {

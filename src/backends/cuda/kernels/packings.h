@@ -59,15 +59,15 @@ constexpr Packing multiplied_out(const LayoutInfo& info) {
           .offset = info.has_offset ? kBf16 : Field{}};
 }
 
-// An f16 for each of the format's blocks, times a field for each group.
+// An f16 for each of the format's blocks, times a field for each group, times `unit`.
 constexpr Packing in_blocks(Format format, Codes codes, int group = kChunkColumns,
-                            Field scale = kOne) {
+                            Field scale = kOne, float unit = 1) {
   const auto columns = static_cast<unsigned>(info(format).block_weights);
+  scale.times *= unit * scale_factor(codes), scale.plus *= unit * scale_factor(codes);
   return {.codes = codes,
           .groups = static_cast<uint8_t>(kChunkColumns / group),
           .block_words = 1,
           .block_shift = static_cast<uint8_t>(std::countr_zero(columns)),
-          .factor = scale_factor(codes),
           .scale = scale};
 }
 
@@ -81,8 +81,7 @@ constexpr Packing centered(Packing packing, float center, Field minimum = {}) {
 template <Format F>
 constexpr Packing in_grid(Codes codes, Field scale = kOddNibble) {
   using T = Traits<F>;
-  Packing packing = in_blocks(F, codes, T::kGroup, scale);
-  packing.factor *= T::kScaleUnit;
+  Packing packing = in_blocks(F, codes, T::kGroup, scale, T::kScaleUnit);
   packing.grid_bytes = 4 * (kGridHeaderWords + T::kEntries * (T::kEntries == 2048 ? 2 : 1));
   return packing;
 }

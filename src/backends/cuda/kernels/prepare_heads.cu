@@ -25,6 +25,12 @@ __global__ void __launch_bounds__(kWarps * 32)
   const int64_t block = block_of(p.cache, info, info.position, 0);
   __syncthreads();
   wait_for_inputs(stamp);
+  if (gridDim.y == 1) {
+    const KvCache& cache = p.cache;
+    prefetch_row(row_of(p.queries, row), 4 * query_count(p) * cache.key_size);
+    prefetch_row(row_of(p.keys, row), 2 * write_count(p) * cache.key_size);
+    prefetch_row(row_of(p.values, row), 2 * write_count(p) * cache.value_size);
+  }
   int i = blockIdx.y * kWarps + warp_id();
   for (; i < query_count(p); i += gridDim.y * kWarps) {
     query_head<Size>(p, row, i, turns)

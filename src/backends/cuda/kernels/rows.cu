@@ -116,6 +116,8 @@ LANNER_DEVICE void store_with_squares(const Operand& operand, int row, int colum
   if (lane_id() % 4 == 0) operand.squares[(int64_t{row} * padded + column) / kTileRows] = sum;
 }
 
+constexpr int kFewRows = 256;
+
 // A block should fit beside a product's, so that neither waits for room.
 constexpr int most_threads(Variant variant) { return variant == Variant::Copy ? 768 : 512; }
 
@@ -145,6 +147,13 @@ __global__ void __maxnreg__(V == Variant::Copy ? 40 : 64)
     __syncthreads();
   }
   wait_for_inputs(stamp);
+
+  if (gridDim.y == 1 && gridDim.x > kFewRows) {
+    for (int i = 0; i < p.terms; ++i) {
+      prefetch_row(in + i * p.term_stride, p.width * (V == Variant::SumBf16 ? 2 : 4));
+    }
+    if (p.residual.data) prefetch_row(row_of(p.residual, row), 4 * p.width);
+  }
 
   const auto residual_at = [&](int column) {
     return p.residual.data ? load4<V>(row_of(p.residual, row), column, p.width) : float4{};

@@ -185,7 +185,10 @@ auto kernel_for(const Product& p, int team_tiles) {
 int ring_bytes(const Product& p, int tiles, int rows) {
   int most = 0;
   for (const Matrix& part : p.matrices()) {
-    const RingShape shape = ring_shape(part.packing.chunk_bytes, tiles, rows, p.is_general());
+    const bool long_stages = rows == 1 && (p.is_general() ? part.packing.codes >= Codes::Iq2Xxs
+                                                          : part.packing.layout == Layout::Table4);
+    const RingShape shape =
+        ring_shape(part.packing.chunk_bytes, tiles, rows, p.is_general(), long_stages);
     most = std::max(most, shape.stage_bytes * shape.stages);
   }
   return most;

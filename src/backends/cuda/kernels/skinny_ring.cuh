@@ -14,10 +14,13 @@ struct RingShape {
   int stage_bytes, stages;
 };
 
-constexpr RingShape ring_shape(int chunk_bytes, int tiles, int rows, bool general) {
+// `long_stages` is for loops that are bound by their instructions, and so should start few copies.
+constexpr RingShape ring_shape(int chunk_bytes, int tiles, int rows, bool general,
+                               bool long_stages) {
   constexpr int kBytes = 7424;  // fifteen take half of a Hopper multiprocessor's memory
   const int one = tiles * chunk_bytes + rows * kInputRowBytes;
-  const int run = (general ? rows == 1 : 6 * one <= kBytes) ? 2 : 1, room = kBytes / (run * one);
+  const int run = long_stages ? 4 : (general ? rows == 1 : 6 * one <= kBytes) ? 2 : 1;
+  const int room = kBytes / (run * one);
   // The general loop has a wait for each number of stages that it may be given.
   return {run, run * one, std::clamp(room, 2, !general ? 8 : room < 6 ? 4 : 6)};
 }
@@ -25,7 +28,7 @@ constexpr RingShape ring_shape(int chunk_bytes, int tiles, int rows, bool genera
 // One warp's pass over some chunks of `Tiles` tiles, for up to `Rows` rows. Weights and inputs come
 // through a ring of its own in shared memory, so it never waits for another warp.
 //
-// At 4 bits the loop is bound by instructions, so a fixed reader takes whole stages: an odd last
+// At 4 bits the loop is bound by instructions, so a fixed reader takes whole pairs: an odd last
 // chunk is followed by whatever chunk lies next in memory, and zeros for its inputs.
 template <class Reader, int Tiles, int Rows>
 class Ring {
@@ -35,7 +38,8 @@ class Ring {
   LANNER_DEVICE Ring(uint8_t* memory, const Matrix& part, const ChunkRange& range,
                      const uint32_t* grid)
       : reader_(part, range, grid),
-        shape_(ring_shape(reader_.chunk_bytes(), Tiles, Rows, Reader::kIsGeneral)),
+        shape_(ring_shape(reader_.chunk_bytes(), Tiles, Rows, Reader::kIsGeneral,
+                          Reader::kLongStages && Rows == 1)),
         memory_(memory),
         tile_stride_(range.chunks_in_tile * reader_.chunk_bytes()),
         chunks_(range.chunks) {
@@ -85,7 +89,9 @@ class Ring {
       const int left = beyond + ahead;
 #pragma unroll(Reader::kIsFixed ? kRun : 1)
       for (int i = 0; i < (Reader::kIsFixed ? kRun : min(kRun, left)); ++i) {
-        multiply_chunk(memory_ + stage, i, chunks_ - left + i, sums);
+        if (i == 2 && left <= 2) break;
+        multiply_chunk(memory_ + stage, i, chunks_ - left + (Reader::kIsFixed ? i / 2 * 2 : i),
+                       sums);
       }
       __syncwarp();
       if (beyond > 0) {
@@ -100,9 +106,12 @@ class Ring {
  private:
   static constexpr RingShape fixed_shape() {
     if constexpr (Reader::kIsGeneral) {
-      return ring_shape(16, Tiles, Rows, true);  // only its run is the same for any chunk
+      return ring_shape(
+          16, Tiles, Rows, true,
+          Reader::kLongStages && Rows == 1);  // only its run is the same for any chunk
     } else {
-      return ring_shape(Reader::chunk_bytes(), Tiles, Rows, false);
+      return ring_shape(Reader::chunk_bytes(), Tiles, Rows, false,
+                        Reader::kLongStages && Rows == 1);
     }
   }
   static constexpr int kRun = fixed_shape().run;

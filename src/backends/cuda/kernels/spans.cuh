@@ -76,7 +76,9 @@ struct SpanKernel {
   int queries;  // that a block takes of a run's, which go row after row
 };
 // For runs of one row.
-SpanKernel row_kernel(const KvCache& cache, bool batch);
+// With more blocks, each has fewer warps.
+enum class Crowd : uint8_t { Small, Medium, Large };
+SpanKernel row_kernel(const KvCache& cache, Crowd crowd);
 // The largest heads have no room for a second octet.
 SpanKernel run_kernel(const KvCache& cache, bool two_octets);
 

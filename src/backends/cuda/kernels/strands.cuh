@@ -18,13 +18,14 @@ constexpr int strands_for(int size) { return size <= 128 ? 8 : 4; }
 inline constexpr int kOctet = 8;
 
 // How a cache is read: as it is, as bytes with scales, or through a conversion.
-enum class Reading { Bf16, Q8, Converted };
+enum class Reading { Bf16, Q8, Fp8, Converted };
 
 // Calls visit(std::integral_constant<Reading, how>).
 template <class Visit>
 auto with_reading(KvType type, Visit visit) {
   if (type == KvType::BF16) return visit(std::integral_constant<Reading, Reading::Bf16>{});
   if (type == KvType::Q8) return visit(std::integral_constant<Reading, Reading::Q8>{});
+  if (type == KvType::FP8) return visit(std::integral_constant<Reading, Reading::Fp8>{});
   return visit(std::integral_constant<Reading, Reading::Converted>{});
 }
 
@@ -54,10 +55,11 @@ struct Softmax {
 template <int Size, Reading R, int Octets = 1>
 class Strand {
   static_assert(Octets <= 2, "one product scores sixteen queries");
+  static constexpr bool kIsBytes = R == Reading::Q8 || R == Reading::Fp8;
 
  public:
   // Bytes are half as large, so a tile of them is twice as long.
-  static constexpr int kTileKeys = std::max(16, (R == Reading::Q8 ? 4096 : 2048) / Size);
+  static constexpr int kTileKeys = std::max(16, (kIsBytes ? 4096 : 2048) / Size);
 
   Softmax<Size> octets[Octets];
 
@@ -67,6 +69,24 @@ class Strand {
     for (int at = lane_id() * 64; at < kTileKeys * key_bytes; at += 32 * 64) {
       prefetch_to_l2(cache.keys.data + first_byte + at);
       prefetch_to_l2(cache.values.data + first_byte + at);
+    }
+  }
+
+  // The same with few instructions, for a warp that is busy.
+  static LANNER_DEVICE void prefetch_ahead(const KvCache& cache, int64_t block, int first_token) {
+    constexpr int kBytes = kTileKeys * Size * (kIsBytes ? 1 : 2);
+    const int64_t token = block * kPageTokens + first_token;
+#if __CUDA_ARCH__ >= 900
+    if (lane_id() == 0) {
+      prefetch_run_to_l2(cache.keys.data + token * (kBytes / kTileKeys), kBytes);
+      prefetch_run_to_l2(cache.values.data + token * (kBytes / kTileKeys), kBytes);
+    }
+#else
+    prefetch_tile(cache, block, first_token);
+#endif
+    if (kIsBytes && lane_id() < kTileKeys / 8) {
+      prefetch_to_l2(cache.keys.scales + token + lane_id() * 8);
+      prefetch_to_l2(cache.values.scales + token + lane_id() * 8);
     }
   }
 
@@ -103,7 +123,7 @@ class Strand {
       }
     };
     const auto scales = [&](const KvPool& pool, int eight) {
-      if constexpr (R != Reading::Q8) return float2{1, 1};
+      if constexpr (!kIsBytes) return float2{1, 1};
       return __ldcg(
           reinterpret_cast<const float2*>(pool.scales + block * kPageTokens + first_token) +
           eight * 4 + t);
@@ -185,15 +205,15 @@ class Strand {
   }
 
  private:
-  using Piece = std::conditional_t<R == Reading::Q8, uint2, uint4>;
+  using Piece = std::conditional_t<kIsBytes, uint2, uint4>;
   static constexpr int kEights = kTileKeys / 8;
   // The elements that fit in registers at once.
   static constexpr int kSlab = std::min(Size, R == Reading::Converted ? 64 : 256);
   static constexpr bool kLoadsTogether = kSlab == Size && R != Reading::Converted && Octets == 1;
 
   static LANNER_DEVICE uint4 as_bf16(Piece piece) {
-    if constexpr (R == Reading::Q8) {
-      return widen(piece);
+    if constexpr (kIsBytes) {
+      return widen(R == Reading::Q8 ? KvType::Q8 : KvType::FP8, piece);
     } else {
       return piece;
     }
@@ -201,9 +221,9 @@ class Strand {
 };
 
 // Where a block's strands add up an octet's sums, 8,192 floats at a time.
-template <int Size>
+template <int Size, int Strands = strands_for(Size)>
 struct Exchange {
-  static constexpr int kStrands = strands_for(Size);
+  static constexpr int kStrands = Strands;
   static constexpr int kPassPairs = std::min(Size, 1024 / kStrands) / 2;
   float largest[kOctet][kStrands], totals[kOctet][kStrands];
   float2 sums[kStrands][kOctet][kPassPairs + 1];

@@ -29,11 +29,24 @@ struct alignas(1024) E4m3Stage {
 template <int Tiles>
 constexpr int kStages = 212 * 1024 / sizeof(E4m3Stage<Tiles>);
 
+struct WideE4m3 {
+  Product product;
+  // Two blocks of a cluster take other rows with the same weights, and each fetches half of those.
+  bool paired;
+};
+
 #ifdef LANNER_HOPPER
 template <int Tiles>
 struct Ring {
   E4m3Stage<Tiles>* stages;
   Barrier *full, *empty;
+  bool paired;
+
+  // A warp has read all that it needs of a stage.
+  LANNER_DEVICE void release(int stage) const {
+    if (!paired && lane_id() == 0) empty[stage].arrive();
+    if (paired && lane_id() < 2) empty[stage].arrive_in(lane_id());
+  }
 };
 
 // Three warps copy the weights' tiles, starting before the inputs exist.
@@ -50,7 +63,12 @@ LANNER_DEVICE void copy_weights(const Product& p, const Ring<Tiles>& ring, int t
       if (at.stage == 2) wait_for_inputs(nullptr);
       ring.empty[at.stage].wait(at.parity ^ 1);
       ring.full[at.stage].arrive_expecting(kTileBytes);
-      copy_bulk(ring.stages[at.stage].weights[tile], from, kTileBytes, ring.full[at.stage], policy);
+      uint8_t* to = ring.stages[at.stage].weights[tile];
+      if (!ring.paired) {
+        copy_bulk(to, from, kTileBytes, ring.full[at.stage], policy);
+      } else if (tile % 2 == blockIdx.x % 2) {
+        copy_bulk_to_pair(to, from, kTileBytes, ring.full[at.stage]);
+      }
       at.advance(kStages<Tiles>);
     }
   }
@@ -95,8 +113,9 @@ template <int Tiles>
 using Sums = float[2][Tiles * 4];
 
 template <int Tiles, bool BlockScales>
-LANNER_DEVICE void multiply_stage(const E4m3Stage<Tiles>& stage, int warp, Barrier& empty,
-                                  bool is_last, Sums<Tiles>& sums) {
+LANNER_DEVICE void multiply_stage(const Ring<Tiles>& ring, int at, int warp, bool is_last,
+                                  Sums<Tiles>& sums) {
+  const E4m3Stage<Tiles>& stage = ring.stages[at];
   const int row = warp * 16 + lane_id() / 4;
   const float input_scales[2] = {stage.input_scales[row], stage.input_scales[row + 8]};
   const auto weight_scales = [&](int tile, int parity) {
@@ -118,7 +137,7 @@ LANNER_DEVICE void multiply_stage(const E4m3Stage<Tiles>& stage, int warp, Barri
     commit_products();
     wait_for_products<0>();
     pin(part);
-    if (parity == 1 && !reads_on && lane_id() == 0) empty.arrive();
+    if (parity == 1 && !reads_on) ring.release(at);
 #pragma unroll
     for (int i = 0; i < Tiles * 4; ++i) {
       float scale = input_scales[i / 2 % 2];
@@ -138,7 +157,7 @@ LANNER_DEVICE void multiply_stage(const E4m3Stage<Tiles>& stage, int warp, Barri
     }
   }
   __syncwarp();
-  if (lane_id() == 0) empty.arrive();
+  ring.release(at);
 }
 
 template <int Tiles>
@@ -236,10 +255,9 @@ LANNER_DEVICE void consume(const Product& p, const Ring<Tiles>& ring, int warp, 
     for (int left = job.chunks; left > 0; left -= 2) {
       ring.full[at.stage].wait(at.parity);
       if (has_rows) {
-        multiply_stage<Tiles, BlockScales>(ring.stages[at.stage], warp, ring.empty[at.stage],
-                                           left == 2, sums);
-      } else if (lane_id() == 0) {
-        ring.empty[at.stage].arrive();
+        multiply_stage<Tiles, BlockScales>(ring, at.stage, warp, left == 2, sums);
+      } else {
+        ring.release(at.stage);
       }
       at.advance(kStages<Tiles>);
     }
@@ -256,23 +274,27 @@ LANNER_DEVICE void consume(const Product& p, const Ring<Tiles>& ring, int warp, 
 
 template <int Tiles, bool BlockScales>
 __global__ void __launch_bounds__((kWarpgroups + 1) * 128, 1)
-    wide_e4m3_kernel(const __grid_constant__ Product p, Stamp stamp) {
+    wide_e4m3_kernel(const __grid_constant__ WideE4m3 arguments, Stamp stamp) {
 #ifdef LANNER_HOPPER
+  const Product& p = arguments.product;
   extern __shared__ uint8_t memory[];
   __shared__ Barrier full[kStages<Tiles>], empty[kStages<Tiles>];
   const Ring<Tiles> ring{reinterpret_cast<E4m3Stage<Tiles>*>(align_for_swizzle(memory)), full,
-                         empty};
+                         empty, arguments.paired};
   if (threadIdx.x < kStages<Tiles>) {
     full[threadIdx.x].init(Tiles + 1);
-    empty[threadIdx.x].init(kWarpgroups * 4);
+    empty[threadIdx.x].init(kWarpgroups * 4 * (1 + ring.paired));
     fence_shared_writes();
   }
   const int warp = warp_id();
   __syncthreads();
+  if (ring.paired) meet_cluster();
   if (p.kind != Product::Kind::Plain) wait_for_inputs(stamp);  // the experts' jobs are an input
   if (warp < kWarpgroups * 4) {
     take_registers<232>();
-    return consume<Tiles, BlockScales>(p, ring, warp, stamp);
+    consume<Tiles, BlockScales>(p, ring, warp, stamp);
+    if (ring.paired) meet_cluster();  // the other block still signals this one
+    return;
   }
   give_up_registers<40>();
   if (const int own = warp - kWarpgroups * 4, tile = lane_id() * 3 + own; own == 3) {
@@ -288,10 +310,15 @@ void launch_shape(Queue& queue, const Product& p, const Work& work) {
   const bool block_scales = std::ranges::any_of(
       p.matrices(), [&](const Matrix& part) { return part.packing.blocks(p.chunks()) > 1; });
   const int jobs = p.row_tiles() * p.blocks(Tiles) * p.splits;
+  // WideJobs then gives neighbours the same weights.
+  const bool paired = p.kind == Product::Kind::Plain && p.splits == 1 && p.row_tiles() % 2 == 0;
+  const int cluster = paired ? 2 : 1;
   queue.launch(block_scales ? wide_e4m3_kernel<Tiles, true> : wide_e4m3_kernel<Tiles, false>,
-               {dim3(std::min(jobs, queue.card().multiprocessors)), (kWarpgroups + 1) * 128,
-                kStages<Tiles> * static_cast<int>(sizeof(E4m3Stage<Tiles>)) + 1024},
-               p, work);
+               {.blocks = dim3(std::min(jobs, queue.card().multiprocessors / cluster * cluster)),
+                .threads = (kWarpgroups + 1) * 128,
+                .shared_bytes = kStages<Tiles> * static_cast<int>(sizeof(E4m3Stage<Tiles>)) + 1024,
+                .cluster = cluster},
+               WideE4m3{p, paired}, work);
 }
 
 }  // namespace

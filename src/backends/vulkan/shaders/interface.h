@@ -140,7 +140,7 @@ struct MixArguments {
 
 // Attention.
 
-const uint kKvF32 = 0, kKvF16 = 1, kKvBf16 = 2, kKvQ8 = 3;
+const uint kKvF32 = 0, kKvF16 = 1, kKvBf16 = 2, kKvQ8 = 3, kKvFp8 = 4;
 
 struct CacheArguments {
   uint offset;  // bytes into each page

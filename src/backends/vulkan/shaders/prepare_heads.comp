@@ -57,7 +57,7 @@ void main() {
   if (THREAD < pieces) {
     UNROLLED for (uint i = 0; i < 8; ++i) x[i / 4][i % 4] = normed[8 * THREAD + i] * factor;
   }
-  const float largest = kKvType == kKvQ8 ? workgroup_max(largest_magnitude(x)) : 0;
+  const float largest = kKvIsBytes ? workgroup_max(largest_magnitude(x)) : 0;
   if (THREAD >= pieces) return;
   if (is_query) {
     store_piece(target, 8 * THREAD, size, x);
