@@ -357,7 +357,7 @@ def write(out: BinaryIO, keys: dict[str, object], table: list[Tensor]) -> None:
             out.write(rng.uniform(-1, -0.01, t.dims).astype("<f4").data)
         elif "conv" in t.name:
             out.write(rng.normal(0, 0.5, t.dims).astype("<f4").tobytes())
-        elif "norm" in t.name or "scale" in t.name:
+        elif any(part in t.name for part in ("norm", "scale", ".ln", "_ln")):
             out.write(rng.uniform(0.8, 1.2, t.dims).astype("<f4").tobytes())
         else:
             pool, block_bytes, left = pools[t.type], TYPES[t.type][2], t.size
@@ -378,16 +378,46 @@ def bytes_per_token(s: Shape, table: list[Tensor]) -> int:
     return round(sum(t.size * share(t) for t in table))
 
 
+def write_tower(out: BinaryIO, text_width: int) -> None:
+    """The mmproj of a large Qwen3.5, for a text model of any width."""
+    width, inner, blocks, side = 1152, 4304, 27, 16
+    layers = {
+        "mm.0": (4 * width, 4 * width),
+        "mm.2": (4 * width, text_width),
+        "v.post_ln": (width,),
+    }
+    for block in range(blocks):
+        own = {"ln1": (width,), "attn_qkv": (width, 3 * width), "attn_out": (width, width)}
+        own |= {"ln2": (width,), "ffn_up": (width, inner), "ffn_down": (inner, width)}
+        layers |= {f"v.blk.{block}.{role}": dims for role, dims in own.items()}
+    table = [
+        Tensor("v.patch_embd.weight", (side, side, 3, width), "f32"),
+        Tensor("v.patch_embd.weight.1", (side, side, 3, width), "f32"),
+        Tensor("v.patch_embd.bias", (width,), "f32"),
+        Tensor("v.position_embd.weight", (width, 48 * 48), "f32"),
+    ]
+    for name, dims in layers.items():
+        table.append(Tensor(f"{name}.weight", dims, "bf16" if len(dims) > 1 else "f32"))
+        table.append(Tensor(f"{name}.bias", dims[-1:], "f32"))
+    keys = {"general.architecture": "clip", "clip.projector_type": "qwen3vl_merger"}
+    sizes = {"embedding_length": width, "block_count": blocks, "attention.head_count": 16}
+    write(out, {**keys, **{f"clip.vision.{key}": size for key, size in sizes.items()}}, table)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("mix", choices=FILE_TYPES)
     parser.add_argument("path")
+    parser.add_argument("--mmproj", help="also write a vision tower of Qwen3.5's size there")
     args = parser.parse_args()
     shape = SHAPES[args.shape]
     table = list(tensors(shape, args.mix))
     with open(args.path, "wb") as out:
         write(out, metadata(args.shape, shape, args.mix), table)
+    if args.mmproj:
+        with open(args.mmproj, "wb") as out:
+            write_tower(out, shape.width)
     print(f"{args.shape} {args.mix}: {bytes_per_token(shape, table)} weight bytes a token")
 
 

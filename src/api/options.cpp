@@ -79,6 +79,11 @@ std::vector<Option> option_table(EngineOptions& options) {
        text(options.draft)},
       {"draft_tokens", "N", "The most tokens in a draft (15 with ngram, 7 with a model)",
        integer(options.draft_tokens, 1, kMaxDraftTokens)},
+      {"mmproj", "FILE", "A GGUF's vision tower; by default, the one beside it",
+       text(options.mmproj)},
+      {"no_vision", "", "Leave the vision tower out", flag(options.vision, false)},
+      {"image_tokens", "N", "Scale a larger image down to about this many tokens",
+       integer(options.image_tokens, 1, kMaxImageTokens)},
       {"tensor_parallel", "N", "Split the model among N processes, each with a GPU or some cores",
        integer(options.tensor_parallel, 1, kMaxRanks)},
   };

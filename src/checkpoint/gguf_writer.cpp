@@ -37,7 +37,9 @@ std::string encode_numbers(GgufType type, std::span<const double> values) {
 }
 
 // Fastest first.
-std::vector<int64_t> dimensions_of(std::string_view name, const Weight& weight, int experts) {
+std::vector<int64_t> dimensions_of(std::string_view name, const Weight& weight, int experts,
+                                   const TensorShapes& shapes) {
+  if (const auto given = shapes.find(name); given != shapes.end()) return given->second;
   if (experts > 0 && name.ends_with("_exps.weight")) {
     return {weight.cols, weight.rows / experts, experts};
   }
@@ -50,11 +52,11 @@ void append_padding(OutputFile& file) {
 }
 
 void append_model(const MetadataWriter& metadata, const Tensors& tensors, int experts,
-                  OutputFile& file) {
+                  const TensorShapes& shapes, OutputFile& file) {
   std::string header = metadata.header(std::ssize(tensors));
   int64_t offset = 0;
   for (const auto& [name, weight] : tensors) {
-    const std::vector<int64_t> dimensions = dimensions_of(name, weight, experts);
+    const std::vector<int64_t> dimensions = dimensions_of(name, weight, experts, shapes);
     put_string(header, name);
     put_number<uint32_t>(header, dimensions.size());
     for (const int64_t extent : dimensions) put_number(header, extent);
@@ -124,12 +126,12 @@ std::string MetadataWriter::header(int64_t tensor_count) const {
 }
 
 void write_gguf_file(const MetadataWriter& metadata, const Tensors& tensors, int experts,
-                     const std::filesystem::path& path) {
+                     const std::filesystem::path& path, const TensorShapes& shapes) {
   OutputFile file(path.string() + ".incomplete");
   if (!file.lock(/*wait=*/false)) fail("another program is writing {}", path.string());
   try {
     file.clear();
-    append_model(metadata, tensors, experts, file);
+    append_model(metadata, tensors, experts, shapes, file);
     file.publish(path);
   } catch (...) {
     file.discard();

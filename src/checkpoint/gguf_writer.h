@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/gguf_metadata.h"
@@ -30,8 +31,11 @@ class MetadataWriter {
   std::map<std::string, std::string> entries_;
 };
 
+// Of tensors with more than two dimensions, the fastest first.
+using TensorShapes = std::map<std::string, std::vector<int64_t>, std::less<>>;
+
 // `path` appears only when it is whole. A tensor named "..._exps.weight" is a stack of `experts`.
 void write_gguf_file(const MetadataWriter& metadata, const Tensors& tensors, int experts,
-                     const std::filesystem::path& path);
+                     const std::filesystem::path& path, const TensorShapes& shapes = {});
 
 }  // namespace lanner

@@ -80,18 +80,23 @@ std::vector<std::string> weight_files(const ModelFiles& folder) {
   return names;
 }
 
-// Nothing for another tower's tensor, or for one that is only a stored constant.
-std::optional<std::string_view> text_model_name(std::string_view name, bool multimodal) {
+bool names_a_text_model(std::string_view name) {
+  return name.find("language_model.") != name.npos || name.starts_with("model.text_model.");
+}
+
+// Nothing for another part's tensor, or for one that is only a stored constant.
+std::optional<std::string_view> name_in_part(std::string_view name, bool multimodal,
+                                             ModelPart part) {
   constexpr std::string_view kLeftovers[] = {".attn.bias",   ".attn.masked_bias", ".inv_freq",
                                              "position_ids", ".cos_cached",       ".sin_cached",
                                              "t2d",          ".token_ordering"};
   if (std::ranges::any_of(kLeftovers, [&](auto ending) { return name.ends_with(ending); }))
     return {};
-  if (multimodal && name.find("language_model.") == name.npos && !name.starts_with("lm_head.") &&
-      !name.starts_with("mtp.")) {
-    return {};
-  }
-  for (const std::string_view prefix : {"model.", "language_model.", "model.", "transformer."}) {
+  const bool is_text = !multimodal || names_a_text_model(name) || name.starts_with("lm_head.") ||
+                       name.starts_with("mtp.");
+  if (is_text != (part == ModelPart::Text)) return {};
+  for (const std::string_view prefix :
+       {"model.", "language_model.", "text_model.", "model.", "transformer."}) {
     if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
   }
   return name;
@@ -114,13 +119,13 @@ Tensors take_weights(StoredTensors& stored, const ModelFiles& folder, Contents c
   return weights;
 }
 
-Tensors text_tensors(StoredTensors stored, const ModelFiles& folder, Contents contents) {
+Tensors tensors_of_part(StoredTensors stored, const ModelFiles& folder, Contents contents,
+                        ModelPart part) {
   Tensors weights = take_weights(stored, folder, contents);
-  const bool multimodal = std::ranges::any_of(weights, [](const auto& entry) {
-    return entry.first.find("language_model.") != std::string::npos;
-  });
+  const bool multimodal = std::ranges::any_of(
+      weights, [](const auto& entry) { return names_a_text_model(entry.first); });
   for (const auto& [name, tensor] : stored) {
-    if (!text_model_name(name, multimodal)) continue;
+    if (!name_in_part(name, multimodal, part)) continue;
     const std::string what =
         str("{} is stored as {:.20}", tensor.region.description(), tensor.dtype);
     if (name.ends_with("weight") || name.ends_with("weight_packed")) {
@@ -130,7 +135,7 @@ Tensors text_tensors(StoredTensors stored, const ModelFiles& folder, Contents co
   }
   Tensors tensors;
   for (auto& [stored_name, weight] : weights) {
-    const auto name = text_model_name(stored_name, multimodal);
+    const auto name = name_in_part(stored_name, multimodal, part);
     if (name && !tensors.emplace(*name, std::move(weight)).second) {
       fail("{}: tensor {} appears twice, under different prefixes", folder.path().string(),
            stored_name);
@@ -161,18 +166,18 @@ std::vector<std::string> shard_names(std::string_view index_json, const std::str
   return {names.begin(), names.end()};
 }
 
-Tensors read_safetensors(const ModelFiles& folder) {
+Tensors read_safetensors(const ModelFiles& folder, ModelPart part) {
   StoredTensors stored;
   for (const std::string& name : weight_files(folder)) {
     add_shard(folder.path() / name, Contents::Present, stored);
   }
-  return text_tensors(std::move(stored), folder, Contents::Present);
+  return tensors_of_part(std::move(stored), folder, Contents::Present, part);
 }
 
 void check_safetensors_headers(const ModelFiles& folder, std::span<const fs::path> beginnings) {
   StoredTensors stored;
   for (const fs::path& path : beginnings) add_shard(path, Contents::HeadersOnly, stored);
-  text_tensors(std::move(stored), folder, Contents::HeadersOnly);
+  tensors_of_part(std::move(stored), folder, Contents::HeadersOnly, ModelPart::Text);
 }
 
 }  // namespace lanner

@@ -14,9 +14,11 @@ namespace lanner {
 inline constexpr std::string_view kSafetensorsFile = "model.safetensors";
 inline constexpr std::string_view kSafetensorsIndex = "model.safetensors.index.json";
 
-// The text model's tensors in a folder, named without their prefixes but laid out as stored.
-// The codes, scales and zeros of a quantized matrix become one weight.
-Tensors read_safetensors(const ModelFiles& folder);
+enum class ModelPart : uint8_t { Text, Towers };
+
+// The tensors of one part of the model in a folder, named without their prefixes but laid out as
+// stored. The codes, scales and zeros of a quantized matrix become one weight.
+Tensors read_safetensors(const ModelFiles& folder, ModelPart part = ModelPart::Text);
 
 // Throws for a missing or misshapen scale, as that would. Each file need hold only its header.
 void check_safetensors_headers(const ModelFiles& folder,

@@ -15,7 +15,7 @@
 namespace lanner {
 namespace {
 
-constexpr int kMaxRepeats = 1000;
+constexpr int kMaxRepeats = 1000, kMaxBenchImageSide = 8192;
 constexpr int kMaxBenchTokens = 1 << 24;
 
 // A list of integers, separated by commas.
@@ -117,6 +117,8 @@ class Bench final : public Command {
         {"--repeat", "N,...", "Runs to take the median of", integers(repeats_, 1, kMaxRepeats)},
         {"--check", "N,...", "Time decode steps that each check N draft tokens; 0 for plain ones",
          integers(checks_, 0, kMaxDraftTokens)},
+        {"--image-side", "N", "Time only the vision tower, on a square image of N pixels a side",
+         integer(image_side_, 1, kMaxBenchImageSide)},
         {"--profile", "", "Also time each kernel, on standard error", flag(shared_.profile)},
         json_flag(json_),
     });
@@ -135,6 +137,7 @@ class Bench final : public Command {
     log_info(str("ceilings of {}: {:.1f} GB/s, {:.0f} Gop/s", engine.device().description,
                  ceilings.bytes_per_second / 1e9, ceilings.operations_per_second / 1e9));
 
+    if (image_side_ > 0) return bench_tower(engine, ceilings);
     const bool drafts = engine.memory().draft_tokens > 0;
     // Printed with the first row, so that a case that is refused leaves standard output empty.
     std::string heading =
@@ -152,6 +155,14 @@ class Bench final : public Command {
   }
 
  private:
+  void bench_tower(Engine& engine, const Ceilings& ceilings) const {
+    const TowerResult result =
+        time_tower(engine, {image_side_, image_side_}, repeats_.front(), shared_.profile);
+    json_ ? print_json({{"image_tokens", result.rows}, {"tower_seconds", result.seconds}})
+          : print(str("{} image tokens in {:.1f} ms\n", result.rows, result.seconds * 1e3));
+    print(tabulate_kernels("tower", result.profile, ceilings), stderr);
+  }
+
   std::vector<BenchCase> combinations() const {
     std::vector<BenchCase> cases = {shared_};
     cases[0].sampling = request_.sampling;
@@ -177,6 +188,7 @@ class Bench final : public Command {
   Request request_{.sampling = shared_.sampling};
   std::vector<int> prompts_{shared_.prompt}, generates_{shared_.generate}, depths_{shared_.depth},
       batches_{shared_.batch}, repeats_{shared_.repeat}, checks_;
+  int image_side_ = 0;
   bool json_ = false;
 };
 

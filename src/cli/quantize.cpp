@@ -30,10 +30,14 @@ class Quantize final : public Command {
     if (mix_.empty()) fail<UsageError>("--to is required, such as --to q4_k_m");
     const ModelFiles files(locate_model(model_));
     build_model(files);  // a model that would not run is not worth writing
-    write_quantized_gguf(files, mix_, options_.threads ? options_.threads : usable_cores(), path_);
+    const auto mmproj = write_quantized_gguf(
+        files, mix_, options_.threads ? options_.threads : usable_cores(), path_);
     const auto bytes = static_cast<int64_t>(std::filesystem::file_size(path_));
-    json_ ? print_json({{"path", path_}, {"format", mix_}, {"bytes", bytes}})
-          : print(str("{}: {} as {}\n", path_, format_bytes(bytes), mix_));
+    Json result = {{"path", path_}, {"format", mix_}, {"bytes", bytes}};
+    if (mmproj) result["mmproj"] = mmproj->string();
+    if (json_) return print_json(result);
+    print(str("{}: {} as {}\n", path_, format_bytes(bytes), mix_));
+    if (mmproj) print(str("{}: its vision tower\n", mmproj->string()));
   }
 
  private:

@@ -15,6 +15,12 @@ void check_options(const EngineOptions& options) {
   if (uses_ranks(options) && !options.draft.empty() && options.draft != kNgramDraft) {
     fail("with {}, {} can only be ngram", option_name("tensor_parallel"), option_name("draft"));
   }
+  if (!options.mmproj.empty() && !options.vision) {
+    fail("{} and {} do not go together", option_name("mmproj"), option_name("no_vision"));
+  }
+  if (!options.mmproj.empty() && !std::filesystem::exists(options.mmproj)) {
+    fail("{}: no such file", option_setting("mmproj", options.mmproj));
+  }
   if (!options.chat_template_file.empty() && !std::filesystem::exists(options.chat_template_file)) {
     fail("{}: no such file", option_setting("chat_template", options.chat_template_file));
   }

@@ -14,6 +14,7 @@ inline constexpr int kMaxThreads = 1024;
 inline constexpr int kMaxContext = 1 << 24;
 inline constexpr int kMaxBatch = 4096;
 inline constexpr int kMaxPrefillChunk = 65536;
+inline constexpr int kMaxImageTokens = 16384;
 inline constexpr int kMaxDraftTokens = 31;
 inline constexpr std::string_view kNgramDraft = "ngram";
 
@@ -42,6 +43,9 @@ struct EngineOptions {
   int draft_tokens = 0;  // the most that one step checks for a sequence
   int tensor_parallel = 0;
   int64_t gpu_memory_bytes = 0;  // what does not fit in it stays on the CPU
+  bool vision = true;
+  std::string mmproj;       // a tower's GGUF; by default, the one beside the model
+  int image_tokens = 4096;  // a larger image is scaled down to about this many
   Workload workload = Workload::Many;
   int max_waiting = 4096;  // requests in the queue; past it, submit throws Overloaded
 };

@@ -25,6 +25,7 @@ struct Statistics {
   int64_t requests = 0, steps = 0, preemptions = 0;
   int64_t prompt_tokens = 0, cached_tokens = 0, output_tokens = 0;
   int64_t drafts = 0, drafted_tokens = 0, accepted_tokens = 0;  // that steps have checked
+  int64_t encoded_images = 0;                                   // that the vision tower has run on
   LatencyHistogram first_token, between_tokens;
 };
 

@@ -8,6 +8,7 @@
 #include "engine/engine_parts.h"
 #include "engine/load/work.h"
 #include "engine/run/task_check.h"
+#include "models/vision/tower.h"
 
 namespace lanner {
 namespace {
@@ -146,6 +147,34 @@ EngineOptions options_for_bench(EngineOptions options, std::span<const BenchCase
 
 Ceilings measure_ceilings(Engine& engine) {
   return engine.parts().plan.placement.measure_ceilings();
+}
+
+TowerResult time_tower(Engine& engine, ImageSize size, int repeat, bool profile) {
+  const Tower* tower = engine.model().tower.get();
+  if (!tower) fail("there is no tower to time: {}", engine.model().why_no_tower);
+  Image noise(size);
+  std::ranges::generate(noise.pixels, std::minstd_rand());
+  const ImageLayout layout = tower->lay_out(size);
+  const TiledImage image{.tiles = tower->cut_into_tiles(std::move(noise), layout)};
+
+  TowerResult result{.rows = layout.rows()};
+  Loop& loop = *engine.parts().loop;
+  loop.when_idle([&](Executor&, Clock::time_point) {
+    ImageEncoder& encoder = *loop.encoder();
+    if (!encoder.has_own_thread()) encoder.encode(image);  // a GPU loads its kernels
+    std::vector<double> seconds;
+    for (int i = 0; i < repeat; ++i) {
+      const Clock::time_point began = Clock::now();
+      encoder.encode(image);
+      seconds.push_back(seconds_between(began, Clock::now()));
+    }
+    result.seconds = median(seconds);
+    if (!profile) return;
+    encoder.executor().start_profile();
+    encoder.encode(image);
+    result.profile = encoder.executor().finish_profile();
+  });
+  return result;
 }
 
 BenchResult run_bench(Engine& engine, const BenchCase& bench, const Ceilings& ceilings) {

@@ -29,11 +29,19 @@ struct BenchResult {
   std::vector<KernelProfile> prefill_profile, decode_profile;
 };
 
+// From an image's tiles to its rows of the prompt, both in host memory.
+struct TowerResult {
+  int rows;
+  double seconds;  // the median
+  std::vector<KernelProfile> profile;
+};
+
 // `options`, with the context, batch and cache sized for these cases unless they were given.
 EngineOptions options_for_bench(EngineOptions options, std::span<const BenchCase> cases);
 
-// The engine must be idle for these two.
+// The engine must be idle for these.
 Ceilings measure_ceilings(Engine& engine);
 BenchResult run_bench(Engine& engine, const BenchCase& bench, const Ceilings& ceilings);
+TowerResult time_tower(Engine& engine, ImageSize size, int repeat, bool profile);
 
 }  // namespace lanner

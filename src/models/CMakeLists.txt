@@ -1,1 +1,1 @@
-lanner_library(models lanner_checkpoint lanner_program)
+lanner_library(models lanner_checkpoint lanner_media lanner_program)

@@ -103,6 +103,7 @@ Value pre_norm_stack(Network& net, const Block& mixer, const Block& mlp) {
     // No other row reads what the last MLP computes.
     if (layer.is_last) x = net.pick_rows(x);
     x = net.add(x, mlp(net, net.rms_norm(x, layer / "post_attention_layernorm"), layer));
+    x = net.add_image_features(x, layer);
   });
   return net.logits(net.rms_norm(x, "norm"));
 }

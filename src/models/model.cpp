@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/option_name.h"
 #include "models/drafters/drafters.h"
 #include "models/family.h"
@@ -11,6 +12,8 @@
 #include "models/network.h"
 #include "models/quantize/quantize.h"
 #include "models/rope.h"
+#include "models/vision/open_tower.h"
+#include "models/vision/tower.h"
 #include "program/shared_cache.h"
 #include "program/table_size.h"
 
@@ -38,6 +41,33 @@ Model retrieval_model(models::Network net, Value pooled, bool is_encoder) {
           .whole_inputs = is_encoder};
 }
 
+// A tower that cannot be read costs only the images, unless it was asked for by name.
+void add_tower(Model& model, const ModelFiles& files, const Config& config,
+               const BuildOptions& options) {
+  try {
+    if (const auto opened = open_tower(files, options.mmproj)) {
+      model.tower = build_tower(*opened, config, options.image_tokens);
+      model.why_no_tower.clear();
+    } else if (files.gguf()) {
+      model.why_no_tower += ", or its mmproj is not beside it";
+    }
+  } catch (const Error& error) {
+    if (!options.mmproj.empty()) throw;
+    model.why_no_tower = error.what();
+    log_info("images are off: " + model.why_no_tower);
+  }
+}
+
+void let_spans_see_themselves(Model& model) {
+  const ImageInput::Sight sight = model.tower->input.sight;
+  if (sight == ImageInput::Sight::None) return;
+  model.whole_span_rows = model.tower->most_rows;
+  for (Op& op : model.program.ops) {
+    auto* attend = std::get_if<Attend>(&op);
+    if (attend) attend->sees_spans = sight == ImageInput::Sight::AllLayers || attend->window > 0;
+  }
+}
+
 }  // namespace
 
 Model build_model(const ModelFiles& files, const BuildOptions& options) {
@@ -58,24 +88,26 @@ Model build_model(const ModelFiles& files, const BuildOptions& options) {
     config.reject("is_causal", "is false, and lanner runs this family only as a decoder");
   }
 
-  for (const auto& [name, weight] : checkpoint.tensors()) {
-    if (weight.order) fail("{} reorders its inputs (desc_act), which lanner lacks", weight.name);
-  }
+  Model model{.family = std::string(family.name()),
+              .context_length = models::context_length(config)};
+  if (options.image_tokens > 0 && !config.has("retrieval"))
+    add_tower(model, files, config, options);
   models::Network net(checkpoint, options.context);
+  if (model.tower) net.images = model.tower->input;
   const Value result = family.build(net);
   const std::string predictor = predictor_prefix(config);
   const bool has_predictor = checkpoint.has(predictor + "eh_proj.weight");
   if (has_predictor) checkpoint.ignore(predictor);
   checkpoint.warn_about_unused();
   if (config.has("retrieval")) return retrieval_model(std::move(net), result, family.is_encoder);
-  return {.program = std::move(net).finish(result),
-          .family = std::string(family.name()),
-          .context_length = models::context_length(config),
-          .vocabulary_size = result.width,
-          .source = checkpoint.source(),
-          .predictor = has_predictor && family.predictor_layer
-                           ? std::make_shared<Checkpoint>(checkpoint)
-                           : nullptr};
+  model.program = std::move(net).finish(result);
+  model.vocabulary_size = result.width;
+  model.source = checkpoint.source();
+  if (has_predictor && family.predictor_layer) {
+    model.predictor = std::make_shared<Checkpoint>(checkpoint);
+  }
+  if (model.tower) let_spans_see_themselves(model);
+  return model;
 }
 
 }  // namespace lanner

@@ -21,6 +21,8 @@ inline const char* task_name(Task task) {
   return kNames[static_cast<int>(task)];
 }
 
+struct Tower;
+
 struct Model {
   Program program;     // not yet fused; its weights keep the checkpoint's files open
   std::string family;  // as a config's model_type spells it
@@ -28,7 +30,11 @@ struct Model {
   int vocabulary_size;
   Task task = Task::Generate;
   bool whole_inputs = false;  // a sequence must run in one step, as an encoder's does
-  std::string source;         // its path, for messages
+
+  std::shared_ptr<const Tower> tower;  // null if it sees no images
+  std::string why_no_tower = "this model reads only text";
+  int whole_span_rows = 0;  // the most rows of an image that must run in one step
+  std::string source;       // its path, for messages
   std::shared_ptr<const Checkpoint> predictor;  // its own checkpoint, if that has an MTP head
   std::optional<DraftHead> head;                // see drafters/drafters.h
 
@@ -37,9 +43,11 @@ struct Model {
 };
 
 struct BuildOptions {
-  std::string_view mix;  // if one is named, matrices are quantized as they are read
-  int threads = 1;       // that do so
-  int context = 0;       // the most tokens that a sequence will have; 0 for the model's own
+  std::string_view mix;     // if one is named, matrices are quantized as they are read
+  int threads = 1;          // that do so
+  int context = 0;          // the most tokens that a sequence will have; 0 for the model's own
+  int image_tokens = 0;     // about the most rows for an image; 0 leaves any tower out
+  std::string_view mmproj;  // a tower's file, in place of the model's own
 };
 
 // Checks the config and the shape of every weight, and warns of tensors that it leaves unused.

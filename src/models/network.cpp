@@ -52,7 +52,13 @@ Projection Network::projection(const std::string& module, int64_t outputs, int64
 
 Value Network::embed_tokens(const std::string& module, float scale) {
   token_table_ = projection(module, config.size("vocab_size"), width, Bias::No).weight;
-  return embed(*token_table_, scale);
+  const Value x = embed(*token_table_, scale);
+  return images ? splice(x) : x;
+}
+
+Value Network::add_image_features(Value x, const Layer& layer) {
+  if (!images || layer.index >= images->deep_layers) return x;
+  return splice(x, (1 + layer.index) * width, /*adds=*/true);
 }
 
 Value Network::project(Value x, const std::string& module, int64_t outputs, Bias bias) {
@@ -77,10 +83,14 @@ Value Network::layer_norm(Value x, const std::string& module) {
 Value Network::rotate(Value x, const Layer& layer, int head_size) {
   const std::pair key{layer.type, head_size};
   if (!ropes_.contains(key)) {
-    const RopeTable table = rope_table(checkpoint, layer.type, head_size, context);
-    const std::span frequencies = table.frequencies;
-    ropes_[key] = {weight(owned_weight("rope." + layer.type, std::ssize(frequencies), frequencies)),
-                   table.factor};
+    auto [rows, factor] = rope_table(checkpoint, layer.type, head_size, context);
+    const auto pairs = static_cast<int>(rows.size());
+    const bool has_axes = images && images->has_grid_positions();
+    for (int pair = 0; has_axes && pair < pairs; ++pair) {
+      const int axis = pair % 3, most = axis == 1 ? images->row_pairs : images->column_pairs;
+      rows.push_back(static_cast<float>(pair / 3 < most ? axis : 0));
+    }
+    ropes_[key] = {weight(owned_weight("rope." + layer.type, pairs, rows)), factor, has_axes};
   }
   return rope(x, head_size, ropes_[key]);
 }

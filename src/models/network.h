@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "models/vision/image_input.h"
 #include "program/builder.h"
 
 namespace lanner::models {
@@ -31,8 +32,9 @@ class Network : public Builder {
 
   const Checkpoint& checkpoint;
   const Config& config;
-  const int width;    // of the residual stream
-  const int context;  // the most tokens that a sequence will have
+  const int width;                   // of the residual stream
+  const int context;                 // the most tokens that a sequence will have
+  std::optional<ImageInput> images;  // if the model has a tower
 
   // Calls `write` to add the ops of each layer in turn. `list` is the name before a layer's number.
   void for_each_layer(std::string_view list, const std::function<void(const Layer&)>& write);
@@ -44,7 +46,10 @@ class Network : public Builder {
   Projection projection(const std::string& module, int64_t outputs, int64_t inputs, Bias bias,
                         int64_t stack = 1);
 
+  // An image's rows take the place of their tokens', without the scale.
   Value embed_tokens(const std::string& module, float scale = 1);
+  // What a tower has for the image's rows after this layer, if anything.
+  Value add_image_features(Value x, const Layer& layer);
   Value project(Value x, const std::string& module, int64_t outputs, Bias bias = Bias::No);
   // With no gain.
   NormSpec rms_spec() const;

@@ -103,6 +103,8 @@ void report_engines(Report& report) {
                    &Statistics::cached_tokens);
   report.statistic("vllm:num_preemptions_total",
                    "Sequences put back in the queue for lack of pages.", &Statistics::preemptions);
+  report.statistic("lanner:encoded_images_total", "Images that the vision tower ran on.",
+                   &Statistics::encoded_images);
   report.statistic("vllm:spec_decode_num_drafts_total", "Drafts checked.", &Statistics::drafts);
   report.statistic("vllm:spec_decode_num_draft_tokens_total", "Tokens in those drafts.",
                    &Statistics::drafted_tokens);

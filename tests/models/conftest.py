@@ -6,6 +6,7 @@ import pytest
 import torch
 from models.comparison import Oracle, logprobs
 from models.tiny_models import TinyModel
+from models.tiny_vision import TinySeer
 
 
 class Command:
@@ -57,6 +58,12 @@ def evaluate(command, tmp_path):
 def tiny(tmp_path_factory):
     root = tmp_path_factory.mktemp("tiny")
     return functools.cache(lambda name: TinyModel(name, root))
+
+
+@pytest.fixture(scope="session")
+def seer(tmp_path_factory):
+    root = tmp_path_factory.mktemp("seers")
+    return functools.cache(lambda name: TinySeer(name, root))
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,9 @@ namespace {
 // that load at the same time do not plan with the same bytes.
 std::mutex planning_mutex;
 
+// Recent images are kept as tiles and as rows, each in this share of what one request may hold.
+constexpr int64_t kRequestBytesPerImageByte = 4, kMostKeptImageBytes = int64_t{1} << 30;
+
 void report_offload(const ModelPlan& plan) {
   if (!plan.placement.offloaded) return;
   log_info(str("the model does not fit on {}, so the CPU keeps {}", plan.placement.info().name,
@@ -52,11 +55,12 @@ SchedulerOptions scheduler_options(const ModelPlan& plan, const Program& program
           .cache = std::move(cache),
           .chunk_rows = memory.chunk_rows,
           .prefix_cache = reuses_prefixes(plan, options),
-          .whole_prompts = plan.model.whole_inputs};
+          .whole_prompts = plan.model.whole_inputs,
+          .whole_span_rows = plan.model.whole_span_rows};
 }
 
 struct Executors {
-  std::unique_ptr<Executor> model, draft;
+  std::unique_ptr<Executor> model, draft, tower;
 };
 
 // The draft model runs between the model's steps, so the two share one scratch. A resized cache
@@ -71,6 +75,7 @@ Executors load_executors(const ModelPlan& plan, ModelMemory& held) {
     executors.draft = held.load(device, device.size(plan.draft->program, memory.limits),
                                 memory.draft_pages, scratch);
   }
+  executors.tower = load_tower(plan, held);
   return executors;
 }
 
@@ -80,6 +85,12 @@ Executors plan_and_load(ModelPlan& plan, const EngineOptions& options, ModelMemo
   report_offload(plan);
   report_context(plan);
   return load_executors(plan, held);
+}
+
+int64_t kept_image_bytes(const Engine::Parts& parts) {
+  if (!parts.options.prefix_cache) return 0;
+  return std::min(parts.request_memory->most_for_one() / kRequestBytesPerImageByte,
+                  kMostKeptImageBytes);
 }
 
 // Makes all that depends on the executors, or on the size of the cache.
@@ -99,8 +110,16 @@ void start_loop(Engine::Parts& parts, Executors executors) {
         {.target = plan.model.vocabulary_size, .draft = plan.draft->vocabulary_size});
   }
   auto speculator = make_speculator(plan, *parts.text, std::move(drafter));
+  std::unique_ptr<ImageEncoder> encoder;
+  if (plan.tower) {
+    encoder =
+        std::make_unique<ImageEncoder>(plan.model.tower, std::move(executors.tower),
+                                       EncoderOptions{.pages = plan.tower->pages,
+                                                      .has_own_thread = plan.tower->cpu != nullptr,
+                                                      .kept_bytes = kept_image_bytes(parts)});
+  }
   parts.loop =
-      std::make_unique<Loop>(std::move(executors.model), std::move(speculator),
+      std::make_unique<Loop>(std::move(executors.model), std::move(speculator), std::move(encoder),
                              LoopOptions{.scheduler = scheduler,
                                          .max_waiting = max_waiting,
                                          .overlap = !parts.device.host_memory && !memory.host});
@@ -131,12 +150,14 @@ Engine::Engine(const EngineOptions& options, Placement devices)
   parts_->device = plan.placement.info();
 
   parts_->text = text.get();
+  introduce_tower(plan.model, *parts_->text);
   // Requests live in the host's memory that the loaded model and its full cache leave.
   parts_->request_memory = std::make_unique<MemoryBudget>(
       parts_->device.host_memory ? plan.placement.device->free_bytes() : free_host_bytes());
   if (plan.model.task == Task::Generate) {
-    parts_->job_maker = std::make_unique<JobMaker>(*parts_->text, plan.model.vocabulary_size,
-                                                   memory.limits, *parts_->request_memory);
+    parts_->job_maker = std::make_unique<JobMaker>(
+        *parts_->text, plan.model.vocabulary_size, memory.limits, *parts_->request_memory,
+        TilerOptions{kept_image_bytes(*parts_), options.prefix_cache});
   } else {
     parts_->retrieval = read_retrieval_config(files).value();
   }

@@ -190,7 +190,7 @@ class Planner {
     const int scoring_rows = device_.host_memory ? kCpuScoringRows : kGpuScoringRows;
     const bool always_f32 = device_.name == "reference";
     plan.limits = {
-        .rows = rows,
+        .rows = rows + model_.whole_span_rows,
         .sequences = sequences(),
         .outputs = std::max(sequences() + plan.draft_tokens, std::min(scoring_rows, rows)),
         .context = context,
@@ -200,7 +200,7 @@ class Planner {
     if (placement_.offloaded) {
       plan.host = {placement_.offloaded->cpu_footprint(plan.limits), 0, host_free_bytes_};
     }
-    const int own_rows = std::max(plan.chunk_rows, plan.draft_tokens + 1);
+    const int own_rows = std::max(plan.chunk_rows + model_.whole_span_rows, plan.draft_tokens + 1);
     const int whole = ceil_div(context, plan.page_tokens);
     for (const CacheGroup& group : groups_) {
       const int windowed = window_pages(group.window, own_rows, plan.page_tokens);

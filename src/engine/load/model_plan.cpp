@@ -92,9 +92,15 @@ Placement open_devices(const EngineOptions& options, decltype(start_ranks) with_
 Placement open_devices(const EngineOptions& options) { return open_devices(options, start_ranks); }
 
 Model read_model(const ModelFiles& files, const EngineOptions& options) {
-  return build_model(files, {.mix = options.quantize,
-                             .threads = options.threads > 0 ? options.threads : usable_cores(),
-                             .context = options.context});
+  Model model =
+      build_model(files, {.mix = options.quantize,
+                          .threads = options.threads > 0 ? options.threads : usable_cores(),
+                          .context = options.context,
+                          .image_tokens = options.vision ? options.image_tokens : 0,
+                          .mmproj = options.mmproj});
+  if (!options.vision)
+    model.why_no_tower = option_name("no_vision") + " has left any vision tower out";
+  return model;
 }
 
 void read_models(ModelPlan& plan, const ModelFiles& files, const EngineOptions& options) {
@@ -110,7 +116,9 @@ void read_models(ModelPlan& plan, const ModelFiles& files, const EngineOptions& 
 void fit_to_memory(ModelPlan& plan, const EngineOptions& options) {
   limit_gpu_memory(*plan.placement.device, options);
   place(plan, options);
+  place_tower(plan, options);
   plan.memory = plan_memory(plan.model, plan.placement, options, plan.draft_model());
+  count_tower(plan);
 }
 
 ModelPlan plan_model(const EngineOptions& options) {

@@ -4,6 +4,7 @@
 
 #include "checkpoint/model_files.h"
 #include "engine/load/memory_plan.h"
+#include "engine/load/tower_plan.h"
 #include "engine/options.h"
 
 namespace lanner {
@@ -14,6 +15,7 @@ struct ModelPlan {
   Model model;  // its program is fused, unless the placement has its parts or shards
   MemoryPlan memory;
   std::optional<Model> draft;
+  std::optional<TowerPlan> tower;
 
   const Model* draft_model() const { return draft ? &*draft : nullptr; }
 };

@@ -4,6 +4,8 @@
 
 #include "base/log.h"
 #include "base/os/input_file.h"
+#include "engine/images/image_prompt.h"
+#include "engine/options.h"
 
 namespace lanner {
 namespace {
@@ -34,8 +36,11 @@ ModelText::ModelText(const ModelFiles& files, const std::string& chat_template_f
   }
 }
 
-std::vector<Token> ModelText::encode_chat(const Json& chat) const {
-  return tokenizer.encode(chat_template.render(chat).text);
+std::vector<Token> ModelText::encode_chat(const Json& chat,
+                                          std::span<const ImageFile> images) const {
+  const MarkedText text = chat_template.render(chat).text;
+  return images.empty() ? tokenizer.encode(text)
+                        : expand_images(*this, text, images, kMaxContext).tokens;
 }
 
 }  // namespace lanner

@@ -16,9 +16,10 @@ Ceilings Placement::measure_ceilings() const {
 }
 
 int64_t Placement::free_bytes() const {
-  if (assumed_free_bytes) return *assumed_free_bytes;
-  return ranks ? std::min(ranks->free_bytes(), device->budget().left_bytes())
-               : device->free_bytes();
+  if (assumed_free_bytes) return *assumed_free_bytes - tower_bytes;
+  const int64_t bytes =
+      ranks ? std::min(ranks->free_bytes(), device->budget().left_bytes()) : device->free_bytes();
+  return bytes - tower_bytes;
 }
 
 Footprint Placement::footprint(const Program& program, const Limits& limits) const {

@@ -25,6 +25,8 @@ struct Placement {
   // For a plan that is not to be loaded: as if `device` had so much free.
   std::optional<int64_t> assumed_free_bytes;
 
+  int64_t tower_bytes = 0;  // that a vision tower will take of `device`, and so are not free
+
   // Of all the devices as one.
   DeviceInfo info() const;
   Ceilings measure_ceilings() const;

@@ -77,12 +77,13 @@ ModelFiles draft_files(const std::string& name, Fetch fetch) {
 }
 
 // --quantize is refused for a model that is quantized already, as a draft well may be.
-Model read_draft(const ModelFiles& files, const EngineOptions& options) {
+Model read_draft(const ModelFiles& files, EngineOptions options) {
+  options.vision = false;  // it guesses from the text alone
   try {
     return read_model(files, options);
   } catch (const Error&) {
     if (options.quantize.empty()) throw;
-    return read_model(files, {});
+    return read_model(files, {.vision = false});
   }
 }
 

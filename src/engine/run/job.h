@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/images/image_tiler.h"
 #include "engine/load/model_text.h"
 #include "engine/run/generation.h"
 #include "engine/run/memory_budget.h"
@@ -36,6 +37,9 @@ struct CheckedRequest {
   // Each choice starts from a copy of these two.
   std::optional<Constraint> constraint;
   StopStrings stop_strings;
+
+  TiledImages images;
+  int64_t image_ticket = 0;  // its place in the queue for the tower, or 0
 };
 
 // One prompt of a request, with its choices, or some of the inputs that a request embeds. The loop

@@ -8,6 +8,7 @@
 
 #include "base/option_name.h"
 #include "base/progress.h"
+#include "engine/images/image_prompt.h"
 #include "engine/request_bounds.h"
 #include "engine/run/cache_owner.h"
 #include "engine/run/prompt_length.h"
@@ -78,11 +79,12 @@ std::vector<Token> within_vocabulary(std::vector<Token> tokens, int vocabulary_s
 }  // namespace
 
 JobMaker::JobMaker(const ModelText& text, int vocabulary_size, const Limits& limits,
-                   MemoryBudget& budget)
+                   MemoryBudget& budget, const TilerOptions& images)
     : text_(text),
       vocabulary_size_(vocabulary_size),
       limits_(limits),
       budget_(budget),
+      tiler_(text.tower, images),
       eos_tokens_(within_vocabulary(text.defaults.eos_tokens, vocabulary_size)),
       suppressed_tokens_(within_vocabulary(text.defaults.suppress_tokens, vocabulary_size)),
       grammar_vocabulary_(text.tokenizer, vocabulary_size, eos_tokens_),
@@ -124,7 +126,10 @@ std::vector<std::shared_ptr<Job>> JobMaker::make(Request request,
     checked->constraint.emplace(*checked->grammar, checked->mask_words, checked->allowed);
     checked->count_grammar_bytes();
   }
+  checked->images = tiler_.tile(request.images, spec.scope, checked->memory);
   for (size_t i = 0; i < jobs.size(); ++i) {
+    spec.spans = std::move(marks[i].spans);
+    set_scopes(spec.spans, spec.scope, checked->images);
     spec.resume_from = marks[i].resume_from;
     spec.system_end = marks[i].system_end;
     add_choices(*jobs[i], request, spec);
@@ -226,11 +231,18 @@ void JobMaker::check_tokens(std::span<const Token> tokens, std::string_view fiel
 // follow from its prompt, so those are set too.
 JobMaker::PromptMarks JobMaker::set_prompt(Job& job, Request& request) const {
   size_t uncertain_tokens = 1, system_tokens = 0;
+  ImagePrompt prompt;
+  const std::vector<ImageFile>& images = request.images;
   if (request.chat) {
     const ChatPrompt rendered = text_.chat_template.render(*request.chat);
     const std::string_view text = rendered.text.text;
-    job.prompt = encode_prompt(text_.tokenizer, text, limits_.context,
-                               {.from_request = rendered.text.from_request});
+    if (images.empty()) {
+      prompt.tokens = encode_prompt(text_.tokenizer, text, limits_.context,
+                                    {.from_request = rendered.text.from_request});
+    } else {
+      prompt = expand_images(text_, rendered.text, images, limits_.context);
+    }
+    job.prompt = std::move(prompt.tokens);
     uncertain_tokens = text_.tokenizer.encode(text.substr(rendered.messages_end)).size();
     if (limits_.state_slots > 0) {
       const auto system = text_.tokenizer.encode(text.substr(0, rendered.system_end));
@@ -238,13 +250,20 @@ JobMaker::PromptMarks JobMaker::set_prompt(Job& job, Request& request) const {
     }
     job.reply = text_.reply_format.plan(*request.chat, text, request.constraint);
     request.constraint = job.reply->constraint();
+  } else if (!images.empty()) {
+    prompt = expand_images(text_, job.prompt, images, limits_.context);
+    job.prompt = std::move(prompt.tokens);
+  }
+  if (request.prompt_logprobs && std::ranges::any_of(prompt.spans, &PromptSpan::is_whole)) {
+    fail<InvalidRequest>("this model cannot give {} for a prompt with images",
+                         field_name("prompt_logprobs"));
   }
   if (job.prompt.empty()) fail<InvalidRequest>("the prompt is empty");
   const int most = request.max_tokens == 0 ? limits_.context : limits_.context - 1;
   if (std::ssize(job.prompt) > most) throw PromptTooLong(job.prompt.size(), most, limits_.context);
   check_tokens(job.prompt, "the prompt");
   return {static_cast<int>(job.prompt.size() - std::min(uncertain_tokens, job.prompt.size())),
-          static_cast<int>(system_tokens)};
+          static_cast<int>(system_tokens), std::move(prompt.spans)};
 }
 
 Sampling JobMaker::resolve(const SamplingOptions& options) const {

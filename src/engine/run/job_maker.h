@@ -11,12 +11,13 @@
 
 namespace lanner {
 
-// Does a request's slow work on its caller's thread: checking, rendering, tokenizing and compiling
-// its grammar. Any number of threads may share one.
+// Does a request's slow work on its caller's thread: checking, rendering, tokenizing, compiling
+// its grammar and decoding its images. Any number of threads may share one.
 class JobMaker {
  public:
   // `text` and `budget` must outlive this and its jobs.
-  JobMaker(const ModelText& text, int vocabulary_size, const Limits& limits, MemoryBudget& budget);
+  JobMaker(const ModelText& text, int vocabulary_size, const Limits& limits, MemoryBudget& budget,
+           const TilerOptions& images);
 
   // A job for each of `prompts`, or if there are none, one for the request's own chat or prompt.
   // Throws InvalidRequest, or Overloaded if other requests hold the memory that this one needs.
@@ -26,6 +27,7 @@ class JobMaker {
  private:
   struct PromptMarks {
     int resume_from, system_end;  // as in SequenceSpec
+    std::vector<PromptSpan> spans;
   };
 
   void check(const Request& request) const;
@@ -41,6 +43,7 @@ class JobMaker {
   int vocabulary_size_;
   Limits limits_;
   MemoryBudget& budget_;
+  ImageTiler tiler_;
   std::vector<Token> eos_tokens_, suppressed_tokens_;
   GrammarVocabulary grammar_vocabulary_;
   std::vector<uint32_t> unsuppressed_;  // a mask

@@ -18,11 +18,12 @@ constexpr std::chrono::milliseconds kRestartPause{10};
 }  // namespace
 
 Loop::Loop(std::unique_ptr<Executor> executor, std::unique_ptr<Speculator> speculator,
-           const LoopOptions& options)
+           std::unique_ptr<ImageEncoder> encoder, const LoopOptions& options)
     : options_(options),
       scheduler_(options.scheduler),
       executor_(std::move(executor)),
       speculator_(std::move(speculator)),
+      encoder_(std::move(encoder)),
       thread_([this] { run(); }) {}
 
 Loop::~Loop() {

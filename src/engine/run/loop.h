@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "engine/images/image_encoder.h"
 #include "engine/run/job.h"
 #include "engine/run/mask_workers.h"
 #include "engine/statistics.h"
@@ -32,9 +33,9 @@ struct LoopOptions {
 // memory, the requests under way fail and the loop goes on. Only the device's failure ends it.
 class Loop {
  public:
-  // The speculator may be null.
+  // The speculator and the encoder may be null.
   Loop(std::unique_ptr<Executor> executor, std::unique_ptr<Speculator> speculator,
-       const LoopOptions& options);
+       std::unique_ptr<ImageEncoder> encoder, const LoopOptions& options);
   ~Loop();
 
   // Takes all these jobs of one request, or throws and takes none. Further jobs of a request that
@@ -52,6 +53,8 @@ class Loop {
   // For benchmarks: waits until nothing can run, then calls `errand` on the loop's thread, with the
   // time at which the last step ended.
   void when_idle(const std::function<void(Executor&, Clock::time_point)>& errand);
+  // For those errands alone. Null for a model with no tower.
+  ImageEncoder* encoder() { return encoder_.get(); }
 
  private:
   // loop.cpp: requests coming and going. From update() on, the caller holds the mutex.
@@ -81,6 +84,9 @@ class Loop {
   void count_prompt(Generation& generation);
   void count_token(Generation& generation, const Outcome& outcome);
 
+  // loop_images.cpp
+  bool feed_images();
+
   // The loop's own. Steps live in the scheduler, so it must outlast the executor.
   LoopOptions options_;
   Scheduler scheduler_;
@@ -88,6 +94,7 @@ class Loop {
   std::unique_ptr<Speculator> speculator_;
   bool is_unsampled_ = false;  // a step is submitted, and waits for its masks
   int steps_in_flight_ = 0;    // sampled, and not yet awaited
+  int64_t image_tickets_ = 0;
   Clock::time_point step_ended_;
   std::vector<TokenMask> masks_;
   std::vector<Generation*> awaited_masks_;
@@ -109,6 +116,7 @@ class Loop {
   std::exception_ptr failure_;
 
   MaskWorkers mask_workers_{[this] { wake(); }};
+  std::unique_ptr<ImageEncoder> encoder_;  // its thread calls wake() too
   std::thread thread_;
 };
 

@@ -42,12 +42,13 @@ void LatencyHistogram::add(double seconds) {
 // Starts the next step before it reads the last one's tokens, so that the device never waits for
 // the host. False if there was nothing to do.
 bool Loop::advance() {
+  feed_images();
   if (speculator_) speculate();
   prepare_masks();
   ended_.clear();
   const bool had_step = steps_in_flight_ > 0;
   const Step* step = scheduler_.plan();
-  if (!step && !had_step) return false;
+  if (!step && !had_step) return feed_images();  // for a sequence that has just started
   if (step) {
     note_queue_times(scheduler_);
     on_device([&] { executor_->submit(*step); });

@@ -1,6 +1,6 @@
 // Qwen2 and 2.5 are Llama with biases on queries, keys and values. Qwen3 has a norm on each query
 // and key instead, and Qwen3-MoE has routed experts in place of most or all of its MLPs.
-// For text, Qwen3-VL is Qwen3: a token has the same position on each of its rope's three axes.
+// Qwen3-VL is Qwen3 with a tower.
 
 #include <algorithm>
 

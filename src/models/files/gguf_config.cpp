@@ -123,6 +123,9 @@ void GgufConfigReader::read_rope() {
   if (const auto turned = metadata.number(key("rope.dimension_count"))) {
     rope["partial_rotary_factor"] = *turned / config["head_dim"].get<double>();
   }
+  if (const auto sections = metadata.integers(key("rope.dimension_sections")); !sections.empty()) {
+    rope["mrope_section"] = sections;
+  }
   Json local = rope;
   if (const auto base = metadata.number(key("rope.freq_base_swa"))) local["rope_theta"] = *base;
   config["rope_parameters"] = {{kFullLayer, rope}, {kSlidingLayer, local}};

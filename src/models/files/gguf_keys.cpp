@@ -126,12 +126,16 @@ void GgufKeyWriter::write_heads(int head_size) {
   }
 }
 
-// llama.cpp needs rope's pairs shared among the axes. For text, any split will do.
+// How rope's pairs are shared among an image's axes, of which llama.cpp has a fourth. The default
+// is even.
 void GgufKeyWriter::write_rope_sections() {
   const double part = rope(kFullLayer).number("partial_rotary_factor", 1);
   const double pairs = std::floor(config.size("head_dim") * part / 2);
-  const double sections[] = {std::floor((pairs + 2) / 3), std::floor((pairs + 1) / 3),
-                             std::floor(pairs / 3), 0};
+  std::vector<double> sections = rope(kFullLayer).numbers("mrope_section");
+  if (sections.empty()) {
+    sections = {std::floor((pairs + 2) / 3), std::floor((pairs + 1) / 3), std::floor(pairs / 3)};
+  }
+  sections.resize(4);
   metadata.set_numbers(key("rope.dimension_sections"), GgufType::I32, sections);
 }
 

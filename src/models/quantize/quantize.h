@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,7 +23,9 @@ std::vector<std::string> gguf_mix_names();
 Checkpoint quantized(const Checkpoint& checkpoint, std::string_view mix, int threads);
 
 // Writes a standard GGUF, with the tokenizer and the chat template. `path` appears only when whole.
-void write_quantized_gguf(const ModelFiles& files, std::string_view mix, int threads,
-                          const std::filesystem::path& path);
+// A vision tower goes in an mmproj beside it, whose path is returned.
+std::optional<std::filesystem::path> write_quantized_gguf(const ModelFiles& files,
+                                                          std::string_view mix, int threads,
+                                                          const std::filesystem::path& path);
 
 }  // namespace lanner

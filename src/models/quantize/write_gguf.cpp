@@ -1,3 +1,4 @@
+#include "base/log.h"
 #include "base/option_name.h"
 #include "checkpoint/gguf_file.h"
 #include "checkpoint/gguf_writer.h"
@@ -8,6 +9,7 @@
 #include "models/quantize/mix.h"
 #include "models/quantize/quantize.h"
 #include "models/quantize/text_keys.h"
+#include "models/vision/mmproj.h"
 #include "quant/views.h"
 
 namespace lanner {
@@ -53,10 +55,22 @@ MetadataWriter metadata_for(const ModelFiles& files, const Config& config, Tenso
   return metadata;
 }
 
+// As at load, a tower that cannot be read costs only the images.
+std::optional<TowerCheckpoint> sound_tower(const ModelFiles& files, const Config& config) {
+  try {
+    std::optional<TowerCheckpoint> tower = open_tower(files);
+    if (tower) build_tower(*tower, config, 1);
+    return tower;
+  } catch (const Error& error) {
+    log_info(str("no mmproj is written: {}", error.what()));
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
-void write_quantized_gguf(const ModelFiles& files, std::string_view mix, int threads,
-                          const fs::path& path) {
+std::optional<fs::path> write_quantized_gguf(const ModelFiles& files, std::string_view mix,
+                                             int threads, const fs::path& path) {
   if (find_mix(mix).gguf_file_type < 0) fail("a GGUF cannot hold {}", mix);
   check_destination(files, path);
   const Checkpoint original = open_checkpoint(files);
@@ -84,7 +98,12 @@ void write_quantized_gguf(const ModelFiles& files, std::string_view mix, int thr
   metadata.set_number("general.quantization_version", GgufType::U32, kQuantizationVersion);
   metadata.set_string("general.quantized_by", "lanner");
 
+  const std::optional<TowerCheckpoint> tower = sound_tower(files, config);
+  if (tower) check_destination(files, mmproj_path_for(path));
   write_gguf_file(metadata, tensors, config.size("num_experts", 0), path);
+  if (!tower) return std::nullopt;
+  write_mmproj(*tower, files, original, mmproj_path_for(path));
+  return mmproj_path_for(path);
 }
 
 }  // namespace lanner

@@ -89,6 +89,9 @@ class LLM:
         draft_tokens: int | None = None,
         tensor_parallel: int | None = None,
         gpu_memory: int | str | None = None,
+        mmproj: str | os.PathLike[str] | None = None,
+        no_vision: bool = False,
+        image_tokens: int | None = None,
     ) -> None:
         keywords = dict(locals())
         del keywords["self"], keywords["model"]
