@@ -54,7 +54,7 @@ struct EngineOptions {
 void check_options(const EngineOptions& options);
 
 // In the order of KvType.
-inline constexpr std::array kKvTypeNames = {"f32", "f16", "bf16", "q8"};
+inline constexpr std::array kKvTypeNames = {"f32", "f16", "bf16", "q8", "fp8"};
 inline std::string_view kv_type_name(KvType type) {
   return kKvTypeNames[static_cast<size_t>(type)];
 }
