@@ -32,6 +32,11 @@ struct Costs {
   int rows_attended_alone;
   // With this many workgroups for each core, attention gains nothing from splitting its keys.
   uint32_t unsplit_workgroups;
+  uint32_t unsplit_keys;  // nor with so few keys, since merging takes a dispatch
+  // From this many sequences, decoding attends on cooperative matrices, with this many subgroups.
+  uint32_t crowded_rows, crowded_subgroups;
+  // A shared expert runs on the cores that the others leave idle, if those are one in so many.
+  uint32_t most_cores_to_one_idle;
 };
 
 // Fitted to an H200, and used on every card.
@@ -59,6 +64,10 @@ inline constexpr Costs kCosts{.matrix_speeds = {.operations_per_byte = 100,
                               .parted_outputs = 128,
                               .small_tile_rows = 64,
                               .rows_attended_alone = 8,
-                              .unsplit_workgroups = 4};
+                              .unsplit_workgroups = 4,
+                              .unsplit_keys = 512,
+                              .crowded_rows = 16,
+                              .crowded_subgroups = 4,
+                              .most_cores_to_one_idle = 40};
 
 }  // namespace lanner::vulkan

@@ -6,6 +6,7 @@
 #include "backends/common/switches.h"
 #include "backends/vulkan/costs.h"
 #include "backends/vulkan/executor.h"
+#include "backends/vulkan/matrix_layout.h"
 #include "base/error.h"
 
 namespace lanner {
@@ -32,7 +33,7 @@ class VulkanDevice final : public Device {
  public:
   explicit VulkanDevice(const DeviceOptions& options)
       : context_(device_at(options.device_index), is_switched_on("LANNER_VULKAN_PLAIN"), options) {
-    context_.device.set_known_layout(abilities().narrow_fragments && layout_is_known());
+    context_.device.set_layout(probe_matrix_layout(context_));
     const bool is_large = system_free_bytes() > kCosts.large_card_bytes;
     step_rows_ = abilities().fragment != 16 ? kCosts.plain_step_rows
                  : is_large                 ? kCosts.large_card_step_rows
@@ -45,7 +46,7 @@ class VulkanDevice final : public Device {
             .description =
                 str("{}, subgroups of {}{}{}{}", context_.device.properties().deviceName,
                     abilities().lanes, abilities().fragment != 0 ? ", cooperative matrices" : "",
-                    abilities().known_layout ? " of a known layout" : "",
+                    abilities().layout ? " of a known layout" : "",
                     abilities().integer_dot ? ", integer dot products" : ""),
             .host_memory = false,
             .page_tokens = kPageTokens,
@@ -107,18 +108,6 @@ class VulkanDevice final : public Device {
   }
 
   const Abilities& abilities() const { return context_.device.abilities(); }
-
-  bool layout_is_known() {
-    const Memory answer(context_.device, Where::Host, sizeof(uint32_t), "a probe");
-    Commands commands(context_);
-    commands.begin();
-    commands.dispatch({"probe_layout.COOPERATIVE", abilities().lanes}, {},
-                      ProbeArguments{answer[0].address}, {"probe the layout"});
-    commands.end();
-    commands.submit_to_wait();
-    commands.wait();
-    return *answer[0].mapped == std::byte{1};
-  }
 
   // The seconds of the fastest of a few probes. Memory that was never written may not be real yet.
   double fastest(const Kernel& kernel, Grid grid, const ProbeArguments& arguments,

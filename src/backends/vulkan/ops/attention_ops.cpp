@@ -24,6 +24,12 @@ uint32_t splits_of(const Attend& op, uint32_t longest) {
   return ceil_div(windowed ? std::min<uint32_t>(longest, op.window) : longest, kSplitKeys);
 }
 
+// A run's keys are few for a whole device, so it cuts them finer.
+uint32_t run_splits_of(const Attend& op, uint32_t longest) {
+  const uint32_t splits = splits_of(op, longest);
+  return std::max(splits, std::min(4 * splits, 16U));
+}
+
 int64_t partial_bytes(const Program& program, const Attend& op, uint32_t splits) {
   return int64_t{4} * op.heads * splits * (round_up(program.caches[op.cache].value_size, 8) + 4);
 }
@@ -88,9 +94,10 @@ void merge_splits(const Pass& pass, const Attend& op, const AttendArguments& arg
 void attend_rows(const Pass& pass, const Attend& op, AttendArguments arguments,
                  const RowSet& rows) {
   Grid grid{rows.count, op.heads / RowSharing(pass, op).heads};
-  const bool fills_device =
-      grid.x * grid.y >= kCosts.unsplit_workgroups * pass.abilities.cores && !pass.deterministic;
-  arguments.splits = fills_device ? 1 : splits_of(op, pass.frame.longest);
+  const bool fills_device = grid.x * grid.y >= kCosts.unsplit_workgroups * pass.abilities.cores;
+  const bool unsplit =
+      (fills_device || pass.frame.longest <= kCosts.unsplit_keys) && !pass.deterministic;
+  arguments.splits = unsplit ? 1 : splits_of(op, pass.frame.longest);
   arguments.split_keys = arguments.splits == 1 ? pass.frame.longest : kSplitKeys;
   // Heads that share their keys read them once, but that is no gain while most cores idle.
   const RowSharing sharing(
@@ -121,10 +128,11 @@ bool attends_cooperatively(const Pass& pass, const Attend& op) {
          (pass.abilities.fragment != kEmulatedFragment || key_size <= kWidestEmulatedHead);
 }
 
-Kernel cooperative_tile_kernel(const Pass& pass, const Attend& op, uint32_t heads = 1) {
+Kernel cooperative_tile_kernel(const Pass& pass, const Attend& op, uint32_t heads = 1,
+                               uint32_t subgroups = kTileSubgroups) {
   const Cache& cache = pass.program.caches[op.cache];
   const uint32_t fragment = pass.abilities.fragment, value_size = cache.value_size;
-  const uint32_t threads = kTileSubgroups * pass.abilities.lanes;
+  const uint32_t threads = subgroups * pass.abilities.lanes;
   const uint32_t own_values = std::min(kTileValues, round_up(value_size, fragment));
   const int widest = std::max<int>(cache.key_size, own_values);
   uint32_t tile_keys = widest > 256 ? 16 : widest > 64 ? 32 : 64;
@@ -157,20 +165,31 @@ void attend_tiles(const Pass& pass, const Attend& op, AttendArguments arguments)
                          work_of(pass, op, "attend: tiles", 1, frame.all.count - frame.lone.count));
 }
 
+// attend_rows is bound by arithmetic when many sequences decode and many heads share their keys.
+bool is_crowded(const Pass& pass, const Attend& op) {
+  const Cache& cache = pass.program.caches[op.cache];
+  return pass.frame.lone.count >= kCosts.crowded_rows && op.heads >= 4 * cache.heads &&
+         cache.value_size <= static_cast<int>(kTileValues);
+}
+
 void attend_runs(const Pass& pass, const Attend& op, AttendArguments arguments) {
   const Frame& frame = pass.frame;
   const Cache& cache = pass.program.caches[op.cache];
   const uint32_t group = op.heads / cache.heads;
-  uint32_t heads = std::min(group, kTileSubgroups * pass.abilities.fragment / kRunRows);
+  // Single rows need few subgroups, which leaves room for more workgroups on a core.
+  const bool single = frame.runs.count == frame.lone.count && !pass.abilities.emulated;
+  const uint32_t subgroups = single ? kCosts.crowded_subgroups : kTileSubgroups;
+  uint32_t heads = std::min(group, subgroups * pass.abilities.fragment / (single ? 1 : kRunRows));
   while (group % heads != 0) --heads;
   Grid grid{op.heads / heads, frame.runs.count, ceil_div<uint32_t>(cache.value_size, kTileValues)};
   const uint32_t room = kMostPartialBytes / (frame.lone.count * partial_bytes(pass.program, op, 1));
-  const uint32_t wanted = pass.abilities.cores / (grid.x * grid.y * grid.z);
-  arguments.splits = std::max(1U, std::min({wanted, room, splits_of(op, frame.longest)}));
+  const uint32_t wanted =
+      pass.abilities.cores * kTileSubgroups / subgroups / (grid.x * grid.y * grid.z);
+  arguments.splits = std::max(1U, std::min({wanted, room, run_splits_of(op, frame.longest)}));
   arguments.split_keys = kEvenSplits;
   arguments.work = frame.runs.infos;
   grid.x *= arguments.splits;
-  pass.commands.dispatch(cooperative_tile_kernel(pass, op, heads), grid, arguments,
+  pass.commands.dispatch(cooperative_tile_kernel(pass, op, heads, subgroups), grid, arguments,
                          work_of(pass, op, "attend: runs", frame.runs.count, frame.lone.count));
   arguments.work = frame.lone.infos;
   merge_splits(pass, op, arguments, frame.lone.count);
@@ -218,7 +237,8 @@ Tiling attention_tiling(const Abilities& abilities, bool deterministic) {
 }
 
 int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context) {
-  const int64_t each = partial_bytes(program, op, splits_of(op, std::bit_ceil<uint32_t>(context)));
+  const int64_t each =
+      partial_bytes(program, op, run_splits_of(op, std::bit_ceil<uint32_t>(context)));
   return std::max(each, std::min(rows * each, kMostPartialBytes));
 }
 
@@ -267,7 +287,8 @@ void record(const Pass& pass, const Attend& planned) {
   if (frame.tiles.count != 0) attend_tiles(pass, op, arguments);
   if (frame.lone.count == 0) return;
   if (frame.tiles.count != 0) pass.commands.overlap();
-  if (frame.runs.count < frame.lone.count && attends_cooperatively(pass, op)) {
+  if ((frame.runs.count < frame.lone.count || is_crowded(pass, op)) &&
+      attends_cooperatively(pass, op)) {
     attend_runs(pass, op, arguments);
   } else {
     attend_rows(pass, op, arguments, frame.lone);

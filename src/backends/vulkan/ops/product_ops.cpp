@@ -76,7 +76,8 @@ void record(const Pass& pass, const Linear& op) {
   // A layer norm's output can have channels so large that int8 would cost a head its accuracy.
   const bool may_round = op.norm || op.out != pass.program.logits;
   multiply(pass, matrices_of(pass.program, op), product,
-           ProductMemory(workspace, product.rows, product.inputs), name_of(pass, op), may_round);
+           ProductMemory(workspace, product.rows, product.inputs), name_of(pass, op),
+           {.may_round = may_round});
 }
 
 void record(const Pass& pass, const Route& op) {
@@ -125,16 +126,18 @@ void record(const Pass& pass, const Experts& op) {
     multiply(pass, {gate_and_up_of(*op.shared)}, shared_up, *memory.shared_inputs,
              "experts: shared");
   }
-  const auto finish_shared = [&] {
+  const auto finish_shared = [&](uint32_t cores) {
     if (!op.shared) return;
     pass.commands.overlap();
-    multiply(pass, {down_of(*op.shared)}, shared_down, *memory.shared_inputs, "experts: shared");
+    multiply(pass, {down_of(*op.shared)}, shared_down, *memory.shared_inputs, "experts: shared",
+             {.cores = cores});
   };
 
   if (choices <= std::max(kCosts.untiled_choices, experts) || pass.deterministic) {
     up.routing = down.routing = pass.address(op.routes);
-    multiply_choices(pass, gate_and_up_of(op), up, "experts: gated");
-    finish_shared();
+    const uint32_t idle = multiply_choices(pass, gate_and_up_of(op), up, "experts: gated");
+    // A workgroup fills a core, so with more than are idle it would wait for the experts.
+    finish_shared(idle * kCosts.most_cores_to_one_idle >= pass.abilities.cores ? idle : 0);
     multiply_choices(pass, down_of(op), down, "experts: down");
   } else {
     const TileShape shape = tile_shape(pass.abilities, choices / experts, experts * width);
@@ -147,7 +150,7 @@ void record(const Pass& pass, const Experts& op) {
     pass.commands.overlap();
     stage(pass, memory.inputs, up);
     multiply_tiles(pass, gate_and_up_of(op), up, shape, tiles, "experts: gated");
-    finish_shared();
+    finish_shared(0);
     stage(pass, memory.staged_hidden, down);
     multiply_tiles(pass, down_of(op), down, shape, tiles, "experts: down");
   }

@@ -47,9 +47,10 @@ uint32_t staging_room(const Abilities& abilities, Format format, bool in_bytes) 
 
 // Each workgroup stages whole rows, so there are only enough of them to give each core one.
 // `all_outputs` are those of the matrices that run side by side. In a deterministic run the shape
-// never depends on the rows.
-void multiply_rows(const Pass& pass, const Matrix& matrix, ProductArguments product,
-                   uint32_t all_outputs, std::string_view name, bool may_round = true) {
+// never depends on the rows. Returns the number of workgroups.
+uint32_t multiply_rows(const Pass& pass, const Matrix& matrix, ProductArguments product,
+                       uint32_t all_outputs, std::string_view name,
+                       const ProductOptions& options = {}) {
   const Work work = prepare(pass, matrix, name, product);
   const Abilities& abilities = pass.abilities;
   const uint32_t rows = product.rows * product.source_repeats;
@@ -59,20 +60,23 @@ void multiply_rows(const Pass& pass, const Matrix& matrix, ProductArguments prod
   const uint32_t row_groups = ceil_div(rows, at_once);
   const uint32_t copies_for_a_row = product.routing != 0 ? product.experts_per_row : 1;
   const uint32_t copies = pass.deterministic ? copies_for_a_row : row_groups;
-  const uint32_t threads = abilities.large_workgroup, cores = abilities.cores;
+  const uint32_t threads = abilities.large_workgroup;
+  const uint32_t cores =
+      options.cores != 0 && !pass.deterministic ? options.cores : abilities.cores;
   const uint32_t waves = ceil_div(copies * ceil_div(all_outputs, threads), cores);
   product.height = round_up(ceil_div(all_outputs, cores * waves / copies), kBandRows);
 
   const Format format = encoding_of(pass, matrix).format;
-  const bool in_bytes = is_quantized(format) && format != Format::F8_E4M3 && may_round;
+  const bool in_bytes = is_quantized(format) && format != Format::F8_E4M3 && options.may_round;
   const uint32_t room = staging_room(abilities, format, in_bytes), depth = in_bytes ? 2 : 1;
   product.slices = std::min({threads / product.height, ceil_div(product.inputs, kChunkColumns),
                              room / depth / (pass.deterministic ? kMostRowsAtOnce : at_once)});
   const Kernel kernel = product_kernel(
       pass, matrix, abilities.integer_dot ? "multiply_rows.INTEGER_DOT" : "multiply_rows", threads,
       {at_once, std::min(room / at_once, 512U), in_bytes});
-  pass.commands.dispatch(kernel, {row_groups, ceil_div(product.outputs, product.height)}, product,
-                         work);
+  const Grid grid{row_groups, ceil_div(product.outputs, product.height)};
+  pass.commands.dispatch(kernel, grid, product, work);
+  return grid.x * grid.y;
 }
 
 // As in multiply_rows, a workgroup for each core. Subgroups with the same outputs form a set.
@@ -111,7 +115,8 @@ DirectShape direct_shape(const Abilities& abilities, bool quantized, uint32_t al
                          ProductArguments& product) {
   DirectShape shape{.bands = quantized ? 2U : 1U,
                     .row_groups = ceil_div(product.rows, kMostDirectRows)};
-  shape.down = std::bit_ceil(ceil_div(product.rows, shape.row_groups * kDirectRows));
+  const uint32_t own_rows = std::bit_ceil(ceil_div(product.rows, shape.row_groups));
+  shape.down = std::max(own_rows, abilities.layout->input_rows) / kDirectRows;
   // The sums of many rows take half the threads' registers.
   shape.threads = shape.down <= 2 ? 512 : 256;
   shape.ahead = shape.down == 1 ? 4 : 2;
@@ -139,6 +144,7 @@ void multiply_direct(const Pass& pass, const std::vector<Matrix>& matrices,
   });
   stage(pass, memory.staged, product, true);
   const DirectShape shape = direct_shape(pass.abilities, quantized, all_outputs, product);
+  const MatrixLayout& layout = *pass.abilities.layout;
   std::vector<ProductArguments> endings;
   Address sums = memory.parts;
   for (const Matrix& matrix : matrices) {
@@ -154,10 +160,11 @@ void multiply_direct(const Pass& pass, const std::vector<Matrix>& matrices,
       sums += sizeof(float) * own.parts * own.rows * own.result_stride;
     }
     if (&matrix != matrices.data()) pass.commands.overlap();
-    pass.commands.dispatch(product_kernel(pass, matrix, "multiply_direct.COOPERATIVE",
-                                          shape.threads, {shape.bands, shape.down, shape.ahead}),
-                           {shape.row_groups, ceil_div(own.outputs, own.height), own.parts}, own,
-                           work);
+    pass.commands.dispatch(
+        product_kernel(pass, matrix, "multiply_direct.COOPERATIVE", shape.threads,
+                       {shape.bands, shape.down, shape.ahead, layout.input_rows,
+                        layout.weight_order, layout.input_order}),
+        {shape.row_groups, ceil_div(own.outputs, own.height), own.parts}, own, work);
   }
   for (const ProductArguments& ending : endings) {
     if (&ending != endings.data()) pass.commands.overlap();
@@ -182,10 +189,9 @@ Method method_for(const Pass& pass, const std::vector<Matrix>& matrices, uint32_
   if (abilities.fragment == 0) return rows > kCosts.untiled_rows ? Method::Tiles : Method::Rows;
   if (rows <= kCosts.unstaged_rows) return Method::Rows;
   // Two chunks of float32 weights for each of two rows would fill a thread's registers.
-  const bool direct =
-      abilities.known_layout && std::ranges::none_of(matrices, [&](const Matrix& matrix) {
-        return encoding_of(pass, matrix).format == Format::F32;
-      });
+  const bool direct = abilities.layout && std::ranges::none_of(matrices, [&](const Matrix& matrix) {
+                        return encoding_of(pass, matrix).format == Format::F32;
+                      });
   if (direct && rows <= kCosts.direct_rows) return Method::Direct;
   if (suits_large_tiles(abilities, rows, all_outputs)) return Method::Tiles;
   return direct ? Method::Direct : Method::Slices;
@@ -243,13 +249,15 @@ void multiply_tiles(const Pass& pass, const Matrix& matrix, ProductArguments pro
   pass.commands.dispatch(kernel, {ceil_div(product.outputs, shape.outputs), tiles}, product, work);
 }
 
-void multiply_choices(const Pass& pass, const Matrix& matrix, const ProductArguments& product,
-                      std::string_view name) {
-  multiply_rows(pass, matrix, product, matrix.outputs(pass.program), name);
+uint32_t multiply_choices(const Pass& pass, const Matrix& matrix, const ProductArguments& product,
+                          std::string_view name) {
+  const uint32_t cores = pass.abilities.cores;
+  const uint32_t busy = multiply_rows(pass, matrix, product, matrix.outputs(pass.program), name);
+  return round_up(busy, cores) - busy;
 }
 
 void multiply(const Pass& pass, const std::vector<Matrix>& matrices, ProductArguments product,
-              const ProductMemory& memory, std::string_view name, bool may_round) {
+              const ProductMemory& memory, std::string_view name, const ProductOptions& options) {
   uint32_t all_outputs = 0;
   for (const Matrix& matrix : matrices) {
     all_outputs += round_up(matrix.outputs(pass.program), kBandRows);
@@ -267,7 +275,7 @@ void multiply(const Pass& pass, const std::vector<Matrix>& matrices, ProductArgu
     } else if (method == Method::Tiles) {
       multiply_tiles(pass, matrix, product, shape, ceil_div(product.rows, shape.rows), name);
     } else {
-      multiply_rows(pass, matrix, product, all_outputs, name, may_round);
+      multiply_rows(pass, matrix, product, all_outputs, name, options);
     }
     product.result += sizeof(float) * matrix.outputs(pass.program);
   }

@@ -30,15 +30,22 @@ struct ProductMemory {
 // A product of `in` with no result yet.
 ProductArguments reading(const Pass& pass, Value in, const std::optional<NormSpec>& norm);
 
+struct ProductOptions {
+  bool may_round = true;  // its inputs to int8
+  uint32_t cores = 0;     // if given, a few rows keep to so many, which other work leaves idle
+};
+
 // In the functions below, `product` lacks only what depends on the matrix and the shape.
 
-// Each matrix's outputs follow the last one's. With `may_round`, inputs may be rounded to int8.
+// Each matrix's outputs follow the last one's.
 void multiply(const Pass& pass, const std::vector<Matrix>& matrices, ProductArguments product,
-              const ProductMemory& memory, std::string_view name, bool may_round = true);
+              const ProductMemory& memory, std::string_view name,
+              const ProductOptions& options = {});
 
-// Takes each of the experts' choices alone. The routing is Route's output.
-void multiply_choices(const Pass& pass, const Matrix& matrix, const ProductArguments& product,
-                      std::string_view name);
+// Takes each of the experts' choices alone. The routing is Route's output. Returns how many cores
+// that leaves idle.
+uint32_t multiply_choices(const Pass& pass, const Matrix& matrix, const ProductArguments& product,
+                          std::string_view name);
 
 inline constexpr uint32_t kLeastTileRows = 32;
 

@@ -22,7 +22,7 @@ namespace lanner::vulkan {
   F(CreatePipelineCache) F(DestroyPipelineCache) F(GetPipelineCacheData)                           \
   F(CreateComputePipelines) F(DestroyPipeline)                                                     \
   F(CreateCommandPool) F(DestroyCommandPool) F(ResetCommandPool) F(AllocateCommandBuffers)         \
-  F(BeginCommandBuffer) F(EndCommandBuffer) F(CmdBindPipeline) F(CmdPushConstants)                 \
+  F(BeginCommandBuffer) F(EndCommandBuffer) F(CmdBindPipeline) F(CmdPushConstants) F(CmdDispatch)  \
   F(CmdDispatchBase) F(CmdPipelineBarrier) F(CmdCopyBuffer) F(CmdFillBuffer)                       \
   F(CreateFence) F(DestroyFence) F(WaitForFences) F(ResetFences)                                   \
   F(CreateQueryPool) F(DestroyQueryPool) F(CmdResetQueryPool) F(CmdWriteTimestamp)                 \

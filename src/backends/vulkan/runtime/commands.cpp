@@ -142,7 +142,6 @@ void Commands::dispatch(const Kernel& kernel, Grid grid, std::span<const std::by
 
   std::array<std::byte, kMaxArgumentBytes> padded{};
   std::ranges::copy(arguments, padded.begin());
-  VkPipeline pipeline = context_.pipelines.get(kernel);
 
   // A dispatch that would overfill a submission by itself is cut along its longest side.
   std::array sides = {grid.x, grid.y, grid.z};
@@ -151,6 +150,10 @@ void Commands::dispatch(const Kernel& kernel, Grid grid, std::span<const std::by
   const double load = load_of(context_, work);
   const uint64_t parts =
       work.divisible ? std::clamp<uint64_t>(std::llround(std::ceil(load)), 1, length) : 1;
+  // An emulated device compiles slowly, so it has only the kind of pipeline that does both.
+  Kernel variant = kernel;
+  variant.in_parts = parts > 1 || context_.device.abilities().emulated;
+  VkPipeline pipeline = context_.pipelines.get(variant);
   for (uint64_t part = 0; part < parts; ++part) {
     std::array<uint32_t, 3> base{};
     base[axis] = length * part / parts;
@@ -159,6 +162,7 @@ void Commands::dispatch(const Kernel& kernel, Grid grid, std::span<const std::by
     vk().CmdBindPipeline(buffer_, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
     vk().CmdPushConstants(buffer_, context_.pipelines.layout(), VK_SHADER_STAGE_COMPUTE_BIT, 0,
                           padded.size(), padded.data());
+    if (parts == 1) return vk().CmdDispatch(buffer_, grid.x, grid.y, grid.z);
     vk().CmdDispatchBase(buffer_, base[0], base[1], base[2], sides[0], sides[1], sides[2]);
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "backends/vulkan/runtime/api.h"
@@ -15,14 +16,21 @@ bool is_gpu(VkPhysicalDevice device);
 // shader.
 inline constexpr uint32_t kEmulatedFragment = 8;
 
+// The constants of multiply_direct that say how its matrices lie in registers.
+struct MatrixLayout {
+  uint32_t input_rows, weight_order, input_order;
+
+  bool operator==(const MatrixLayout&) const = default;
+};
+
 // What the choice and shape of shaders depend on.
 struct Abilities {
-  uint32_t lanes = 0;             // in a subgroup
-  bool sets_lanes = false;        // a pipeline can insist on full subgroups of that many
-  bool lanes_vary = false;        // if it does not
-  uint32_t fragment = 0;          // the side of its square cooperative matrices, or 0 for none
-  bool narrow_fragments = false;  // it also multiplies 16 by 16 by 8
-  bool known_layout = false;      // and lays those out as multiply_direct expects
+  uint32_t lanes = 0;                  // in a subgroup
+  bool sets_lanes = false;             // a pipeline can insist on full subgroups of that many
+  bool lanes_vary = false;             // if it does not
+  uint32_t fragment = 0;               // the side of its square cooperative matrices, or 0 for none
+  bool narrow_fragments = false;       // it also multiplies 16 by 16 by 8
+  std::optional<MatrixLayout> layout;  // if it suits multiply_direct
   bool integer_dot = false;
   uint32_t large_workgroup = 256;    // threads that any of our shaders can have
   uint32_t shared_bytes = 32 << 10;  // that such a workgroup can have
@@ -40,7 +48,7 @@ class LogicalDevice {
   VkDevice handle() const { return device_.get(); }
   const VkPhysicalDeviceProperties& properties() const { return properties_; }
   const Abilities& abilities() const { return abilities_; }
-  void set_known_layout(bool known) { abilities_.known_layout = known; }
+  void set_layout(std::optional<MatrixLayout> layout) { abilities_.layout = layout; }
   uint32_t queue_family() const { return queue_family_; }
   const VkPhysicalDeviceMemoryProperties& memory() const { return memory_; }
   int64_t free_bytes() const;

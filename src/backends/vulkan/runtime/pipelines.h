@@ -14,6 +14,7 @@ struct Kernel {
   std::string_view shader;  // as shader_code takes it
   uint32_t threads;
   std::vector<uint32_t> constants;  // from constant_id 3; common.glsl has those before
+  bool in_parts = false;            // a dispatch may start inside the grid
 
   auto operator<=>(const Kernel&) const = default;
 };

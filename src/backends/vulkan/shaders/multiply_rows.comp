@@ -21,12 +21,16 @@ layout(constant_id = 12) const bool kInBytes = true;      // only for weights th
 
 const uint kDepth = kInBytes ? 2 : 1;  // on an H200, 4 was slower
 const uint kQuads = kInBytes ? kQuadsOfBytes : kQuadsOfFloats, kFours = (kRows + 3) / 4;
+const uint kSlicesAtOnce = kRows == 1 ? 8 : 4;
 const uint kStagedQuads = kStagedChunks * kRows * kQuads, kSumQuads = kFours * kThreads;
 
 // [chunk][row]: a quad of the integers' scale, their sums and the sum of squares, then the values.
 // In the end it holds the threads' sums instead: [four rows][thread].
 shared uvec4 pool[kStagedQuads > kSumQuads ? kStagedQuads : kSumQuads];
-shared float shares_of_squares[kRows * kSquareSharers];
+shared float shares_of_squares[kRows * kSquareSharers];  // in the end, the first is the factor
+
+// The last threads see to the norm, since they are the likeliest to have no slice.
+#define SHARER (kThreads - 1 - THREAD)
 
 uint first_row;
 vec4 sums[kFours];
@@ -43,9 +47,12 @@ int add_byte_dot(int sum, uint a, uint b) {
 // Four neighbouring threads stage one chunk, which starts at the quad `at`.
 void stage(Piece raw, Piece gain, uint at) {
   const uint piece = THREAD % 4;
-  precise float squares = add_dot(0, raw, raw);
-  squares += subgroupShuffleXor(squares, 1);
-  squares += subgroupShuffleXor(squares, 2);
+  precise float squares = 0;
+  if (p.epsilon != kNoNorm) {
+    squares = add_dot(0, raw, raw);
+    squares += subgroupShuffleXor(squares, 1);
+    squares += subgroupShuffleXor(squares, 2);
+  }
   precise const Piece x = matrixCompMult(raw, gain);
   if (!kInBytes) {
     if (piece == 0) pool[at] = floatBitsToUint(vec4(squares));
@@ -70,39 +77,35 @@ void stage(Piece raw, Piece gain, uint at) {
   if (piece == 0) pool[at] = floatBitsToUint(vec4(scale, scale * vec2(sum, other_sum), squares));
 }
 
-uint column_at(uint start, uint place) {
-  return (start + place / kRows) * kChunkColumns + THREAD % 4 * 8;
-}
-
 // Rows past the last repeat it.
-Piece load_input(uint start, uint place) {
-  const uint row =
-      kRows == 1 ? first_row / p.source_repeats : min(first_row + place % kRows, p.rows - 1);
-  return load_piece(row_at(p.source, row, p.source_stride), column_at(start, place), p.inputs);
-}
-
 void stage_chunks(uint start, uint end) {
-  const uint places = (end - start) * kRows;
-  uint place = THREAD / 4;
-  Piece next = kZeros;
-  if (kInBytes && place < places) next = load_input(start, place);
-  ROLLED for (; place < places; place += kThreads / 4) {
-    // Float weights leave no registers for loading ahead.
-    const Piece x = kInBytes ? next : load_input(start, place);
-    const Piece gain = load_gain(p.gain, column_at(start, place));
-    if (kInBytes && place + kThreads / 4 < places) next = load_input(start, place + kThreads / 4);
-    stage(x, gain, place * kQuads);
+  ROLLED for (uint place = THREAD / 4; place < (end - start) * kRows; place += kThreads / 4) {
+    const uint column = (start + place / kRows) * kChunkColumns + THREAD % 4 * 8;
+    const uint row =
+        kRows == 1 ? first_row / p.source_repeats : min(first_row + place % kRows, p.rows - 1);
+    // First, since it comes from further away, and nothing may wait between the two loads.
+    const Piece gain = load_gain(p.gain, column);
+    stage(load_piece(row_at(p.source, row, p.source_stride), column, p.inputs), gain,
+          place * kQuads);
   }
 }
 
 // Each of a row's sharers adds the squares of every kSquareSharers-th chunk.
 void add_squares(uint start, uint end) {
-  const uint row = THREAD / kSquareSharers;
-  precise float sum = start == 0 ? 0 : shares_of_squares[THREAD];
-  for (uint c = (THREAD - start) % kSquareSharers; c < end - start; c += kSquareSharers) {
+  const uint row = SHARER / kSquareSharers;
+  precise float sum = start == 0 ? 0 : shares_of_squares[SHARER];
+  for (uint c = (SHARER - start) % kSquareSharers; c < end - start; c += kSquareSharers) {
     sum += uintBitsToFloat(pool[(c * kRows + row) * kQuads].w);
   }
-  shares_of_squares[THREAD] = sum;
+  shares_of_squares[SHARER] = sum;
+}
+
+void find_factor(uint row) {
+  precise float squares = 0;
+  UNROLLED for (uint i = 0; i < kSquareSharers; ++i) {
+    squares += shares_of_squares[row * kSquareSharers + i];
+  }
+  shares_of_squares[row * kSquareSharers] = inversesqrt(squares / float(p.inputs) + p.epsilon);
 }
 
 void add_floats(Chunk chunk, uint first) {
@@ -145,10 +148,18 @@ void add_slices() {
   barrier();
   UNROLLED for (uint f = 0; f < kFours; ++f) pool[f * kThreads + THREAD] = floatBitsToUint(sums[f]);
   barrier();
+  if (p.epsilon != kNoNorm && SHARER < kRows) find_factor(SHARER);
   for (uint i = THREAD; i < kFours * p.height; i += kThreads) {
     const uint at = kFours == 1 ? i : i / p.height * kThreads + i % p.height;
     precise vec4 total = vec4(0);
-    for (uint s = 0; s < p.slices; ++s) total += uintBitsToFloat(pool[at + s * p.height]);
+    // Several at a time, so that their loads overlap.
+    ROLLED for (uint first = 0; first < p.slices; first += kSlicesAtOnce) {
+      UNROLLED for (uint j = 0; j < kSlicesAtOnce; ++j) {
+        const uint s = first + j;
+        const vec4 sum = uintBitsToFloat(pool[at + min(s, p.slices - 1) * p.height]);
+        total += mix(vec4(0), sum, bvec4(s < p.slices));
+      }
+    }
     pool[at] = floatBitsToUint(total);
   }
   barrier();
@@ -159,11 +170,7 @@ void finish_piece(uint r, uint expert, uint column) {
   UNROLLED for (uint i = 0; i < 8; ++i) {
     y[i / 4][i % 4] = uintBitsToFloat(pool[r / 4 * kThreads + column + i][r % 4]);
   }
-  if (p.epsilon != kNoNorm) {
-    precise float squares = 0;
-    for (uint i = 0; i < kSquareSharers; ++i) squares += shares_of_squares[r * kSquareSharers + i];
-    y *= inversesqrt(squares / float(p.inputs) + p.epsilon);
-  }
+  if (p.epsilon != kNoNorm) y *= shares_of_squares[r * kSquareSharers];
   finish(first_row + r, expert, gl_WorkGroupID.y * p.height + column, y);
 }
 
@@ -192,7 +199,7 @@ void main() {
     if (start != 0) barrier();
     stage_chunks(start, end);
     barrier();
-    if (p.epsilon != kNoNorm && THREAD < kRows * kSquareSharers) add_squares(start, end);
+    if (p.epsilon != kNoNorm && SHARER < kRows * kSquareSharers) add_squares(start, end);
     for (; next < end; next += turn) {
       UNROLLED for (uint d = 0; d < kDepth; ++d) {
         const uint index = next + d * p.slices, first = (index - start) * kRows * kQuads;

@@ -1,28 +1,32 @@
 #version 460
-// One subgroup writes 1 if its threads hold the elements that multiply_direct expects, or else 0.
+// One subgroup writes which elements of multiply_direct's two matrices each of its threads holds.
 
 #include "common.glsl"
+#include "product_interface.h"
 
+layout(constant_id = 3) const uint kInputRows = kDirectRows;
 layout(push_constant) uniform Arguments { ProbeArguments p; };
+POINTER(HeldElementLists, HeldElements, 4);
 
-// 16 by 16 numbers in f16, each of which is its own place.
-shared uint places[128];
+// 16 rows of 16 numbers in f16, each of which is its own place.
+shared uvec4 places[32];
 
 void main() {
-  for (uint i = THREAD; i < 128; i += kThreads) places[i] = packHalf2x16(vec2(2 * i, 2 * i + 1));
+  const vec4 first = vec4(8 * THREAD) + vec4(0, 1, 2, 3);
+  places[THREAD] = to_f16(Piece(first, first + 4));
   barrier();
-  coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA> a;
-  coopmat<float16_t, gl_ScopeSubgroup, 16, 8, gl_MatrixUseB> b;
-  coopMatLoad(a, places, 0, 8, kByRows);
-  coopMatLoad(b, places, 0, 8, kByColumns);
-  const uint first = gl_SubgroupInvocationID / 4 * 16 + gl_SubgroupInvocationID % 4 * 2;
-  bool expected = a.length() == 8 && b.length() == 4;
-  UNROLLED for (int e = 0; e < a.length(); ++e) {
-    expected = expected && uint(a[e]) == first + e % 2 + e / 2 % 2 * 128 + e / 4 * 8;
+  coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA> weights;
+  coopmat<float16_t, gl_ScopeSubgroup, 16, kInputRows, gl_MatrixUseB> inputs;
+  coopMatLoad(weights, places, 0, 2, kByRows);
+  coopMatLoad(inputs, places, 0, 2, kByColumns);
+  HeldElementLists lists = HeldElementLists(p.memory);
+  const uint own = 2 * gl_SubgroupInvocationID;
+  lists.at[own].count = weights.length();
+  lists.at[own + 1].count = inputs.length();
+  UNROLLED for (int e = 0; e < weights.length(); ++e) {
+    lists.at[own].places[e % kMostHeld] = uint(float(weights[e]));
   }
-  UNROLLED for (int e = 0; e < b.length(); ++e) {
-    expected = expected && uint(b[e]) == first + e % 2 + e / 2 * 8;
+  UNROLLED for (int e = 0; e < inputs.length(); ++e) {
+    lists.at[own + 1].places[e % kMostHeld] = uint(float(inputs[e]));
   }
-  expected = subgroupAll(expected);
-  if (THREAD == 0) Words(p.memory).at[0] = expected ? 1 : 0;
 }

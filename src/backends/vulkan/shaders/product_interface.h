@@ -54,8 +54,14 @@ struct ProductArguments {
 // How multiply_rows divides its shared memory, in quads for each chunk of a row.
 const uint kQuadsOfBytes = 3, kQuadsOfFloats = 9, kSquareSharers = 16;
 
-// The matrices of multiply_direct are 16 outputs by 16 columns, times 16 columns by 8 rows.
+// In multiply_direct, a subgroup loads this many rows at once.
 const uint kDirectRows = 8;
+
+// The elements of a matrix that one thread holds, each as 16 times its row plus its column.
+const uint kMostHeld = 16;
+struct HeldElements {
+  uint count, places[kMostHeld];
+};
 
 #ifdef __cplusplus
 }  // namespace lanner::vulkan
