@@ -43,7 +43,7 @@ find_package(nlohmann_json REQUIRED)
 
 set(LANNER_FOLDERS
   base media quant checkpoint program models hub backends/common backends/reference backends/cpu
-  backends/cuda backends/vulkan offload parallel cache scheduler speculation
+  backends/cuda backends/vulkan backends/suite offload parallel cache scheduler speculation
   text/tokenizer text/jinja text/chat text/grammar text/reply engine measure
   api server cli c entry)
 if(NOT LANNER_CUDA)

@@ -28,6 +28,7 @@ INCLUDES = {
     "backends/cpu": ["backends/common"],
     "backends/cuda": ["backends/common"],
     "backends/vulkan": ["backends/common"],
+    "backends/suite": ["backends/common"],
     "offload": ["program"],
     "parallel": ["program"],
     "cache": ["base"],
@@ -36,7 +37,7 @@ INCLUDES = {
     "text": ["checkpoint"],
     "engine": ["hub", "offload", "parallel", "speculation", "text"]
     + ["backends/reference", "backends/cpu", "backends/cuda", "backends/vulkan"],
-    "measure": ["engine"],
+    "measure": ["engine", "backends/suite"],
     "api": ["engine"],
     "server": ["api"],
     "cli": ["api", "measure"],

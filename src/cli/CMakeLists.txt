@@ -9,5 +9,5 @@ find_library(ICONV_LIBRARY iconv)
 if(ICONV_LIBRARY)
   target_link_libraries(lanner_cli PRIVATE ${ICONV_LIBRARY})
 endif()
-set_source_files_properties(command_line.cpp PROPERTIES
+set_source_files_properties(command_line.cpp doctor.cpp PROPERTIES
   COMPILE_DEFINITIONS LANNER_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)

@@ -57,6 +57,7 @@ std::unique_ptr<Command> list_command();
 std::unique_ptr<Command> rm_command();
 std::unique_ptr<Command> ps_command();
 std::unique_ptr<Command> devices_command();
+std::unique_ptr<Command> doctor_command();
 std::unique_ptr<Command> completion_command(const Commands& commands);
 
 // The whole program. Reports any error on standard error, and returns the exit status. The caller

@@ -106,9 +106,10 @@ int run_command_line(int argc, char** argv, std::unique_ptr<Command> (&serve_com
   const FlagSpelling spelling;
   try {
     Commands commands;
-    for (const auto make : {run_command, serve_command, embed_command, bench_command, eval_command,
-                            tokenize_command, quantize_command, inspect_command, pull_command,
-                            list_command, rm_command, ps_command, devices_command}) {
+    for (const auto make :
+         {run_command, serve_command, embed_command, bench_command, eval_command, tokenize_command,
+          quantize_command, inspect_command, pull_command, list_command, rm_command, ps_command,
+          devices_command, doctor_command}) {
       commands.emplace_back(make())->options.push_back(log_level_option());
     }
     commands.push_back(completion_command(commands));

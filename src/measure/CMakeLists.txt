@@ -1,1 +1,1 @@
-lanner_library(measure lanner_engine)
+lanner_library(measure lanner_engine lanner_suite)

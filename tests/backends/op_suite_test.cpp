@@ -1,4 +1,4 @@
-// Every case of suite/ on every backend, against the reference. Tests are named BACKEND.CASE:
+// Every case of the op suite on every backend, against the reference. Tests are named BACKEND.CASE:
 //
 //   backends_test --gtest_filter='cuda.attend_*'
 
@@ -13,41 +13,14 @@
 #include "backends/reference/reference_backend.h"
 #include "backends/suite/cases.h"
 #include "backends/suite/compare.h"
+#include "backends/suite/expectations.h"
+#include "backends/suite/toy_models.h"
 #include "backends/vulkan/vulkan_backend.h"
 #include "base/error.h"
 #include "program/printer.h"
 
 namespace lanner::suite {
 namespace {
-
-// The relative error allowed in a row, by Arithmetic: up to twice what the stated rounding makes in
-// the worst of a few hundred rows. Rounding one operand to bf16 makes an error of 0.0017, and to
-// int8 in blocks 0.005 to 0.008. Attention's scores multiply those of queries and keys.
-struct Tolerances {
-  double float32, lookup, float_product, quantized_product, attention, attention_q8, recurrence;
-  double fp8_product = quantized_product;
-
-  double of(Arithmetic arithmetic, KvType kv_type) const {
-    switch (arithmetic) {
-      case Arithmetic::Float32: return float32;
-      case Arithmetic::Lookup: return lookup;
-      case Arithmetic::FloatProduct: return float_product;
-      case Arithmetic::QuantizedProduct: return quantized_product;
-      case Arithmetic::Fp8Product: return fp8_product;
-      case Arithmetic::Attention: return kv_type == KvType::Q8 ? attention_q8 : attention;
-      case Arithmetic::Recurrence: return recurrence;
-    }
-    __builtin_unreachable();
-  }
-};
-
-// Products in bf16 or f32; int8 activations for quantized weights.
-constexpr Tolerances kCpu{2e-5, 2e-5, 7e-3, 1.8e-2, 1.5e-2, 4e-2, 2e-5};
-// Weights, activations, Q, K, V and probabilities in bf16; sums in f32. Rounding to FP8 makes
-// an error of 0.027.
-[[maybe_unused]] constexpr Tolerances kCuda{2e-5, 5e-3, 7e-3, 8e-3, 1.5e-2, 4e-2, 7e-3, 5e-2};
-// Products in f16 or f32; for a few rows, int8 activations for quantized weights.
-[[maybe_unused]] constexpr Tolerances kVulkan{2e-5, 2e-5, 2e-3, 1.8e-2, 1.5e-2, 4e-2, 2e-5};
 
 struct Target {
   const char* name;
@@ -113,7 +86,7 @@ struct Solved {
   Trace expected;
 };
 
-// An FP8 cache is too coarse to compare with exact keys and values, so the reference rounds alike.
+// The other types of cache share one answer.
 const Solved& solve(const Case& test, KvType kv_type = KvType::F32) {
   if (kv_type != KvType::FP8) kv_type = KvType::F32;
   const std::pair key(test.name, kv_type);
@@ -121,9 +94,7 @@ const Solved& solve(const Case& test, KvType kv_type = KvType::F32) {
   static std::map<std::pair<std::string, KvType>, Solved> solved;
   if (!solved.contains(key)) {
     Scenario scenario = test.make();
-    // Where logits are rounded, they tell which other tokens are as good.
-    Trace expected = play(*reference, scenario.program, scenario, scenario.schedule, kv_type,
-                          scenario.return_logits || scenario.arithmetic != Arithmetic::Float32);
+    Trace expected = expected_of(*reference, scenario, kv_type);
     solved.emplace(key, Solved{std::move(scenario), std::move(expected)});
   }
   return solved.at(key);
@@ -162,9 +133,7 @@ class OpTest : public TargetTest {
     Device& device = device_of(target_, 2);
     if (!kv_type_) kv_type_ = device.info().kv_type;
     const Scenario& scenario = solve(case_).scenario;
-    for (const Weight& weight : scenario.program.weights) {
-      if (std::ranges::count(device.info().missing_formats, weight.format) > 0) GTEST_SKIP();
-    }
+    if (!can_run(device.info(), scenario.program)) GTEST_SKIP();
     expect_both_forms(device, scenario);
     // A backend that has two layouts for any of these weights runs the case with each.
     const auto weight_bytes = [&](bool compact) {
@@ -313,11 +282,8 @@ int main(int argc, char** argv) {
   using namespace lanner::suite;
   testing::InitGoogleTest(&argc, argv);
   Cases cases;
-  for (const auto add : {add_row_cases, add_linear_cases, add_experts_cases, add_attention_cases,
-                         add_image_cases, add_recurrent_cases, add_group_cases, add_handoff_cases,
-                         add_head_cases, add_model_cases, add_sampling_cases}) {
-    add(cases);
-  }
+  for (const CaseGroup& group : kCaseGroups) group.add(cases);
+  add_model_cases(cases);
   for (const Target& target : kTargets) {
     // The sanitizers instrument only the portable kernels.
     if (!kSanitized || !std::string_view(target.name).starts_with("cpu_avx")) {

@@ -11,7 +11,7 @@ import pytest
 from toy_model import chatml_tokens, toy_weights, write_toy_model
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COMMANDS = "run serve bench eval tokenize quantize inspect pull devices completion".split()
+COMMANDS = "run serve bench eval tokenize quantize inspect pull devices doctor completion".split()
 TEXT = "The quick brown fox jumps over the lazy dog, naïvely.\n" * 3
 
 
@@ -217,6 +217,14 @@ def test_quantize_writes_a_model_that_runs(cli, toy, tmp_path):
 
 def test_pull_prints_where_the_model_is(cli):
     assert (Path(cli.json("pull", CHAT_MODEL)["path"]) / "model.safetensors").is_file()
+
+
+def test_doctor(cli):
+    report = cli.json("doctor", "--device", "cpu", "--only", "linear_q4_0")
+    (check,) = report["checks"]
+    assert report["device"] == "cpu" and report["bytes_per_second"] > 0
+    # The CPU rounds a product's inputs, which the reference does not.
+    assert check["result"] == "passed" and 0 < check["error"] < check["allowed"]
 
 
 def test_devices(cli):

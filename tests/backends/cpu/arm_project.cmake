@@ -20,6 +20,6 @@ add_library(lanner_base STATIC ${base}/error.cpp ${base}/log.cpp ${base}/option_
 target_link_libraries(lanner_base PUBLIC ${CMAKE_DL_LIBS})
 target_include_directories(lanner_base PUBLIC ${LANNER_ROOT}/src)
 foreach(folder src/quant src/program src/backends/common src/backends/reference src/backends/cpu
-               tests/backends/suite tests/backends)
+               src/backends/suite tests/backends/suite tests/backends)
   add_subdirectory(${LANNER_ROOT}/${folder} ${folder})
 endforeach()

@@ -142,14 +142,4 @@ Program toy_gemma(Format format, bool experts) {
   return std::move(b).finish(logits);
 }
 
-Value with_shared_expert(Sketch& b, Value x, Value scores, int count) {
-  const int experts = scores.width - 1, hidden = 160;
-  const Value n = b.rms_norm(x);
-  const Value share = b.activate(scores.columns(experts, 1), kSigmoid);
-  const Value shared = b.multiply(b.gated(n, Format::Q8_0, hidden), share);
-  x = b.add(x, b.project(shared, Format::BF16, x.width));
-  const ExpertsSpec spec = b.experts_spec(Format::Q4_0, x.width, hidden, experts, count, false);
-  return b.add(x, b.experts(n, scores.columns(0, experts), spec));
-}
-
 }  // namespace lanner::suite

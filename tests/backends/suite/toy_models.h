@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/suite/sketch.h"
+#include "backends/suite/cases.h"
 
 // Small models with the structure of real ones, in which backends and fusion meet whole blocks.
 
@@ -17,7 +17,7 @@ Program toy_gpt_oss();
 // picked rows. With `experts`, they run beside the first layer's MLP.
 Program toy_gemma(Format format, bool experts);
 
-// x plus its routed experts and a shared one of another format. The last score is the shared one's.
-Value with_shared_expert(Sketch& b, Value x, Value scores, int count);
+// The op suite's cases of these models, which only the tests run.
+void add_model_cases(Cases& cases);
 
 }  // namespace lanner::suite

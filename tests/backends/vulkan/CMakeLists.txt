@@ -1,3 +1,3 @@
 if(TARGET lanner_vulkan)
-  lanner_test(vulkan op_suite lanner_vulkan)
+  lanner_test(vulkan lanner_suite lanner_vulkan)
 endif()

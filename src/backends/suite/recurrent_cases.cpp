@@ -159,7 +159,7 @@ void add_gated_cases(Cases& cases) {
   }
 }
 
-// Two layers as Qwen3.5 has them, so that a slot holds several states.
+// Two layers as a hybrid model has them, so that a slot holds several states.
 Program recurrent_layers() {
   constexpr Heads kHeads{2, 32, 6, 32};
   Sketch b;

@@ -52,7 +52,7 @@ void add_embed_cases(Cases& cases) {
                                        .arithmetic = Arithmetic::Lookup,
                                        .vocabulary = 101};
                      }});
-    cases.push_back({str("embed_tied_{}", format.name), 0, [&format] {
+    cases.push_back({str("embed_tied_{}", format.name), kVariant, [&format] {
                        Sketch b;
                        const WeightId table = b.matrix(format.encoding, 101, 512, 0.05F);
                        b.output("embedded", b.embed(table));

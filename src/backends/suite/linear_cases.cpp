@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "backends/suite/cases.h"
-#include "backends/suite/toy_models.h"
 #include "base/error.h"
 #include "program/op_description.h"
 #include "quant/e4m3.h"
@@ -38,9 +37,9 @@ void add_format_cases(Cases& cases, std::string_view name, Encoding format) {
     b.output("awkward", b.project(b.input("x", width), format, 75, true));
     b.output("round", b.project(b.input("y", 512), format, 128));
   }));
-  cases.push_back(simple_case(str("linear_gated_{}", name), 0, arithmetic, 2.5, [=](Sketch& b) {
-    b.output("y", b.gated(b.rms_norm(b.input("x", width)), format, 140));
-  }));
+  cases.push_back(simple_case(
+      str("linear_gated_{}", name), kVariant, arithmetic, 2.5,
+      [=](Sketch& b) { b.output("y", b.gated(b.rms_norm(b.input("x", width)), format, 140)); }));
 }
 
 // What fusion makes, in one format of each kind.
@@ -270,7 +269,7 @@ void add_experts_cases(Cases& cases) {
     const int block = info(encoding.format).block_weights;
     const int width = block == 1 ? 75 : block <= 64 ? 3 * block : 256;
     const int hidden = block == 1 ? 139 : block <= 64 ? 5 * block : 256;
-    cases.push_back(experts_case("experts_" + name, 0, {encoding, width, hidden, 5, 2}));
+    cases.push_back(experts_case("experts_" + name, kVariant, {encoding, width, hidden, 5, 2}));
     if (encoding.scaling.fp8_inputs) {
       cases.push_back(
           experts_case("experts_round_" + name, kLarge, {encoding, 256, 128, 5, 2, true}));

@@ -90,7 +90,7 @@ std::vector<std::byte> random_rows(const Encoding& encoding, int rows, int cols,
       store_float(scaling.type, row + planes.scales_at + bytes_for(scaling.type, g),
                   sign * scale * random.uniform(0.5F, 1.5F));
       if (!scaling.has_zeros) continue;
-      // Mostly near the middle. GPTQ's may be one more than the largest 4-bit code.
+      // Mostly near the middle. A checkpoint's may be one more than the largest 4-bit code.
       const int middle = planes.default_zero;
       const int zero = random.below(8) ? middle * 3 / 4 + random.below(middle / 2 + 1)
                                        : random.below(std::min(2 * middle + 1, 256));
@@ -224,6 +224,16 @@ WeightId Sketch::add_weight(Encoding encoding, int cols, std::vector<std::byte> 
   Weight made = owned_weight(str("w{}", weights_), encoding, cols, std::move(bytes));
   if (weights_++ % 2 == 1) made.is_stored = false;
   return weight(std::move(made));
+}
+
+Value with_shared_expert(Sketch& b, Value x, Value scores, int count) {
+  const int experts = scores.width - 1, hidden = 160;
+  const Value n = b.rms_norm(x);
+  const Value share = b.activate(scores.columns(experts, 1), kSigmoid);
+  const Value shared = b.multiply(b.gated(n, Format::Q8_0, hidden), share);
+  x = b.add(x, b.project(shared, Format::BF16, x.width));
+  const ExpertsSpec spec = b.experts_spec(Format::Q4_0, x.width, hidden, experts, count, false);
+  return b.add(x, b.experts(n, scores.columns(0, experts), spec));
 }
 
 }  // namespace lanner::suite

@@ -61,6 +61,9 @@ class Sketch : public Builder {
   int weights_ = 0;
 };
 
+// x plus its routed experts and a shared one of another format. The last score is the shared one's.
+Value with_shared_expert(Sketch& b, Value x, Value scores, int count);
+
 inline constexpr NormSpec kGainless{.epsilon = 1e-6F};
 inline constexpr Activation kSigmoid{Activation::Kind::Sigmoid};
 inline constexpr Activation kGelu{Activation::Kind::GeluTanh};

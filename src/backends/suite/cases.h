@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "backends/suite/scenario.h"
@@ -12,6 +13,7 @@ enum Trait : uint8_t {
   kEveryKvType = 1,  // else only the backend's default
   kInvariance = 2,   // also run a row at a time, in other chunks and on other threads
   kLarge = 4,        // too slow for a sanitizer's build
+  kVariant = 8,      // other cases reach its kernels, so `lanner doctor` takes it only with --full
 };
 
 struct Case {
@@ -31,8 +33,19 @@ void add_recurrent_cases(Cases& cases);
 void add_group_cases(Cases& cases);
 void add_handoff_cases(Cases& cases);
 void add_head_cases(Cases& cases);
-void add_model_cases(Cases& cases);
 void add_sampling_cases(Cases& cases);
+
+struct CaseGroup {
+  std::string_view name;  // in the report of `lanner doctor`
+  void (*add)(Cases&);
+};
+
+inline constexpr CaseGroup kCaseGroups[] = {
+    {"rows", add_row_cases},          {"products", add_linear_cases},
+    {"experts", add_experts_cases},   {"attention", add_attention_cases},
+    {"images", add_image_cases},      {"recurrence", add_recurrent_cases},
+    {"grouped ops", add_group_cases}, {"handoffs", add_handoff_cases},
+    {"draft heads", add_head_cases},  {"sampling", add_sampling_cases}};
 
 // A partner throws `message` in the fourth of six steps.
 Scenario failing_handoff(const std::string& message);
