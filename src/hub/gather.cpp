@@ -1,11 +1,14 @@
 #include "hub/gather.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "base/json.h"
 #include "base/os/input_file.h"
 #include "checkpoint/gguf_file.h"
+#include "checkpoint/quantized/gguf_scales.h"
+#include "checkpoint/quantized/schemes.h"
 #include "checkpoint/safetensors.h"
 #include "models/family.h"
 #include "models/files/retrieval_config.h"
@@ -27,6 +30,7 @@ bool inspect_gguf(std::string_view beginning, const std::string& source, Fetch f
     if (fetch == Fetch::TextOnly) return true;
     if (header.metadata.integer("split.no").value_or(0) == 0) family_of(header.metadata);
     for (const GgufTensorEntry& tensor : header.tensors) gguf_format(tensor, source);
+    check_gguf_scales(header, source);
     return true;
   } catch (const GgufCutShort&) {
     return false;
@@ -34,6 +38,14 @@ bool inspect_gguf(std::string_view beginning, const std::string& source, Fetch f
 }
 
 // A safetensors file is the length of its header, that JSON, and then the tensors' bytes.
+bool has_safetensors_header(std::string_view beginning) {
+  uint64_t header_bytes = 0;
+  if (beginning.size() < sizeof header_bytes) return false;
+  std::memcpy(&header_bytes, beginning.data(), sizeof header_bytes);
+  return header_bytes > kMostSafetensorsHeaderBytes ||
+         header_bytes <= beginning.size() - sizeof header_bytes;
+}
+
 void require_whole_safetensors(const fs::path& path) {
   const InputFile file(path);
   uint64_t header_bytes = 0;
@@ -81,10 +93,15 @@ class Gatherer {
 
     const ModelFiles files(folder_);
     read_retrieval_config(files);  // to refuse it before the weights
+    for (const char* name : kQuantizationFiles) {
+      if (revision_.files.contains(name)) obtain(name);
+    }
+    const bool is_quantized = !read_schemes(files).empty();
     const std::vector<std::string> weights = weight_files();
     const auto is_missing = [&](const std::string& name) { return !fs::exists(folder_ / name); };
     if (source_ != FileSource::Cache && std::ranges::any_of(weights, is_missing)) {
       Tokenizer::load(files);  // likewise
+      if (is_quantized) check_headers(files, weights);
     }
     for (const std::string& name : weights) {
       obtain(name);
@@ -105,6 +122,30 @@ class Gatherer {
       fail("{} has no {}", repository_.id(), name);
     }
     repository_.fetch(revision_, name, std::move(job));
+  }
+
+  // A matrix and its scales may be in different files, so this fetches the beginnings of them all.
+  void check_headers(const ModelFiles& files, const std::vector<std::string>& weights) {
+    std::vector<fs::path> beginnings;
+    for (const std::string& name : weights) {
+      if (!revision_.files.contains(name)) fail("{} has no {}", repository_.id(), name);
+      if (!trusts(folder_ / name)) {
+        repository_.fetch(revision_, name,
+                          {.inspect = has_safetensors_header, .beginning_only = true});
+      }
+      beginnings.push_back(fs::exists(folder_ / name) ? folder_ / name
+                                                      : repository_.header(revision_, name));
+    }
+    const auto remove_beginnings = [&] {
+      for (const std::string& name : weights) fs::remove(repository_.header(revision_, name));
+    };
+    try {
+      check_safetensors_headers(files, beginnings);
+    } catch (const Error&) {
+      remove_beginnings();
+      throw;
+    }
+    remove_beginnings();
   }
 
   Download gguf_job(const std::string& name) const {

@@ -81,6 +81,29 @@ TEST_F(Damage, InSafetensors) {
   damage_everywhere(folder_, "model.safetensors", safetensors_header_bytes_);
 }
 
+TEST_F(Damage, InQuantizedSafetensors) {
+  const auto try_out = [&](std::string_view scheme, const std::string& header) {
+    write("config.json",
+          str(R"({{"model_type": "llama", "hidden_size": 32, "num_attention_heads": 2,
+        "num_hidden_layers": 1, "vocab_size": 2, "quantization_config": {}}})",
+              scheme));
+    const std::string length = {static_cast<char>(header.size()), 0, 0, 0, 0, 0, 0, 0};
+    write("model.safetensors", length + header + std::string(296, '\x30'));
+    damage_everywhere(folder_, "model.safetensors", 8 + header.size());
+  };
+  const std::string scaling =
+      R"("x.scales":{"dtype":"F16","shape":[2,8],"data_offsets":[256,288]},)"
+      R"("x.qzeros":{"dtype":"I32","shape":[2,1],"data_offsets":[288,296]}})";
+  try_out(R"({"quant_method": "awq", "group_size": 32})",
+          R"({"x.qweight":{"dtype":"I32","shape":[64,1],"data_offsets":[0,256]},)" + scaling);
+  try_out(R"({"quant_method": "gptq", "bits": 4, "group_size": 32})",
+          R"({"x.qweight":{"dtype":"I32","shape":[8,8],"data_offsets":[0,256]},)" + scaling);
+  try_out(R"({"quant_method": "modelopt", "quant_algo": "NVFP4"})",
+          R"({"x.weight":{"dtype":"U8","shape":[8,32],"data_offsets":[0,256]},)"
+          R"("x.weight_scale":{"dtype":"F8_E4M3","shape":[8,4],"data_offsets":[256,288]},)"
+          R"("x.weight_scale_2":{"dtype":"F32","shape":[],"data_offsets":[292,296]}})");
+}
+
 TEST_F(Damage, InGguf) {
   const fs::path path = folder_ / "model.gguf";
   write_quantized_gguf(ModelFiles(folder_), "q8_0", 1, path);

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
 from checkpoint.mock_hub import REPOSITORY, MockHub
 from checkpoint.model_writers import (
@@ -233,13 +234,38 @@ def test_a_file_name_cannot_leave_the_cache(folder, kind, hub, driver, tmp_path)
 
 @pytest.mark.parametrize(
     ("config", "name"),
-    [({"model_type": "mamba"}, "mamba")],
+    [({"model_type": "mamba"}, "mamba")]
+    + [
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "3-bit GPTQ"),
+    ],
 )
 def test_what_cannot_run_is_refused_before_its_weights(config, name, hub, driver, pull, tmp_path):
     hub.publish(write_folder(tmp_path / "foreign", **config))
     assert name in driver.error("locate", REPOSITORY)
     assert (pull("", "text") / "tokenizer.json").exists()
     assert not hub.downloads()
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"), [(0, "scales, which is missing"), (3, "implies [2, 4096]"), (2, None)]
+)
+def test_scales_are_checked_by_the_shards_headers(
+    groups, message, hub, driver, pull, cache, tmp_path
+):
+    up = "model.layers.0.mlp.up_proj"
+    first = {f"{up}.qweight": np.ones((256, 512), "i4"), f"{up}.qzeros": np.ones((2, 512), "i4")}
+    second = {EMBEDDING: normal(1000, 256), f"{up}.scales": normal(groups, 4096)}
+    folder = write_shards(
+        write_folder(tmp_path / "awq"), {"a.safetensors": first, "b.safetensors": second}
+    )
+    (folder / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 128}')
+    hub.publish(folder)
+    if message:
+        assert message in driver.error("locate", REPOSITORY)
+        assert sum(f.stat().st_size for f in cache.rglob("*") if f.is_file()) < 10_000
+    else:
+        assert contents(pull()) == hub.files
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from checkpoint.model_writers import random_blocks
 from checkpoint.model_writers import write_gguf as write_plain_gguf
+from checkpoint.quantized_writers import METHODS, quantize_folder
 from media.pictures import ordinary_files
 from models.tiny_gguf import write_gguf
 from models.tiny_models import TinyModel
@@ -123,6 +125,12 @@ def gguf_seeds(scratch):
     for name in (name for name, variant in VARIANTS.items() if variant.gguf):
         write_gguf(path, TinyModel(name, scratch), tokenizer)
         yield gguf_header(path)
+    tensors = {
+        f"{kind.name}.weight": (random_blocks(kind, 2, 256), kind)
+        for kind in gguf.GGML_QUANT_SIZES
+        if kind.name.startswith(("IQ", "TQ", "NVFP4", "Q1_"))
+    }
+    yield gguf_header(write_plain_gguf(path, tensors | {"NVFP4.scale": np.ones(1, np.float32)}))
     for add_keys in (add_sentencepiece, add_unigram):
         yield gguf_header(write_plain_gguf(path, add_keys=add_keys))
     yield gguf_header(write_encoder_gguf(write_bert(scratch / "bert", False), path, "mean"))
@@ -130,10 +138,16 @@ def gguf_seeds(scratch):
 
 def safetensors_seeds(scratch):
     folders = [TinyModel(name, scratch).published for name in VARIANTS]
+    for name, method in METHODS.items():
+        if method.file == "config.json":
+            folders.append(scratch / name)
+            quantize_folder(TinyModel("llama", scratch).saved, folders[-1], method, "down_proj")
     for folder in [*folders, write_bert(scratch / "bert", True)]:
         stored = (folder / "model.safetensors").read_bytes()
         config = json.loads((folder / "config.json").read_text())
-        header = stored[8 : 8 + int.from_bytes(stored[:8], "little")]
+        header = json.loads(stored[8 : 8 + int.from_bytes(stored[:8], "little")])
+        # The fuzzer's tensors are all zeros, which these two may not be.
+        header = {k: v for k, v in header.items() if not k.endswith(("weight_shape", "g_idx"))}
         index = {"weight_map": {"lm_head.weight": "shard.safetensors"}}
         yield joined(config, header, index, {"eos_token_id": [1], "top_k": 5})
 
