@@ -5,28 +5,21 @@
 #include "cli/options.h"
 #include "cli/output.h"
 #include "engine/engine.h"
+#include "engine/load/format_totals.h"
 #include "engine/load/tensor_parallel.h"
 
 namespace lanner {
 namespace {
 
-struct Totals {
-  int64_t parameters = 0, bytes = 0;
-};
-
 struct WeightSummary {
-  Totals all;
-  std::map<std::string_view, Totals> by_format;
+  int64_t parameters = 0;
+  std::map<std::string, FormatTotals> by_format;
 };
 
-WeightSummary summarize(const Program& program) {
-  WeightSummary summary;
-  for (const Weight& weight : program.weights) {
-    for (Totals* totals : {&summary.all, &summary.by_format[info(weight.format).name]}) {
-      totals->parameters += weight.rows * weight.cols;
-      totals->bytes += weight.bytes();
-    }
-  }
+WeightSummary summarize(const ModelPlan& plan) {
+  WeightSummary summary{.by_format = total_by_format(plan.model.program, *plan.placement.device,
+                                                     plan.memory.limits.compact_weights)};
+  for (const auto& [name, totals] : summary.by_format) summary.parameters += totals.parameters;
   return summary;
 }
 
@@ -58,12 +51,14 @@ std::string tabulate_split(const ModelPlan& plan) {
 Json describe(const ModelPlan& plan, const WeightSummary& weights) {
   Json formats = Json::object();
   for (const auto& [name, totals] : weights.by_format) {
-    formats[name] = {{"parameters", totals.parameters}, {"bytes", totals.bytes}};
+    formats[name] = {{"parameters", totals.parameters},
+                     {"bytes", totals.bytes},
+                     {"device_bytes", totals.device_bytes}};
   }
   const MemoryPlan& memory = plan.memory;
   return {{"family", plan.model.family},
           {"task", task_name(plan.model.task)},
-          {"parameters", weights.all.parameters},
+          {"parameters", weights.parameters},
           {"vocabulary_size", plan.model.vocabulary_size},
           {"context_length", plan.model.context_length},
           {"formats", formats},
@@ -95,7 +90,8 @@ std::string tabulate(const ModelPlan& plan, const WeightSummary& weights) {
   const DeviceInfo device = plan.placement.info();
   std::string formats;
   for (const auto& [name, totals] : weights.by_format) {
-    formats += str("{}{} {}", formats.empty() ? "" : ", ", name, format_bytes(totals.bytes));
+    formats += str("{}{} {} ({} on the device)", formats.empty() ? "" : ", ", name,
+                   format_bytes(totals.bytes), format_bytes(totals.device_bytes));
   }
   const std::string states =
       memory.limits.state_slots == 0
@@ -104,7 +100,7 @@ std::string tabulate(const ModelPlan& plan, const WeightSummary& weights) {
                 format_bytes(memory.footprint.state_bytes));
   return format_table({{"family", plan.model.family},
                        {"task", task_name(plan.model.task)},
-                       {"parameters", count_of(weights.all.parameters)},
+                       {"parameters", count_of(weights.parameters)},
                        {"vocabulary", str("{} tokens", plan.model.vocabulary_size)},
                        {"made for", str("{} tokens of context", plan.model.context_length)},
                        {"formats", formats},
@@ -159,7 +155,7 @@ class Inspect final : public Command {
 
   void run() override {
     const ModelPlan plan = plan_model(engine_options_);
-    const WeightSummary weights = summarize(plan.model.program);
+    const WeightSummary weights = summarize(plan);
     const std::vector<RankShare> shares = rank_shares(plan.placement);
     const std::string program = with_program_ ? plan.placement.print(plan.model.program) : "";
     if (json_) {
