@@ -175,7 +175,8 @@ Value Builder::head_linear(Value x, int heads, WeightId weights) {
 
 void Builder::expect_rope(const RopeSpec& spec, int head_size) const {
   const Weight& frequencies = (*this)[spec.frequencies];
-  expect_floats(spec.frequencies, frequencies.cols);
+  expect_shape(spec.frequencies, spec.has_axes ? 2 : 1, frequencies.cols);
+  if (!spec.has_axes) expect_floats(spec.frequencies, frequencies.cols);
   if (2 * frequencies.cols > head_size) {
     fail("{} turns {} columns, but a head has {}", frequencies.name, 2 * frequencies.cols,
          head_size);
