@@ -48,6 +48,13 @@ std::string tabulate_split(const ModelPlan& plan) {
                              2);
 }
 
+Json describe_tower(const ModelPlan& plan) {
+  if (!plan.tower) return nullptr;
+  return {{"device", plan.tower->device_name},
+          {"parameters", summarize(plan.tower->program).all.parameters},
+          {"bytes", plan.tower->bytes}};
+}
+
 Json describe(const ModelPlan& plan, const WeightSummary& weights) {
   Json formats = Json::object();
   for (const auto& [name, totals] : weights.by_format) {
@@ -64,6 +71,7 @@ Json describe(const ModelPlan& plan, const WeightSummary& weights) {
           {"formats", formats},
           {"device", plan.placement.info().name},
           {"on_cpu", describe_split(plan)},
+          {"vision", describe_tower(plan)},
           {"memory",
            {{"weight_bytes", memory.footprint.weight_bytes},
             {"scratch_bytes", memory.footprint.scratch_bytes()},
@@ -98,25 +106,29 @@ std::string tabulate(const ModelPlan& plan, const WeightSummary& weights) {
           ? ""
           : str("; with {} recurrent states of {}", memory.limits.state_slots,
                 format_bytes(memory.footprint.state_bytes));
-  return format_table({{"family", plan.model.family},
-                       {"task", task_name(plan.model.task)},
-                       {"parameters", count_of(weights.parameters)},
-                       {"vocabulary", str("{} tokens", plan.model.vocabulary_size)},
-                       {"made for", str("{} tokens of context", plan.model.context_length)},
-                       {"formats", formats},
-                       {},
-                       {"device", str("{}: {}", device.name, device.description)},
-                       {"free memory", format_bytes(memory.free_bytes)},
-                       {"weights", format_bytes(memory.footprint.weight_bytes)},
-                       {"scratch", format_bytes(memory.footprint.scratch_bytes())},
-                       {"KV cache", str("{} of {} when serving{}{}", format_bytes(memory.kv_bytes),
-                                        kv_type_name(memory.limits.kv_type),
-                                        device.host_memory ? ", taken as it is used" : "", states)},
-                       {"context", str("{} tokens{}", memory.limits.context,
-                                       memory.context_was_cut ? ", cut to what fits" : "")},
-                       {"batch", str("{} sequences, {} tokens a step", memory.limits.sequences,
-                                     memory.limits.rows)}},
-                      2);
+  return format_table(
+      {{"family", plan.model.family},
+       {"task", task_name(plan.model.task)},
+       {"parameters", count_of(weights.parameters)},
+       {"vocabulary", str("{} tokens", plan.model.vocabulary_size)},
+       {"made for", str("{} tokens of context", plan.model.context_length)},
+       {"formats", formats},
+       {"images", plan.tower ? str("a tower of {} on {}", format_bytes(plan.tower->bytes),
+                                   plan.tower->device_name)
+                             : "no"},
+       {},
+       {"device", str("{}: {}", device.name, device.description)},
+       {"free memory", format_bytes(memory.free_bytes)},
+       {"weights", format_bytes(memory.footprint.weight_bytes)},
+       {"scratch", format_bytes(memory.footprint.scratch_bytes())},
+       {"KV cache", str("{} of {} when serving{}{}", format_bytes(memory.kv_bytes),
+                        kv_type_name(memory.limits.kv_type),
+                        device.host_memory ? ", taken as it is used" : "", states)},
+       {"context", str("{} tokens{}", memory.limits.context,
+                       memory.context_was_cut ? ", cut to what fits" : "")},
+       {"batch",
+        str("{} sequences, {} tokens a step", memory.limits.sequences, memory.limits.rows)}},
+      2);
 }
 
 Json describe(const RankShare& share) {
