@@ -50,9 +50,7 @@ std::string tabulate_split(const ModelPlan& plan) {
 
 Json describe_tower(const ModelPlan& plan) {
   if (!plan.tower) return nullptr;
-  return {{"device", plan.tower->device_name},
-          {"parameters", summarize(plan.tower->program).all.parameters},
-          {"bytes", plan.tower->bytes}};
+  return {{"device", plan.tower->device_name}, {"bytes", plan.tower->bytes}};
 }
 
 Json describe(const ModelPlan& plan, const WeightSummary& weights) {
