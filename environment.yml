@@ -20,6 +20,7 @@ dependencies:
   - libpng=1.6.59
   - zlib=1.3.2
   - libwebp-base=1.6.0
+  - katex=0.16.9
   - cli11=2.7.2
   - tomlplusplus=3.3.0
   - fmt=12.1.0

@@ -57,7 +57,8 @@ relink "$library" '$ORIGIN/lanner'
 forget_environment "$prefix/bin/lanner"
 
 # The licences of those libraries and of the ones compiled in, while the installer's cache has them.
-for file in "${names[@]/#/lib/}" include/{fmt/base.h,nlohmann/json.hpp,httplib.h,CLI/CLI.hpp,toml++/toml.h}; do
+katex=lib/node_modules/katex/LICENSE
+for file in "${names[@]/#/lib/}" $katex include/{fmt/base.h,nlohmann/json.hpp,httplib.h,CLI/CLI.hpp,toml++/toml.h}; do
   record=$(grep -lF "\"$file\"" "$environment"/conda-meta/*.json | head -1) || continue
   package=$(sed -n 's/.*"extracted_package_dir": "\([^"]*\)".*/\1/p' "$record")
   if [[ -d $package/info/licenses ]]; then

@@ -17,20 +17,7 @@ const std::string_view lanner::kOpenApi = R"json(@openapi@)json";
 ]])
 target_sources(lanner_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/openapi_text.cpp)
 
-file(GLOB page_paths CONFIGURE_DEPENDS page/assets/*)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page_paths})
-foreach(path IN LISTS page_paths)
-  cmake_path(GET path FILENAME name)
-  file(READ ${path} text)
-  string(APPEND page_files "{\"${name}\", R\"page_file(${text})page_file\"},\n")
-endforeach()
-file(CONFIGURE OUTPUT chat_page_files.cpp @ONLY CONTENT [[
-#include "server/page/chat_page.h"
-std::span<const lanner::ChatPageFile> lanner::chat_page_files() {
-  static constexpr ChatPageFile files[] = {@page_files@};
-  return files;
-}
-]])
+include(page/embed.cmake)
 target_sources(lanner_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/chat_page_files.cpp)
 
 # Apart: httplib's macros stay in one file, and an edit to the page recompiles only the page.

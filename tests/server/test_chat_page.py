@@ -3,6 +3,8 @@
 With LANNER_SCREENSHOTS=FOLDER, the page is also saved there as light, dark and on a phone.
 """
 
+import base64
+import json
 import os
 import re
 import shutil
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
+from media.pictures import picture, saved
 from playwright.sync_api import expect, sync_playwright
 from server.live_server import PATIENCE_SECONDS, LiveServer, wait_for
 from server.scripted_model import biases_for, words_of
@@ -29,6 +32,10 @@ def fib():
         yield a
         a, b = b, a + b
 ```
+
+The ratio tends to $\\varphi$:
+
+$$F_n = \\frac{\\varphi^n - (-\\varphi)^{-n}}{\\sqrt 5}$$
 
 | method | time | memory |
 |---|---|--:|
@@ -81,6 +88,7 @@ class Tab:
         self.page.on(
             "console", lambda line: "Policy" in line.text and self.faults.append(line.text)
         )
+        self.page.on("dialog", lambda dialog: dialog.accept())
         self.page.route(CHAT, self._script)
         self.response = self.page.goto(url)
         self.last = self.page.locator("article").last
@@ -106,6 +114,9 @@ class Tab:
         self.send(text, script)
         expect(self.last.locator(".statistics")).to_contain_text("tokens/s")
         expect(self.last).to_have_attribute("aria-busy", "false")
+
+    def titles(self):
+        return self.page.locator("#chats .title")
 
     def sent(self):
         return [(message["role"], message["content"]) for message in self.requests[-1]["messages"]]
@@ -258,6 +269,7 @@ def test_the_key_and_errors(open_tab, lanner, model):
         key.press("Enter")
         expect(tab.last.locator(".answer")).to_have_text("One.")
         expect(tab.page.locator("#model")).to_have_text(MARKUP)
+        assert "secret" not in str(tab.page.context.storage_state(indexed_db=True))
         tab.page.reload()
         tab.send("long " * 20)
         expect(tab.last.get_by_role("alert")).to_contain_text("64")
@@ -287,12 +299,149 @@ def test_text_never_becomes_markup(open_tab):
         tab.page.evaluate("document.body.innerHTML = '<b>'")
 
 
+def test_chats_are_kept_found_exported_and_deleted(open_tab, server):
+    tab = open_tab()
+    tab.ask("About pears", "hm</think>One.")
+    tab.button("New chat").click()
+    expect(tab.page.locator("article")).to_have_count(0)
+    tab.ask("About plums", "hm</think>Two.")
+    expect(tab.titles()).to_have_text(["About plums", "About pears"])
+
+    later = Tab(tab.page.context, server.url)
+    later.page.get_by_label("Search chats").fill("one. ABOUT")
+    expect(later.titles()).to_have_text(["About pears"])
+    later.titles().click()
+    expect(later.last).to_contain_text("One.")
+    with later.page.expect_download() as download:
+        later.button("Export: About pears").click()
+    exported = json.loads(Path(download.value.path()).read_text())
+    assert (exported["format"], exported["version"]) == ("lanner-chat", 1)
+    assert exported["messages"] == [
+        {"role": "user", "content": "About pears"},
+        {"role": "assistant", "content": "One.", "reasoning_content": "hm"},
+    ]
+    later.button("Delete: About pears").click()
+    expect(later.page.locator("article")).to_have_count(0)
+
+    tab.page.reload()
+    expect(tab.titles()).to_have_text(["About plums"])
+    tab.button("Delete all").click()
+    expect(tab.titles()).to_have_count(0)
+    tab.page.reload()
+    expect(tab.page.get_by_text("Chats are kept here")).to_be_visible()
+    expect(tab.page.locator("article")).to_have_count(0)
+
+
+def test_two_tabs_that_go_on_from_one_chat_lose_nothing(open_tab, server):
+    first = open_tab()
+    first.ask("Start", "hm</think>One.")
+    second = Tab(first.page.context, server.url)
+    second.titles().click()
+    expect(second.last).to_contain_text("One.")
+    first.ask("left", "hm</think>Two.")
+    second.ask("right", "hm</think>Two.")
+    expect(second.titles()).to_have_count(2)
+    for word in "left", "right":
+        second.page.get_by_label("Search chats").fill(word)
+        expect(second.titles()).to_have_count(1)
+
+
+def test_what_the_earlier_page_kept_is_still_there(open_tab):
+    tab = open_tab()
+    tab.page.evaluate("""() => {
+      sessionStorage["lanner.conversation"] = '[{"prompt": "Old", "answer": "Yes."}]';
+      localStorage["lanner.settings"] = '{"system": "Be brief."}';
+    }""")
+    tab.page.reload()
+    expect(tab.titles()).to_have_text(["Old"])
+    tab.ask("New", "hm</think>One.")
+    assert [text for _, text in tab.sent()] == ["Be brief.", "Old", "Yes.", "New"]
+
+
+def test_the_picker_lists_the_models_that_chat(open_tab):
+    tab = open_tab()
+    tasks = {"a": "generate", "vectors": "embed", "b": "generate"}
+    models = [{"id": name, "task": task, "max_model_len": 9} for name, task in tasks.items()]
+    tab.page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
+    tab.page.reload()
+    picker = tab.page.get_by_label("Model", exact=True)
+    expect(picker.locator("option")).to_have_text(["a", "b"])
+    picker.select_option("b")
+    tab.page.reload()
+    expect(picker).to_have_value("b")
+    tab.ask("hi", "hm</think>One.")
+    assert tab.requests[-1]["model"] == "b"
+
+
+GIVE_FILE = """([kind, name, type, data]) => {
+  const transfer = new DataTransfer();
+  const bytes = Uint8Array.from(atob(data), (c) => c.charCodeAt());
+  transfer.items.add(new File([bytes], name, { type }));
+  const options = { clipboardData: transfer, dataTransfer: transfer, bubbles: true };
+  const event = new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options);
+  document.getElementById("prompt").dispatchEvent(event);
+}"""
+
+
+def give_file(tab, kind, name, media_type, data):
+    tab.page.evaluate(GIVE_FILE, [kind, name, media_type, base64.b64encode(data).decode()])
+
+
+def test_files_are_chosen_pasted_and_dropped(open_tab):
+    tab = open_tab()
+    png = saved(picture())
+    notes = {"name": "a.md", "mimeType": "text/plain", "buffer": "é\r\n```\r\n".encode("utf-16")}
+    tab.page.locator("#files").set_input_files(notes)
+    give_file(tab, "paste", "b.png", "image/png", png)
+    give_file(tab, "drop", "c.png", "image/png", png)
+    tab.button("Remove c.png").click()
+    for name, kind, cause in ("d.gif", "image/gif", "convert it"), ("e.bin", "", "not UTF-8"):
+        give_file(tab, "drop", name, kind, png)
+        expect(tab.page.locator("#notice")).to_contain_text(re.compile(f"{name} .*{cause}"))
+
+    tab.send("See?")
+    expect(tab.last.get_by_role("alert")).to_contain_text("reads only text")
+    text = "a.md:\n````\né\n```\n````\n\nSee?"
+    image = {"url": "data:image/png;base64," + base64.b64encode(png).decode()}
+    parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": text}]
+    assert tab.sent() == [("user", parts)]
+    tab.page.reload()
+    expect(tab.last.get_by_alt_text("b.png")).to_have_js_property("naturalWidth", 83)
+    tab.button("Edit").click()
+    tab.button("Remove b.png").click()
+    tab.ask("See?", "hm</think>One.")
+    assert tab.sent() == [("user", text)]
+
+
+FORMULAS = """async (text) => {
+  const { renderMarkdown } = await import("./page/markdown.js");
+  const node = document.createElement("div");
+  node.append(...renderMarkdown(text));
+  const formulas = [...node.querySelectorAll("annotation")].map((tex) => tex.textContent.trim());
+  return formulas.length ? formulas : node.textContent;
+}"""
+
+
+def test_formulas(open_tab):
+    page = open_tab().page
+    typeset = {
+        r"So $\int x\,dx$, and \(a_1 * b_2 * c\).": [r"\int x\,dx", "a_1 * b_2 * c"],
+        r"- **$x$** $$y$$ \[z\]": ["x", "y", "z"],
+        "Then\n$$\na\n- b\n\n$$\n1. \\[\n   c\n   \\]": ["a\n- b", "c"],
+    }
+    for text, formulas in typeset.items():
+        assert page.evaluate(FORMULAS, text) == formulas
+    for text in "$5 or $6-$7", "$HOME/$USER", r"$\nosuch{x\,y}$", r"$\def\a{\a\a}\a$":
+        assert page.evaluate(FORMULAS, text) == text
+    assert page.evaluate(FORMULAS, "`$x$`") == "$x$"
+
+
 RENDER = """async (texts) => {
   const { renderMarkdown } = await import("./page/markdown.js");
   return texts.map((text) => renderMarkdown(text).map((node) => node.outerHTML).join(""));
 }"""
 ORDINARY_MARKDOWN = [
-    SHOWCASE.split("</think>")[1],
+    SHOWCASE.split("</think>")[1].replace("$", ""),
     "# One #\ntext\nmore\n\n---\n* * *\n###### six\n#tag",
     "*a* **b** ***c*** _d_ __e__ ~~f~~ **g *h* i** *j **k** l* **m**n **Note:** o *p**q**r*",
     "snake_case_name, a * b * c, ~1 to ~2, \\*plain\\*, **unfinished `code",
@@ -334,6 +483,7 @@ def test_markdown(open_tab):
 
     page.evaluate(RENDER, [SHOWCASE[:end] for end in range(len(SHOWCASE))])
     runs = [unit * 20_000 for unit in ("> ", "- a ", "1. ", "*a ", "[", "[a](", "`a``", " ", "|-")]
+    runs += [unit * 20_000 for unit in ("$a ", "\\[ a\n")]
     runs += ["*a " * 20_000 + "a* " * 20_000, "http://" * 20_000, "a line\n" * 20_000]
     assert sum(map(len, page.evaluate(RENDER, runs))) > sum(map(len, runs)) / 2
 

@@ -9,7 +9,8 @@ namespace {
 
 // Nothing loads from elsewhere or runs inline, and no string can be parsed as HTML.
 constexpr const char* kContentSecurityPolicy =
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "font-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'";
 
@@ -26,6 +27,7 @@ const char* content_type_of(std::string_view name) {
   if (name.ends_with(".js")) return "text/javascript; charset=utf-8";
   if (name.ends_with(".css")) return "text/css; charset=utf-8";
   if (name.ends_with(".svg")) return "image/svg+xml";
+  if (name.ends_with(".woff2")) return "font/woff2";
   return "text/html; charset=utf-8";
 }
 
@@ -36,7 +38,7 @@ bool is_chat_page_path(std::string_view path) { return find_file(path) != nullpt
 ServerResponse chat_page_response(std::string_view path) {
   const ChatPageFile* file = find_file(path);
   if (!file) throw ApiError(404, str("the chat page has no file {:.100}", path));
-  return {.body = std::string(file->text),
+  return {.body = std::string(file->bytes),
           .content_type = content_type_of(file->name),
           .headers = {{"Content-Security-Policy", kContentSecurityPolicy},
                       {"X-Content-Type-Options", "nosniff"},

@@ -8,10 +8,10 @@
 namespace lanner {
 
 struct ChatPageFile {
-  std::string_view name, text;
+  std::string_view name, bytes;
 };
 
-// The files of src/server/page/assets, which the build embeds.
+// The files of src/server/page/assets and of KaTeX, which the build embeds.
 std::span<const ChatPageFile> chat_page_files();
 
 // Whether this is "/", or "/page/NAME" for one of those files.

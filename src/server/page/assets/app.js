@@ -1,50 +1,73 @@
 // The conversation, and the controls that change it.
 
-import { fetchModel } from "./client.js";
-import { Exchange } from "./exchange.js";
+import { contentOf } from "./attachments.js";
+import { loadChat, newId, saveChat } from "./chat_store.js";
+import { focusInput, restoreDraft, setUpComposer } from "./composer.js";
+import { byId, showNotice } from "./dom.js";
+import { Exchange, messagesOf } from "./exchange.js";
+import { refreshHistory, reporting, setUpHistory } from "./history.js";
+import { chooseModel, chosenModel, hasModels, listModels } from "./models.js";
 import { sampling, setUpSettings, systemMessages } from "./settings.js";
 import { load, save } from "./storage.js";
 
 const FOLLOW_PIXELS = 40; // a reader who scrolls this near the end is kept there
+const KEEP_MILLISECONDS = 2000; // of a reply, a tab that closes loses at most this much
 
-const byId = (id) => document.getElementById(id);
-const input = byId("prompt");
 const scroller = byId("scroller");
-const hasTouchKeyboard = matchMedia("(pointer: coarse)").matches;
 
 const exchanges = [];
+let place = { id: newId() }; // of this chat in the store
 let generation = null; // the AbortController of the reply that is coming
+let replied = Promise.resolve(); // settles once that reply has ended and is kept
 
 function add(record) {
   const exchange = new Exchange(record);
-  exchange.part("regenerate").addEventListener("click", () => ask(removeLast()));
-  exchange.part("edit").addEventListener("click", () => {
-    setDraft([removeLast(), input.value].filter(Boolean).join("\n\n"));
-    input.focus();
+  exchange.part("regenerate").addEventListener("click", () => {
+    const { prompt, attachments } = removeLast();
+    send({ prompt, attachments });
   });
+  exchange.part("edit").addEventListener("click", () => restoreDraft(removeLast()));
   exchanges.push(exchange);
   byId("conversation").append(exchange.node);
   return exchange;
 }
 
-// Returns its prompt.
+// Returns its record. The store keeps it until another message takes its place.
 function removeLast() {
   const exchange = exchanges.pop();
   exchange.node.remove();
-  return exchange.record.prompt;
+  return exchange.record;
 }
 
-async function ask(prompt) {
-  const history = exchanges.flatMap((exchange) => exchange.messages());
-  const messages = [...systemMessages(), ...history, { role: "user", content: prompt }];
-  const exchange = add({ prompt });
-  scroller.scrollTop = scroller.scrollHeight;
-  setGeneration(new AbortController());
-  await exchange.receive({ ...sampling(), messages }, generation.signal, drawSoon(exchange));
-  setGeneration(null);
-  if (!byId("model").textContent && exchange.record.tokens) showModel(); // the key came late
-  byId("announcement").textContent = exchange.record.answer;
+function send(message) {
+  if (generation) return false;
+  replied = ask(message);
+  return true;
 }
+
+async function ask(message) {
+  const history = exchanges.flatMap((exchange) => messagesOf(exchange.record));
+  const messages = [...systemMessages(), ...history, { role: "user", content: contentOf(message) }];
+  const exchange = add(message);
+  scroller.scrollTop = scroller.scrollHeight;
+  showNotice("");
+  setGeneration(new AbortController());
+  keep();
+  const keeping = setInterval(keep, KEEP_MILLISECONDS);
+  await exchange.receive({ model: chosenModel(), ...sampling(), messages }, generation.signal, drawSoon(exchange));
+  clearInterval(keeping);
+  const kept = keep();
+  setGeneration(null);
+  if (!hasModels() && exchange.record.tokens) listModels(); // the key came late
+  byId("announcement").textContent = exchange.record.answer;
+  await kept;
+}
+
+const keep = reporting(async () => {
+  await saveChat(place, chosenModel(), exchanges.map((exchange) => exchange.record));
+  save("sessionStorage", "chat", place.id);
+  await refreshHistory();
+});
 
 // A function that draws at most once a frame, however fast the tokens come.
 function drawSoon(exchange) {
@@ -72,65 +95,38 @@ function setGeneration(controller) {
   byId("stop").hidden = !generation;
 }
 
-function focusInput() {
-  if (!hasTouchKeyboard) input.focus(); // there, it would cover half of the reply
-}
-
-function setDraft(text) {
-  input.value = text;
-  fitInput();
-}
-
-function fitInput() {
-  input.style.height = "auto";
-  input.style.height = `${input.scrollHeight}px`;
-}
-
-function send(event) {
-  event.preventDefault();
-  const prompt = input.value;
-  if (generation || !prompt.trim()) return;
-  setDraft("");
-  ask(prompt);
-}
-
-function newChat() {
+// Shows a chat of the store, or with none an empty one.
+async function show(id) {
   generation?.abort();
+  await replied;
+  const chat = id && (await loadChat(id));
   while (exchanges.length) removeLast();
+  place = { id: chat?.id ?? newId(), revision: chat?.revision };
+  save("sessionStorage", "chat", chat?.id ?? null);
+  for (const record of chat?.exchanges ?? []) add(record);
+  chooseModel(chat?.model);
+  scroller.scrollTop = scroller.scrollHeight;
   focusInput();
+  await refreshHistory();
 }
 
-function remember() {
-  save("sessionStorage", "conversation", exchanges.map((exchange) => exchange.record));
+// Before there was a store, a tab kept its one conversation by itself.
+function adoptTabsConversation() {
+  const records = load("sessionStorage", "conversation") ?? [];
+  records.forEach(add);
+  save("sessionStorage", "conversation", null);
+  if (records.length) keep();
 }
 
-async function showModel() {
-  try {
-    const { id, max_model_len: context } = await fetchModel();
-    document.title = `${id} · lanner`;
-    byId("model").textContent = id;
-    byId("about").textContent = `${id}, with a context of ${context.toLocaleString("en")} tokens`;
-  } catch (error) {
-    byId("about").textContent = `Error: ${error.message}`;
-  }
-}
-
-byId("composer").addEventListener("submit", send);
 byId("stop").addEventListener("click", () => generation?.abort());
-byId("new-chat").addEventListener("click", newChat);
-input.addEventListener("input", fitInput);
-input.addEventListener("keydown", (event) => {
-  // Safari reports the Enter that ends an input method's composition only by this code.
-  const composing = event.isComposing || event.keyCode === 229;
-  if (event.key === "Enter" && !event.shiftKey && !composing && !hasTouchKeyboard) send(event);
-});
+byId("new-chat").addEventListener("click", () => show());
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape" && !document.querySelector("dialog[open]")) generation?.abort();
 });
-document.addEventListener("visibilitychange", remember);
-window.addEventListener("pagehide", remember);
 
 setUpSettings();
-for (const record of load("sessionStorage", "conversation") ?? []) add(record);
-scroller.scrollTop = scroller.scrollHeight;
-showModel();
+setUpHistory({ currentId: () => place.id, open: show, leave: () => show() });
+listModels();
+// A message that is sent meanwhile waits, since it belongs after the chat that is being read.
+const shown = load("sessionStorage", "chat");
+setUpComposer(send, shown ? reporting(show)(shown) : adoptTabsConversation());

@@ -4,8 +4,8 @@ import { load, save } from "./storage.js";
 
 let key = load("sessionStorage", "key") ?? "";
 
-export async function fetchModel() {
-  return (await (await call("v1/models")).json()).data[0];
+export async function fetchModels() {
+  return (await (await call("v1/models")).json()).data;
 }
 
 // Yields each chunk of a streamed chat completion.

@@ -1,6 +1,14 @@
 // The page builds nodes and never parses HTML, so no text can become markup. The server's
 // Content-Security-Policy enforces that: assigning to innerHTML throws.
 
+export const byId = (id) => document.getElementById(id);
+
+// An error that belongs to no reply. An empty one removes it.
+export function showNotice(text) {
+  byId("notice").hidden = !text;
+  byId("notice").textContent = text && `Error: ${text}`;
+}
+
 // `children` are nodes or strings.
 export function element(tag, children = [], properties = {}) {
   const node = document.createElement(tag);

@@ -1,5 +1,6 @@
 // A message and the model's reply to it: receiving the reply, and showing both.
 
+import { contentOf, renderAttachment } from "./attachments.js";
 import { streamChat } from "./client.js";
 import { copyOnClick, updateChildren } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
@@ -7,27 +8,33 @@ import { renderMarkdown } from "./markdown.js";
 const ENDINGS = { length: "cut off at the token limit", stopped: "stopped" };
 const MIN_TIMED_SECONDS = 0.1;
 
+// Without an answer there is no turn, since many templates refuse two user messages in a row.
+// `whole` is for an export, which leaves nothing out.
+export function messagesOf(record, { whole = false } = {}) {
+  const question = { role: "user", content: contentOf(record) };
+  const reply = { role: "assistant", content: record.answer };
+  if (whole && record.reasoning) reply.reasoning_content = record.reasoning;
+  if (record.answer || reply.reasoning_content) return [question, reply];
+  return whole ? [question] : [];
+}
+
 export class Exchange {
   #busy = false;
   #drawnReasoning = "";
 
   // `record` is plain data, which can be saved and given back.
   constructor(record) {
-    this.record = { reasoning: "", answer: "", error: "", ending: "", tokens: 0, rate: 0, ...record };
+    this.record = { attachments: [], reasoning: "", answer: "", error: "", ending: "", tokens: 0, rate: 0, ...record };
     this.node = document.getElementById("exchange").content.firstElementChild.cloneNode(true);
     this.part("prompt").textContent = record.prompt;
+    this.part("prompt").hidden = !record.prompt.trim();
+    this.part("attachments").append(...this.record.attachments.map(renderAttachment));
     copyOnClick(this.part("copy"), () => this.record.answer);
     this.draw();
   }
 
   part(name) {
     return this.node.querySelector(`.${name}`);
-  }
-
-  // Without an answer there is no turn, since many templates refuse two user messages in a row.
-  messages() {
-    const { prompt, answer } = this.record;
-    return answer ? [{ role: "user", content: prompt }, { role: "assistant", content: answer }] : [];
   }
 
   async receive(request, signal, changed) {

@@ -3,9 +3,11 @@
 
 import { copyOnClick, element } from "./dom.js";
 import { renderInline } from "./markdown_inline.js";
+import { renderFormula } from "./math.js";
 
 const MAX_DEPTH = 16; // of lists and quotes; deeper ones stay text
 const MAX_COLUMNS = 64;
+const MAX_FORMULA_LINES = 100;
 const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
 const HEADING = /^ {0,3}(#{1,6}) (.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
@@ -38,6 +40,7 @@ function renderBlocks(lines, depth) {
 function readerAt(lines, at, depth) {
   const line = lines[at];
   if (FENCE.test(line)) return readCode;
+  if (endOfFormula(lines, at)) return readFormula;
   if (HEADING.test(line)) return readHeading;
   if (RULE.test(line)) return () => [element("hr"), at + 1];
   if (depth < MAX_DEPTH && QUOTE.test(line)) return readQuote;
@@ -72,6 +75,22 @@ function readCode(lines, start) {
   const bar = element("div", [element("span", [language]), copy]);
   const body = element("pre", [element("code", [code])], { tabIndex: 0 });
   return [element("div", [bar, body], { className: "code" }), end + 1];
+}
+
+// The end of a formula of several lines, which could otherwise pass for lists or headings. 0 if
+// none starts here.
+function endOfFormula(lines, start) {
+  const first = lines[start].trimStart();
+  const close = { $$: "$$", "\\[": "\\]" }[first.slice(0, 2)];
+  if (!close || first.includes(close, 2)) return 0;
+  const last = endOfRun(lines, start + 1, (line, at) => at < start + MAX_FORMULA_LINES && !line.includes(close));
+  return lines[last]?.trimEnd().endsWith(close) ? last + 1 : 0;
+}
+
+function readFormula(lines, start) {
+  const end = endOfFormula(lines, start);
+  const source = lines.slice(start, end).join("\n").trim();
+  return [element("p", [renderFormula(source, source.slice(2, -2), true)]), end];
 }
 
 function readQuote(lines, start, depth) {

@@ -1,10 +1,15 @@
-// The Markdown within a line: code, emphasis and links.
+// The Markdown within a line: code, formulas, emphasis and links.
 
 import { element } from "./dom.js";
+import { renderFormula } from "./math.js";
 
 const MAX_OPEN_MARKS = 16;
 const TOKEN = new RegExp(
   [
+    /(?<display>\$\$[^`]{1,2000}?\$\$|\\\[[^`]{1,2000}?\\\])/,
+    /\\\((?<inline>[^`]{1,1000}?)\\\)/,
+    // Prices and shell variables stay text: "$5 or $6", "$HOME/$USER".
+    /(?<![\w$])\$(?![\s$])(?<dollars>(?:\\.|[^\\$`\n]){1,500})(?<!\s)\$(?![\w$({])/,
     /\\(?<escaped>[!-\/:-@\[-`{-~])/,
     /(?<ticks>`+)(?!`)(?:(?<code>[^]*?[^`])\k<ticks>(?!`))?/,
     /!?\[(?<label>[^\[\]]*)\]\((?<target>(?:[^\s()]|\([^\s()]*\)){0,2048})(?: "[^"\n]*")?\)/,
@@ -22,11 +27,13 @@ export function renderInline(text, { inLink = false } = {}) {
   const openMarks = [];
   let done = 0;
   for (const match of text.matchAll(TOKEN)) {
-    const { escaped, code, label, target, bracketed, bare, mark } = match.groups;
+    const { display, inline, dollars, escaped, code, label, target, bracketed, bare, mark } = match.groups;
     const address = bracketed ?? bare;
     nodes.push(text.slice(done, match.index));
     done = match.index + match[0].length;
     if (mark) addMark(mark, text[match.index - 1] ?? " ", text[done] ?? " ", nodes, openMarks);
+    else if (display) nodes.push(renderFormula(display, display.slice(2, -2), true));
+    else if (inline ?? dollars) nodes.push(renderFormula(match[0], inline ?? dollars, false));
     else if (code) nodes.push(element("code", [code.replaceAll("\n", " ").replace(/^ (.+) $/, "$1")]));
     else if (target) nodes.push(link(target, renderInline(label || target, { inLink: true })) ?? match[0]);
     else if (address && !inLink) nodes.push(link(address, [address]));
