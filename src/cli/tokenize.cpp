@@ -1,4 +1,5 @@
 #include "api/request/chat.h"
+#include "api/request/images.h"
 #include "base/json.h"
 #include "cli/input.h"
 #include "cli/options.h"
@@ -9,11 +10,13 @@
 namespace lanner {
 namespace {
 
-MarkedText render_chat(const ChatTemplate& chat_template, const std::string& path) {
+MarkedText render_chat(const ModelText& model, const std::string& path) {
   Json chat = read_json(path);
   if (chat.is_array()) chat = {{"messages", std::move(chat)}};
   try {
-    return chat_template.render(chat_of_chat_completion(RequestField(chat))).text;
+    chat = chat_of_chat_completion(RequestField(chat));
+    take_images(chat, model, {});
+    return model.chat_template.render(chat).text;
   } catch (const InvalidRequest& error) {
     fail("{}: {}", input_name(path), error.what());
   }
@@ -43,7 +46,7 @@ class Tokenize final : public Command {
     }
     const ModelText model(ModelFiles(locate_model(model_, Fetch::TextOnly)),
                           options_.chat_template_file);
-    const MarkedText input = !chat_file_.empty() ? render_chat(model.chat_template, chat_file_)
+    const MarkedText input = !chat_file_.empty() ? render_chat(model, chat_file_)
                                                  : MarkedText{text_ ? *text_ : read_piped_bytes()};
     // A template writes its own BOS.
     const std::vector<Token> tokens = model.tokenizer.encode(

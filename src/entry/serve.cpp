@@ -9,6 +9,7 @@
 #include "cli/settings.h"
 #include "engine/load/tensor_parallel.h"
 #include "entry/toml_file.h"
+#include "hub/fetch.h"
 #include "server/server.h"
 #include "text/chat/effort.h"
 
@@ -112,6 +113,9 @@ class Serve final : public Command {
              each_text(access.hosts)},
             {"--allow-origin", "ORIGIN", "Let pages of this origin, or *, call it; may be repeated",
              each_text(access.origins)},
+            {"--allow-image-host", "NAME",
+             "Fetch images' URLs from this host, or NAME:PORT; may be repeated",
+             each_text(serving_.defaults.image_hosts)},
             {"--tls-cert", "FILE", "Serve HTTPS with this PEM certificate and its chain",
              text(server_.certificate_file)},
             {"--tls-key", "FILE", "Its private key, in PEM", text(server_.private_key_file)},
@@ -199,10 +203,18 @@ class Serve final : public Command {
     if (serving_.models.size() != 1 && !name_.empty()) {
       fail<UsageError>("--name is for one MODEL; name each of several as NAME=MODEL");
     }
+    if (serving_.models.size() != 1 && !serving_.loading.mmproj.empty()) {
+      fail<UsageError>("--mmproj is for one MODEL; with several, put each beside its model");
+    }
     if (serving_.models.size() != 1 && has_ranks)
       fail<UsageError>("--tensor-parallel needs one MODEL");
     if (has_ranks && (serving_.pool.idle_seconds > 0 || serving_.pool.memory_bytes > 0)) {
       fail<UsageError>("--idle-unload and --memory cannot go with --tensor-parallel");
+    }
+    for (const std::string& host : serving_.defaults.image_hosts) {
+      if (is_host(host)) continue;
+      fail<UsageError>(
+          "--allow-image-host must be a host such as example.com or 10.0.0.5:9000, not '{}'", host);
     }
     if (server_.certificate_file.empty() != server_.private_key_file.empty()) {
       fail<UsageError>("--tls-cert and --tls-key need each other");

@@ -49,12 +49,9 @@ class WebAddress {
 
 }  // namespace
 
-void check_fetch_host(const std::string& host) {
+bool is_host(const std::string& host) {
   WebAddress address;
-  if (host.find('*') != host.npos || !address.go_to("http://" + host) || !address.is_on(host)) {
-    fail<InvalidRequest>("'{}' is not a host; give one such as images.example.com or 10.0.0.5:9000",
-                         host);
-  }
+  return host.find('*') == host.npos && address.go_to("http://" + host) && address.is_on(host);
 }
 
 std::string fetch_from_allowed_host(const std::string& url, const FetchLimits& limits) {

@@ -13,8 +13,8 @@ struct FetchLimits {
   std::chrono::steady_clock::time_point deadline;
 };
 
-// Throws unless `host` is a NAME or NAME:PORT.
-void check_fetch_host(const std::string& host);
+// Whether it is a NAME or NAME:PORT.
+bool is_host(const std::string& host);
 
 // The body at an http or https URL that a client chose. Only the allowed hosts are contacted, also
 // through redirects, and the hub's token is never sent. Throws an Error that says why not.

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "api/request/images.h"
 #include "engine/engine.h"
 #include "server/openai/response_store.h"
 #include "server/reply.h"
@@ -24,6 +25,8 @@ struct ServedModel {
   const KeepWaiting& keep_waiting;
   const ServerDefaults& defaults;
   ResponseStore& responses;
+
+  ImageSources image_sources() const { return {.hosts = defaults.image_hosts}; }
 };
 
 // An HTTP request in the engine's terms, and the way back to the client's.

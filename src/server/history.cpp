@@ -9,6 +9,10 @@ namespace lanner {
 
 void drop_oldest_turns(Json& chat, const ServedModel& model) {
   const auto fits = [&](int room) {
+    if (has_images(chat)) {
+      return std::ssize(encode_with_images(chat, model.text, model.image_sources())) + room <=
+             model.context;
+    }
     const MarkedText prompt = model.text.chat_template.render(chat).text;
     const TextStart start = encode_start(model.text.tokenizer, prompt.text, model.context,
                                          {.from_request = prompt.from_request});

@@ -49,16 +49,19 @@ std::string describe_model(const Lookup& lookup) {
 std::string server_version(const Lookup&) { return dump_json({{"version", kServerVersion}}); }
 
 std::string count_message_tokens(const RequestField& body, const ServedModel& model) {
-  return dump_json({{"input_tokens", model.text.encode_chat(chat_of_message(body)).size()}});
+  const std::vector<Token> tokens =
+      encode_with_images(chat_of_message(body), model.text, model.image_sources());
+  return dump_json({{"input_tokens", tokens.size()}});
 }
 
 // As text: a tree of JSON would take some 80 bytes for each token and its name.
 std::string tokenize(const RequestField& body, const ServedModel& model) {
   const Tokenizer& tokenizer = model.text.tokenizer;
   const std::vector<Token> tokens =
-      body["messages"] ? model.text.encode_chat(chat_of_chat_completion(body))
-                       : tokenizer.encode(body["prompt"].string(),
-                                          {.add_special = body["add_special_tokens"].flag(true)});
+      body["messages"]
+          ? encode_with_images(chat_of_chat_completion(body), model.text, model.image_sources())
+          : tokenizer.encode(body["prompt"].string(),
+                             {.add_special = body["add_special_tokens"].flag(true)});
   std::string result = str(R"({{"count":{},"max_model_len":{})", tokens.size(), model.context);
   const auto add_list = [&](std::string_view key, const auto& json_of) {
     result += str(R"(,"{}":[)", key);

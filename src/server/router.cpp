@@ -158,6 +158,7 @@ ServerResponse Router::answer(const ServerRequest& request, const std::shared_pt
       return {.body = std::move(reply.body)};
     }
     translation = std::get<Translator>(route.handler)(body, model);
+    take_images(translation.request, model.text, model.image_sources());
   }
   return generate(std::move(translation), request, call);
 }

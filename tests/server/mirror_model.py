@@ -13,8 +13,8 @@ TEMPLATE = (
     "{{ raise_exception(seen[show : show + page]) }}{% endif %}"
     "{{ reasoning_effort }}{{ enable_thinking }}{{ tools | tojson if tools }}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.reasoning_content }}{{ m.content }}"
-    "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function.name }}"
-    "{{ call.function.arguments | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}"
+    "{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 NOTHING = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -11,8 +11,8 @@ from toy_model import chatml_tokens, write_toy_model
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.reasoning_content }}{{ m.content }}"
-    "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function.name }}"
-    "{{ call.function.arguments | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}"
+    "{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
@@ -118,7 +118,7 @@ def test_a_claude_code_conversation_keeps_its_order_and_its_prefix(agent):
         ("system", rules),
         ("user", "hi"),
         ("system", "middle"),
-        ("assistant", 'hmok<tool_call>read{"a": 3}'),
+        ("assistant", 'hmok<tool_call>{"name": "read", "arguments": {"a": 3}}'),
         ("tool", PLACEHOLDER),
         ("user", "go on " * 20),
         ("system", "end"),
@@ -215,7 +215,11 @@ def test_a_codex_conversation(agent):
         "f;patch;n__f;g;",
         ("system", rules + "\n\nNo network."),
         ("user", "hi"),
-        ("assistant", 'hmok<tool_call>n__f{}<tool_call>patch{"input": "+x"}'),
+        (
+            "assistant",
+            'hmok<tool_call>{"name": "n__f", "arguments": {}}'
+            '<tool_call>{"name": "patch", "arguments": {"input": "+x"}}',
+        ),
         ("tool", PLACEHOLDER),
         ("tool", "done " * 20),
     )

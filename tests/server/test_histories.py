@@ -13,8 +13,8 @@ FUSSY = """{% for m in messages %}
 {%- if before.tool_calls and m.role != 'tool' %}{{ raise_exception('No result.') }}{% endif %}
 {%- if not (m.content or m.tool_calls) %}{{ raise_exception('Empty.') }}{% endif %}
 {{- m.reasoning_content }}{{ m.content }}
-{%- for call in m.tool_calls %}<tool_call>
-{%- for name, value in call.function.arguments | items %}{{ name + value }}{% endfor %}
+{%- for call in m.tool_calls %}<tool_call>{"name": "{{ call.function.name }}", "arguments": {
+{%- for name, value in call.function.arguments | items %}"{{ name + '": "' + value }}"{% endfor %}}}
 {%- endfor %}{% endfor %}<think>"""
 SCRIPT = (
     'Hm.</think>So.<tool_call>{"name":"f","arguments":{"a":"\\u00e9 \\ud83d\\ude00"}}</tool_call>'

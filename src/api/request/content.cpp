@@ -1,5 +1,6 @@
 #include "api/request/content.h"
 
+#include "api/request/images.h"
 #include "base/error.h"
 #include "base/json.h"
 
@@ -12,6 +13,17 @@ std::string media_kind(std::string_view type) {
     if (type.find(kind) != type.npos) return kind;
   }
   return type == "document" ? "file" : std::string(type.substr(0, 40));
+}
+
+// Wherever its API puts it: a URL, a data: URL or base64. Empty if the part has none.
+std::string image_address(const RequestField& part) {
+  const RequestField url = part["image_url"], source = part["source"];
+  if (url) return (url.is_string() ? url : url["url"]).string_or_empty();
+  for (const RequestField& place :
+       {source["data"], source["url"], part["url"], part["image"], part["data"]}) {
+    if (place) return place.string();
+  }
+  return "";
 }
 
 // A document or a search result, under the lines that say what it is.
@@ -75,21 +87,28 @@ std::string read_part_text(const RequestField& part, Media media) {
       return with_headings(part, {"title", "context"}, read_content_text(body, media, "\n"));
     }
   }
-  if (media == Media::Omit) {
-    return str("[{} omitted: this model reads only text]", media_kind(type));
+  const std::string kind = media_kind(type);
+  if (media == Media::Omit) return str("[{} omitted: this model cannot read it]", kind);
+  if (kind == "image") part.reject("is an image, in a place that takes only text");
+  part.reject(str("is of type {:.40}, which this model cannot read", type));
+}
+
+Json read_content_part(const RequestField& part, Media media) {
+  const std::string type = part.is_string() ? "text" : part["type"].string();
+  if (media_kind(type) == "image") {
+    const RequestField url = part["image_url"];
+    const RequestField detail = url && !url.is_string() ? url["detail"] : part["detail"];
+    return image_part(image_address(part), part.name(), media, detail.json() == "low");
   }
-  part.reject(str("is of type {:.40}, and this model reads only text", type));
+  std::string text = read_part_text(part, media);
+  return type == "thinking" ? Json{{"type", "thinking"}, {"thinking", std::move(text)}}
+                            : text_part(std::move(text));
 }
 
 Json read_content(const RequestField& content, Media media) {
   if (!content.is_list()) return read_content_text(content, media, "");
   Json parts = Json::array();
-  for (const RequestField& part : content.items()) {
-    std::string text = read_part_text(part, media);
-    const bool thinks = !part.is_string() && part["type"].string() == "thinking";
-    parts.push_back(thinks ? Json{{"type", "thinking"}, {"thinking", std::move(text)}}
-                           : text_part(std::move(text)));
-  }
+  for (const RequestField& part : content.items()) parts.push_back(read_content_part(part, media));
   return parts;
 }
 

@@ -11,7 +11,7 @@
 
 namespace lanner {
 
-// What becomes of a part that is not text, such as an image.
+// What becomes of a part that the model cannot read: a sound, or an image if it sees none.
 enum class Media : uint8_t { Refuse, Omit };
 
 // The user can still take an image out of the newest message, so there it is refused. Elsewhere,
@@ -27,7 +27,9 @@ class MediaRule {
 };
 
 std::string read_part_text(const RequestField& part, Media media);
-// A string, or parts of the types text and thinking, as Request::chat has them.
+// A part of the type text or thinking, as Request::chat has them, or an image_part().
+Json read_content_part(const RequestField& part, Media media);
+// A string, or a list of such parts.
 Json read_content(const RequestField& content, Media media);
 std::string read_content_text(const RequestField& content, Media media, std::string_view separator);
 

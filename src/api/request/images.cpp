@@ -118,6 +118,8 @@ Json image_part(std::string address, std::string name, Media media, bool low_det
           {"low_detail", low_detail}};
 }
 
+bool has_images(const Json& chat) { return !image_parts_of(chat).empty(); }
+
 std::vector<ImageFile> take_images(Json& chat, const ModelText& model,
                                    const ImageSources& sources) {
   const std::vector<Json*> parts = image_parts_of(chat);
@@ -149,7 +151,7 @@ void take_images(Request& request, const ModelText& model, const ImageSources& s
   if (!request.chat) {
     check_image_totals(sources.attached);
     request.images.assign(sources.attached.begin(), sources.attached.end());
-  } else if (!sources.attached.empty() || !image_parts_of(*request.chat).empty()) {
+  } else if (!sources.attached.empty() || has_images(*request.chat)) {
     Json chat = *request.chat;
     request.images = take_images(chat, model, sources);
     request.chat = std::make_shared<const Json>(std::move(chat));
@@ -158,8 +160,8 @@ void take_images(Request& request, const ModelText& model, const ImageSources& s
 
 std::vector<Token> encode_with_images(Json chat, const ModelText& model,
                                       const ImageSources& sources) {
-  take_images(chat, model, sources);
-  return model.encode_chat(chat);
+  const std::vector<ImageFile> images = take_images(chat, model, sources);
+  return model.encode_chat(chat, images);
 }
 
 }  // namespace lanner

@@ -21,6 +21,8 @@ inline constexpr int64_t kMaxPixelsOfRequest = 16 * kMaxImagePixels;
 // ImageSources::attached. Errors call the image `name`.
 Json image_part(std::string address, std::string name, Media media, bool low_detail = false);
 
+bool has_images(const Json& chat);
+
 struct ImageSources {
   std::span<const ImageFile> attached;                // for the parts without an address, in order
   std::optional<std::span<const std::string>> hosts;  // only a server has any to allow

@@ -118,7 +118,7 @@ class Params(Handle):
                 self._set(name, value)
 
     def _set(self, name: str, value: object) -> None:
-        if isinstance(value, str | os.PathLike) and name in ("chat_template", "draft"):
+        if isinstance(value, str | os.PathLike) and name in ("chat_template", "draft", "mmproj"):
             library.lanner_params_set_string(self, name.encode(), encode_path(value, name))
             return
         try:

@@ -42,19 +42,17 @@ std::string system_text(const RequestField& system) {
 }
 
 Json tool_message(const RequestField& result, MessageTools& tools) {
-  std::vector<std::string> texts;
+  Json parts = Json::array();
   for (const RequestField& block : blocks_of(result["content"])) {
-    texts.push_back(block_type(block) == "tool_reference"
-                        ? tools.expand(block["tool_name"].string())
-                        : read_part_text(block, Media::Omit));
+    parts.push_back(block_type(block) == "tool_reference"
+                        ? text_part(tools.expand(block["tool_name"].string()))
+                        : read_content_part(block, Media::Omit));
   }
   // Templates have no place for this flag, so it goes into the text.
   if (result["is_error"].flag(false) || result["status"].string_or_empty() == "failed") {
-    if (texts.empty()) texts.emplace_back();
-    texts[0].insert(0, "Error: ");
+    if (parts.empty() || parts[0]["type"] != "text") parts.insert(parts.begin(), text_part(""));
+    parts[0]["text"].get_ref<std::string&>().insert(0, "Error: ");
   }
-  Json parts = Json::array();
-  for (std::string& text : texts) parts.push_back(text_part(std::move(text)));
   return {{"role", "tool"},
           {"tool_call_id", result["tool_use_id"].string()},
           {"content", std::move(parts)}};
@@ -70,7 +68,7 @@ void add_user_blocks(const RequestField& content, Media media, MessageTools& too
       has_results = true;
       messages.push_back(tool_message(block, tools));
     } else {
-      parts.push_back(text_part(read_part_text(block, media)));
+      parts.push_back(read_content_part(block, media));
     }
   }
   if (!parts.empty() || !has_results) messages.push_back({{"role", "user"}, {"content", parts}});

@@ -84,14 +84,22 @@ ModelCard named_card(const Lookup& lookup) {
   return lookup.server.catalog.find(name.string_or_empty(), std::nullopt);
 }
 
+bool has_tower(const EngineOptions& options) {
+  if (!options.vision) return false;
+  const BuildOptions build{.image_tokens = options.image_tokens, .mmproj = options.mmproj};
+  return build_model(ModelFiles(options.model), build).tower != nullptr;
+}
+
 Json capabilities_of(const ModelCard& card, const ModelText& text) {
   if (card.summary.task == Task::Embed) return Json::array({"embedding"});
   if (card.summary.task == Task::Rerank) return Json::array({"reranking"});
   Json capabilities = Json::array({"completion"});
   // A template that has no place for tools is given them in its system message.
-  if (!text.chat_template.source().empty()) capabilities.push_back("tools");
+  if (!text.chat_template.source().empty() && text.reply_format.reads_calls())
+    capabilities.push_back("tools");
   if (can_fill_in(text.tokenizer)) capabilities.push_back("insert");
   if (text.reply_format.has_reasoning()) capabilities.push_back("thinking");
+  if (has_tower(card.options)) capabilities.push_back("vision");
   return capabilities;
 }
 
