@@ -23,6 +23,15 @@ int window_pages(int window, int rows, int page_tokens) {
   return ceil_div(window + rows, page_tokens) + 2;
 }
 
+int first_visible_page(int window, int position, int page_tokens) {
+  return window == 0 ? 0 : std::max(0, position - window + 1) / page_tokens;
+}
+
+const CacheScope& PageTable::scope_before(int end) const {
+  const auto later = std::ranges::lower_bound(later_scopes, end, {}, &LaterScope::position);
+  return later == later_scopes.begin() ? scope : later[-1].scope;
+}
+
 PagedCache::PagedCache(const CacheShape& shape)
     : page_tokens_(shape.page_tokens),
       states_{.window = 0,
@@ -37,15 +46,13 @@ PagedCache::PagedCache(const CacheShape& shape)
 }
 
 int PagedCache::first_visible(size_t group, int position) const {
-  const int window = groups_[group].window;
-  return window == 0 ? 0 : std::max(0, position - window + 1) / page_tokens_;
+  return first_visible_page(groups_[group].window, position, page_tokens_);
 }
 
 PrefixIndex::Key PagedCache::next_key(const PageTable& table, std::span<const PrefixId> prefixes,
                                       std::span<const Token> tokens) const {
   const int end = static_cast<int>(prefixes.size() + 1) * page_tokens_;
-  const auto later = std::ranges::lower_bound(table.later_scopes, end, {}, &LaterScope::position);
-  return {.scope = later == table.later_scopes.begin() ? table.scope : later[-1].scope,
+  return {.scope = table.scope_before(end),
           .parent = prefixes.empty() ? kNoPrefix : prefixes.back(),
           .tokens = tokens.subspan(prefixes.size() * page_tokens_, page_tokens_)};
 }
@@ -71,14 +78,15 @@ std::vector<PrefixId> PagedCache::match(const PageTable& table,
   return prefixes;
 }
 
-int PagedCache::shared_tokens(const PageTable& table, std::span<const Token> tokens) const {
+std::vector<PrefixId> PagedCache::known_start(const PageTable& table,
+                                              std::span<const Token> tokens) const {
   std::vector<PrefixId> prefixes;
   while (prefixes.size() < tokens.size() / page_tokens_) {
     const PrefixId prefix = index_.find(next_key(table, prefixes, tokens));
     if (prefix == kNoPrefix) break;
     prefixes.push_back(prefix);
   }
-  return static_cast<int>(prefixes.size()) * page_tokens_;
+  return prefixes;
 }
 
 int PagedCache::missing_pages(std::span<const PrefixId> match, int tokens, int rows) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <span>
 #include <vector>
@@ -25,6 +26,21 @@ struct CacheShape {
 
 // The most pages that a sequence holds in a windowed group while `rows` of its rows are running.
 int window_pages(int window, int rows, int page_tokens);
+
+// The first page that a query at `position` reads.
+int first_visible_page(int window, int position, int page_tokens);
+
+// A page of a sequence, by position / page_tokens. In the pool after the last group, it is the
+// recurrent state at the end of that page.
+struct PagePlace {
+  int pool, index;
+};
+
+// What a sequence needs in order to go on after so many pages; in each pool, the last comes first.
+std::vector<PagePlace> needed_places(const CacheShape& shape, int pages);
+
+// Is given the new page of each place, or kAbsentPage where the cache has that place already.
+using FillPages = std::function<void(std::span<const PageId> pages)>;
 
 inline constexpr int kNoPosition = std::numeric_limits<int>::max();
 
@@ -63,6 +79,9 @@ struct PageTable {
   std::vector<SavedState> states;
   PageId spare_state = kAbsentPage;
   int last_rolling = 0;  // the position of its newest rolling snapshot
+
+  // Of the page that ends at this position.
+  const CacheScope& scope_before(int end) const;
 };
 
 // Which page holds which tokens, in every cache group, and which slot holds which recurrent state.
@@ -74,8 +93,11 @@ class PagedCache {
   // The longest start of `tokens`, in whole pages, from which a sequence with the table's scopes
   // could go on.
   std::vector<PrefixId> match(const PageTable& table, std::span<const Token> tokens) const;
-  // How many of `tokens` an earlier sequence had too, even if its pages have since been reused.
-  int shared_tokens(const PageTable& table, std::span<const Token> tokens) const;
+  // The start of `tokens` that an earlier sequence had too, even if its pages have since been
+  // reused.
+  std::vector<PrefixId> known_start(const PageTable& table, std::span<const Token> tokens) const;
+  // The last page of that prefix, or its snapshot; kAbsentPage if the cache has none.
+  PageId page_of(int pool, PrefixId prefix) const;
   // The pages that the fullest group lacks for a table opened on `match` to reach `tokens`
   // positions, `rows` at a time. It is negative if pages would be left over.
   int missing_pages(std::span<const PrefixId> match, int tokens, int rows) const;
@@ -96,6 +118,14 @@ class PagedCache {
   void close(PageTable& table);
   // The pages that closing the table would make available in every group.
   int unshared_pages(const PageTable& table) const;
+
+  // Makes `tokens`, which are whole pages, a prefix that can be matched, with pages that `fill`
+  // writes. `places` are the needed ones. Each group that keeps every token must have `spare_pages`
+  // left over.
+  bool can_adopt(const PageTable& table, std::span<const Token> tokens,
+                 std::span<const PagePlace> places, int spare_pages) const;
+  void adopt(const PageTable& table, std::span<const Token> tokens,
+             std::span<const PagePlace> places, const FillPages& fill);
 
   bool is_recurrent() const { return states_.pool.size() > 0; }
   // In the next three, the sequence may yet be cut back to any position from `undo_from` on. Steps

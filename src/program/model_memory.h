@@ -19,6 +19,7 @@ class ModelMemory {
   std::unique_ptr<Executor> load(Device& device, const SizedProgram& sized,
                                  std::span<const int> pages, ScratchSpace& scratch) {
     KvStore& kv = keep(device.make_kv_store(sized, pages));
+    if (used_weights_ == 0) first_kv_ = &kv;
     if (used_weights_ == weights_.size()) weights_.push_back(device.load_weights(sized));
     return device.compile(sized, *weights_[used_weights_++], kv, scratch);
   }
@@ -28,6 +29,9 @@ class ModelMemory {
                                  std::span<const int> pages) {
     return load(device, sized, pages, add_scratch(device, sized.footprint.scratch));
   }
+
+  // Of the program that was loaded first.
+  KvStore& first_kv() const { return *first_kv_; }
 
   // Frees all but the weights, once the executors are gone. The same programs must then be loaded
   // in the same order, and each gets its weights back unread.
@@ -47,6 +51,7 @@ class ModelMemory {
   std::vector<std::unique_ptr<MemoryOwner>> owners_;
   std::vector<std::unique_ptr<WeightSet>> weights_;
   size_t used_weights_ = 0;
+  KvStore* first_kv_ = nullptr;
 };
 
 }  // namespace lanner

@@ -156,6 +156,29 @@ Scheduler::Needs Scheduler::needs_of(const Sequence& sequence) const {
   return {std::move(match), rows, free_slots_.empty(), pages, states};
 }
 
+Scheduler::Adoption Scheduler::judge_adoption(const Sequence& sequence, int pages,
+                                              std::span<const PagePlace> places,
+                                              int promised_pages) const {
+  const int page_tokens = cache_.page_tokens();
+  const auto tokens = std::span(sequence.tokens).first(size_t{1} * pages * page_tokens);
+  if (sequence.cached_tokens >= 0 ||
+      std::ssize(cache_.match(sequence.table, reusable_tokens(sequence))) >= pages) {
+    return Adoption::Useless;
+  }
+  const int rest = ceil_div(sequence.known(), page_tokens) - pages;
+  return cache_.can_adopt(sequence.table, tokens, places, rest + running() + promised_pages)
+             ? Adoption::Possible
+             : Adoption::LacksRoom;
+}
+
+void Scheduler::adopt(const Sequence& sequence, int pages, std::span<const PagePlace> places,
+                      const FillPages& fill) {
+  cache_.adopt(sequence.table,
+               std::span(sequence.tokens).first(size_t{1} * pages * cache_.page_tokens()), places,
+               fill);
+  queue_.set_next_rows(*sequence.request, needs_of(sequence.request->next()).rows);
+}
+
 // Null if no request can start a sequence.
 RequestQueue* Scheduler::first_in_line() const {
   for (const auto& [rank, request] : queue_.by_share()) {
@@ -211,7 +234,9 @@ void Scheduler::mark_snapshot_points(Sequence& sequence) const {
   SnapshotPoints& points = sequence.table.snapshot_points;
   points = {.system_end = sequence.spec.system_end, .rolling_from = sequence.known()};
   // Where the prompt parts from an earlier one, a third is likely to part from both.
-  const int shared = cache_.shared_tokens(sequence.table, reusable_tokens(sequence));
+  const int shared =
+      static_cast<int>(cache_.known_start(sequence.table, reusable_tokens(sequence)).size()) *
+      cache_.page_tokens();
   if (shared > sequence.scheduled + cache_.page_tokens()) points.others.push_back(shared);
   const auto whole = static_cast<int>(std::bit_ceil<unsigned>(sequence.known()));
   const int stride = std::max(kMinSnapshotStride, whole / kSnapshotParts);

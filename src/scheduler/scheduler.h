@@ -66,6 +66,15 @@ class Scheduler {
   // least one). They extend its prompt, and it may then sample `max_tokens` more.
   void revise(Sequence& sequence, std::span<const Token> tokens, int max_tokens);
 
+  // For a sequence whose first `pages` were computed earlier and kept elsewhere; see PagedCache.
+  // They are of use only before it starts, and should come only when it has the room to start,
+  // after the sequences that were promised `promised_pages`. No step may be in flight for adopt.
+  enum class Adoption : uint8_t { Useless, LacksRoom, Possible };
+  Adoption judge_adoption(const Sequence& sequence, int pages, std::span<const PagePlace> places,
+                          int promised_pages) const;
+  void adopt(const Sequence& sequence, int pages, std::span<const PagePlace> places,
+             const FillPages& fill);
+
   // The next step, which the caller must run, or null if nothing can run before the step in flight
   // completes or a sequence is added or changed. It stays unchanged until it is completed.
   const Step* plan();

@@ -24,6 +24,12 @@ class HostKeptRows {
   void recall(const Recall& op, const Step& step, const RowInfo& row, const float* before,
               float* out) const;
 
+  // The row that goes with a page, which is empty if none does.
+  std::span<std::byte> row_of_page(int group, int32_t page) const {
+    float* const row = at(layout_.place_of_page(group, page));
+    return std::as_writable_bytes(std::span(row, row ? layout_.width() : 0));
+  }
+
  private:
   float* at(int32_t place) const;
 

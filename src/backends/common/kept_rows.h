@@ -26,6 +26,10 @@ class KeptLayout {
   void add_to(Footprint& footprint) const;
 
   RowPlaces places_of(const Step& step, const StepSequence& sequence, int position) const;
+  // The place that goes with a page of this group, if any does.
+  int32_t place_of_page(int group, int32_t page) const {
+    return width_ > 0 && group == group_ ? ring_places_ + page : RowPlaces::kNowhere;
+  }
 
  private:
   bool ends_page(int position) const { return group_ >= 0 && (position + 1) % page_tokens_ == 0; }

@@ -7,15 +7,18 @@
 #include "backends/cpu/kv_cache.h"
 #include "backends/cpu/state_slots.h"
 #include "backends/cpu/weights.h"
+#include "program/page_copier.h"
 
 namespace lanner::cpu {
 
 // It has no memory until its members allocate theirs.
-struct CpuKvStore final : KvStore {
+struct CpuKvStore final : KvStore, PageCopier {
   CpuKvStore(const Program& program, const Limits& limits, const InstructionSet& set)
       : cache(program, set.kv_form(limits.kv_type)),
         states(program, set.kernels),
         kept({program, limits, kPageTokens}) {}
+
+  void copy_pages(CopyTo to, std::span<const PageCopy> copies) override;
 
   KvCache cache;
   StateSlots states;

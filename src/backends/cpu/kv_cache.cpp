@@ -60,9 +60,24 @@ void KvCache::allocate(std::span<const int> pages) {
 
 HeadPage KvCache::page_at(const Step& step, CacheId cache, int head, int sequence,
                           int position) const {
-  const auto& [layout, heads, group, offset] = caches_[cache];
-  const int64_t page =
-      step.pages[group][step.sequences[sequence].first_page + position / kPageTokens];
+  const int entry = step.sequences[sequence].first_page + position / kPageTokens;
+  return head_page(caches_[cache], head, step.pages[caches_[cache].group][entry]);
+}
+
+std::vector<std::span<std::byte>> KvCache::pieces_of_page(int group, int32_t page) const {
+  std::vector<std::span<std::byte>> pieces;
+  for (const Placed& cache : caches_) {
+    for (int head = 0; cache.group == group && head < cache.heads; ++head) {
+      const auto [keys, values] = head_page(cache, head, page);
+      pieces.emplace_back(keys, cache.layout.key_bytes);
+      pieces.emplace_back(values, cache.layout.value_bytes);
+    }
+  }
+  return pieces;
+}
+
+HeadPage KvCache::head_page(const Placed& cache, int head, int64_t page) const {
+  const auto& [layout, heads, group, offset] = cache;
   const int64_t head_at = offset + int64_t{head} * (layout.key_bytes + layout.value_bytes);
   std::byte* run =
       pools_[group].data() + (page / kSpanPages * page_bytes_[group] + head_at) * kSpanPages;

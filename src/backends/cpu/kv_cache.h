@@ -27,6 +27,8 @@ class KvCache {
   const HeadLayout& layout(CacheId cache) const { return caches_[cache].layout; }
   // One head's part of the page that holds a position of a sequence.
   HeadPage page_at(const Step& step, CacheId cache, int head, int sequence, int position) const;
+  // All the bytes of a page.
+  std::vector<std::span<std::byte>> pieces_of_page(int group, int32_t page) const;
 
  private:
   struct Placed {
@@ -34,6 +36,8 @@ class KvCache {
     int heads, group;
     int64_t offset;  // in a page
   };
+
+  HeadPage head_page(const Placed& cache, int head, int64_t page) const;
 
   std::vector<Placed> caches_;
   std::vector<int64_t> page_bytes_;

@@ -26,6 +26,8 @@ class StateSlots {
     return reinterpret_cast<float*>(memory_->data() + (slot + 1) * slot_bytes_ + offsets_[state]);
   }
 
+  std::byte* slot(int32_t slot) const { return memory_->data() + (slot + 1) * slot_bytes_; }
+
  private:
   std::vector<int64_t> offsets_;
   int64_t slot_bytes_ = 0;

@@ -118,7 +118,7 @@ class CudaDevice final : public Device {
   std::unique_ptr<KvStore> new_kv_store(const SizedProgram& sized,
                                         std::span<const int> pages) override {
     choose_device();
-    return std::make_unique<CudaKvStore>(sized, pages);
+    return std::make_unique<CudaKvStore>(sized, pages, card_);
   }
 
   std::unique_ptr<ScratchSpace> new_scratch(const ScratchSize& size) override {

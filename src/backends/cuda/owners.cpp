@@ -18,15 +18,28 @@ CudaWeights::CudaWeights(const SizedProgram& sized, const Card& card)
   Plan(sized.program, sized.limits, only_weights).weights().upload(card);
 }
 
-CudaKvStore::CudaKvStore(const SizedProgram& sized, std::span<const int> page_counts)
+CudaKvStore::CudaKvStore(const SizedProgram& sized, std::span<const int> page_counts,
+                         const Card& card)
     : pages(page_counts.begin(), page_counts.end()),
       states(allocate_device(sized.footprint.state_bytes * sized.limits.state_slots,
-                             "recurrent state")) {
+                             "recurrent state")),
+      card_(card) {
   const KeptLayout layout(sized.program, sized.limits, kPageTokens);
   const int64_t kept_bytes = layout.places(pages) * layout.row_bytes();
   const int64_t kept_with_pages = kept_bytes - layout.ring_bytes();
   caches = allocate_device(sized.footprint.cache_bytes(pages, 0) - kept_with_pages, "KV cache");
   kept = allocate_device(kept_bytes, "a draft head's rows");
+
+  Allocations only_pages = Plan::nowhere();
+  only_pages.kv = caches.get();
+  only_pages.states = states.get();
+  only_pages.pages = pages;
+  strips_ = Plan(sized.program, sized.limits, only_pages).strips;
+  for (int group = 0; group < std::ssize(pages); ++group) {
+    const int32_t place = layout.place_of_page(group, 0);
+    if (place == RowPlaces::kNowhere) continue;
+    strips_.push_back({group, kept.get() + place * layout.row_bytes(), layout.row_bytes()});
+  }
 }
 
 CudaScratch::CudaScratch(const ScratchSize& size) {

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
+#include "backends/common/page_pieces.h"
 #include "backends/cuda/kernels/queue.h"
 #include "backends/cuda/runtime.h"
 #include "program/backend.h"
@@ -16,11 +18,26 @@ struct CudaWeights final : WeightSet {
   DeviceMemory memory;
 };
 
-struct CudaKvStore final : KvStore {
-  CudaKvStore(const SizedProgram& sized, std::span<const int> page_counts);
+// An array with an equal piece of each page of a pool, as PageCopy numbers the pools.
+struct PageStrip {
+  int pool;
+  uint8_t* first;
+  int64_t page_bytes;
+};
+
+class CudaKvStore final : public KvStore, public PageCopier {
+ public:
+  CudaKvStore(const SizedProgram& sized, std::span<const int> page_counts, const Card& card);
+
+  void copy_pages(CopyTo to, std::span<const PageCopy> copies) override;
 
   std::vector<int> pages;  // in each cache group
   DeviceMemory caches, states, kept;
+
+ private:
+  Card card_;
+  std::vector<PageStrip> strips_;
+  std::unique_ptr<PageStager<uint8_t*>> stager_;  // made by the first copy
 };
 
 struct CudaScratch final : ScratchSpace {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/cuda/kernels/rows.h"
+#include "backends/cuda/owners.h"
 #include "backends/cuda/scratch.h"
 #include "backends/cuda/step_data.h"
 
@@ -47,8 +48,9 @@ class Plan {
   std::vector<Stage> stages;
   std::vector<Pass> passes;
   std::vector<Floats> inputs, outputs;
-  int64_t state_bytes = 0;    // of one slot
-  int64_t pinned_floats = 0;  // if any, a step waits for the host and so cannot be a graph
+  std::vector<PageStrip> strips;  // of the caches and the states
+  int64_t state_bytes = 0;        // of one slot
+  int64_t pinned_floats = 0;      // if any, a step waits for the host and so cannot be a graph
 
  private:
   void add(const Embed& op);

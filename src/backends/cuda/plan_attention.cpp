@@ -100,6 +100,8 @@ void Plan::place_caches() {
     const int64_t pages = memory_.pages.empty() ? 0 : memory_.pages[cache.group];
     const auto place_pool = [&](Side side) {
       uint8_t* scales = next + pages * pool_page_bytes(cache, limits_.kv_type, side);
+      strips.push_back({cache.group, next, pool_page_bytes(cache, limits_.kv_type, side)});
+      strips.push_back({cache.group, scales, scales_page_bytes(cache, limits_.kv_type)});
       return KvPool{std::exchange(next, scales + pages * scales_page_bytes(cache, limits_.kv_type)),
                     reinterpret_cast<float*>(scales)};
     };

@@ -43,7 +43,10 @@ struct DeltaStage {
 StatePool Plan::place_state(int64_t floats) {
   const StatePool pool{reinterpret_cast<float*>(memory_.states + state_bytes * limits_.state_slots),
                        round_up<int64_t>(floats, 64)};
-  state_bytes += pool.stride * int64_t{sizeof(float)};
+  strips.push_back({static_cast<int>(program_.groups.size()),
+                    memory_.states + state_bytes * limits_.state_slots,
+                    pool.stride * int64_t{sizeof(float)}});
+  state_bytes += strips.back().page_bytes;
   return pool;
 }
 

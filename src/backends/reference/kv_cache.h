@@ -49,6 +49,9 @@ class KvCache {
   // The token's keys [heads, key_size], then its values [heads, value_size].
   std::span<const float> read(const Step& step, int sequence, int position) const;
 
+  int group() const { return shape_.group; }
+  Slots& pages() { return pages_; }
+
  private:
   int32_t page_of(const Step& step, int sequence, int position) const;
 

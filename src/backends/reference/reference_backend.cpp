@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "backends/common/page_pieces.h"
 #include "backends/reference/dot.h"
 #include "backends/reference/pass.h"
 #include "base/error.h"
@@ -30,9 +31,9 @@ struct ReferenceWeights final : WeightSet {
   Program program;
 };
 
-struct ReferenceKvStore final : KvStore {
+struct ReferenceKvStore final : KvStore, PageCopier {
   ReferenceKvStore(const Program& program, std::span<const int> pages, const Limits& limits)
-      : kept({program, limits, kPageTokens}) {
+      : groups(static_cast<int>(pages.size())), kept({program, limits, kPageTokens}) {
     kept.allocate(pages);
     for (const Cache& cache : program.caches) {
       // The keys of blocks are float32 on every backend.
@@ -42,6 +43,23 @@ struct ReferenceKvStore final : KvStore {
     for (const State& state : program.states) states.emplace_back(limits.state_slots, state.floats);
   }
 
+  void copy_pages(CopyTo to, std::span<const PageCopy> copies) override {
+    copy_host_pages(to, copies, [&](const PageCopy& copy, const auto& add) {
+      const auto add_bytes = [&](std::span<std::byte> bytes) {
+        add(bytes.data(), std::ssize(bytes));
+      };
+      for (KvCache& cache : caches) {
+        if (cache.group() == copy.pool)
+          add_bytes(std::as_writable_bytes(cache.pages().write(copy.page)));
+      }
+      for (Slots& slots : states) {
+        if (copy.pool == groups) add_bytes(std::as_writable_bytes(slots.write(copy.page)));
+      }
+      add_bytes(kept.row_of_page(copy.pool, copy.page));
+    });
+  }
+
+  int groups;
   std::vector<KvCache> caches;
   std::vector<Slots> states;
   HostKeptRows kept;

@@ -18,6 +18,7 @@ class KvCache {
   Address page(size_t group, int32_t index) const {
     return index == kNoPage ? 0 : pools_[group][index].address;
   }
+  const Place& place(size_t group, int32_t index) const { return pools_[group][index]; }
   const CacheArguments& arguments(CacheId cache) const { return caches_[cache]; }
   uint32_t shader_type() const;
   int64_t token_bytes(const Cache& cache) const;

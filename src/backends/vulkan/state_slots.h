@@ -15,6 +15,7 @@ class StateSlots {
   void allocate(const LogicalDevice& device, int slots);
 
   Address slot(int32_t index) const { return index == kNoState ? 0 : memory_[index].address; }
+  const Place& place(int32_t index) const { return memory_[index]; }
   uint offset(StateId state) const { return offsets_[state]; }
 
  private:

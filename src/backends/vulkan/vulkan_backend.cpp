@@ -91,6 +91,7 @@ class VulkanDevice final : public Device {
   std::unique_ptr<KvStore> new_kv_store(const SizedProgram& sized,
                                         std::span<const int> pages) override {
     auto kv = std::make_unique<VulkanKvStore>(sized.program, sized.limits);
+    kv->context = &context_;
     kv->cache.allocate(context_.device, pages);
     kv->states.allocate(context_.device, sized.limits.state_slots);
     kv->kept.allocate(context_.device, pages);
