@@ -11,6 +11,7 @@
 
 namespace lanner {
 
+class Config;
 class GgufMetadata;
 
 // A special token around a pair of texts, or the place of one of the two.
@@ -52,5 +53,12 @@ struct TokenizerFiles {
 
 TokenizerSpec read_json_tokenizer(const TokenizerFiles& files);
 TokenizerSpec read_gguf_tokenizer(const GgufMetadata& gguf);
+
+// For a folder with no tokenizer.json: Mistral's tekken.json, and Kimi's tiktoken.model with its
+// tokenizer_config.json.
+TokenizerSpec read_tekken(std::string_view text);
+TokenizerSpec read_tiktoken(const std::string& text, const Config& settings);
+// The pattern that cuts a text into words for Kimi.
+std::string kimi_words();
 
 }  // namespace lanner

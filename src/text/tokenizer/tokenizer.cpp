@@ -46,6 +46,10 @@ TokenizerSpec read_spec(const ModelFiles& files) {
   if (files.gguf() != nullptr) return read_gguf_tokenizer(*files.gguf());
   const auto tokenizer = files.read("tokenizer.json");
   if (!tokenizer) {
+    if (const auto tekken = files.read("tekken.json")) return read_tekken(*tekken);
+    if (const auto ranks = files.read("tiktoken.model")) {
+      return read_tiktoken(*ranks, files.read_json("tokenizer_config.json"));
+    }
     fail("tokenizer.json is missing; Transformers' save_pretrained writes one from older files");
   }
   TokenizerSpec spec =

@@ -44,7 +44,7 @@ std::vector<NamedPreTokenizer> named_pre_tokenizers() {
   return {
       {.names = {"gpt-2", "phi-2", "roberta-bpe", "exaone4", "granite-docling", "jais"},
        .patterns = {gpt2}},
-      {.names = {"mpt", "olmo"}, .patterns = {gpt2}, .nfc = true},
+      {.names = {"mpt", "olmo", "modern-bert"}, .patterns = {gpt2}, .nfc = true},
       {.names = {"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"},
        .patterns = {R"(\p{N})", gpt2}},
       {.names = {"llama-bpe", "llama3", "llama-v3", "falcon3"},
@@ -71,6 +71,12 @@ std::vector<NamedPreTokenizer> named_pre_tokenizers() {
       {.names = {"deepseek-coder"},
        .patterns = {R"([\r\n])", R"(\s?\p{L}+)", R"(\s?\p{P}+)",
                     R"([\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+)", R"(\p{N})"}},
+      {.names = {"deepseek-llm"},
+       .patterns =
+           {R"([\r\n])", R"(\s?[\p{Lu}\p{Ll}\p{Lt}]+)",
+            R"(\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+)",
+            R"(\s+$)", R"([\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+)", R"(\p{N}+)"}},
+      {.names = {"kimi-k2"}, .patterns = {kimi_words()}, .ignore_merges = true},
       {.names = {"deepseek-v3"},
        .patterns =
            {R"(\p{N}{1,3})", R"([\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+)",
@@ -271,6 +277,14 @@ void frame_as_bert(const GgufMetadata& gguf, TokenizerSpec& spec) {
 }
 
 }  // namespace
+
+// As gpt4o_words, but a run of Han characters is a word of its own.
+std::string kimi_words() {
+  return str(
+      R"(\p{{sc=Han}}+|{0}{1}*{2}+{3}?|{0}{1}+{2}*{3}?|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{4})",
+      kWordLead, R"((?:(?!\p{sc=Han})[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]))",
+      R"((?:(?!\p{sc=Han})[\p{Ll}\p{Lm}\p{Lo}\p{M}]))", kContractions, kSpaces);
+}
 
 TokenizerSpec read_gguf_tokenizer(const GgufMetadata& gguf) {
   const auto model = gguf.string("tokenizer.ggml.model");
