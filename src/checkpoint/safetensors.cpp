@@ -102,6 +102,19 @@ std::optional<std::string_view> name_in_part(std::string_view name, bool multimo
   return name;
 }
 
+// A list of 64-bit integers, each as a row of four 16-bit digits, the lowest first.
+Weight as_digits(const FileRegion& region) {
+  return {.name = region.name,
+          .rows = region.bytes / 8,
+          .cols = 4,
+          .read = [region](int64_t first, std::span<std::byte> out) {
+            std::vector<uint16_t> stored(out.size() / sizeof(float));
+            region.file->read(region.offset + 8 * first, std::as_writable_bytes(std::span(stored)));
+            const std::vector<float> digits(stored.begin(), stored.end());
+            std::memcpy(out.data(), digits.data(), out.size());
+          }};
+}
+
 // Every weight, under its stored name. Leaves in `stored` the tensors that are not weights.
 Tensors take_weights(StoredTensors& stored, const ModelFiles& folder, Contents contents) {
   Tensors weights = take_quantized(stored, read_schemes(folder), contents);
@@ -114,6 +127,7 @@ Tensors take_weights(StoredTensors& stored, const ModelFiles& folder, Contents c
     if (format && !weights.emplace(name, tensor.region.as_weight(*format)).second) {
       fail("{} is there both quantized and not", tensor.region.description());
     }
+    if (tensor.dtype == "I64") return weights.emplace(name, as_digits(tensor.region)).second;
     return format.has_value();
   });
   return weights;

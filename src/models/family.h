@@ -109,7 +109,8 @@ struct Family {
   // The entries of layer_types that it has besides full and sliding attention.
   std::vector<std::string_view> other_layer_types;
   bool has_rope = true;
-  bool is_encoder = false;  // each token sees the whole input, so it cannot generate
+  bool is_encoder = false;    // each token sees the whole input, so it cannot generate
+  bool judges_pairs = false;  // a decoder that can rerank, by the logits of a yes and a no
 
   // Fills in what depends on other keys. `given` has the file's keys and the defaults.
   void (*complete_config)(const Config& given, Json& config) = nullptr;

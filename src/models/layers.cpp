@@ -45,10 +45,12 @@ Value attention(Network& net, Value x, const Layer& layer, const AttentionSpec& 
   }
 
   Attend op{.queries = q,
-            .cache = net.write_cache(k, v, heads.keys, layer.window),
+            .cache = net.write_cache(k, v, heads.keys, spec.causal ? layer.window : 0),
             .scale = spec.scale.value_or(1 / std::sqrt(static_cast<float>(heads.size))),
             .softcap = spec.softcap,
             .causal = spec.causal};
+  if (!spec.causal && layer.window > 0) op.window = layer.window / 2 + 1;
+  op.blocks = spec.blocks;
   if (spec.sinks) op.sinks = net.vector(layer / "self_attn.sinks", heads.queries);
   Value y = net.attend(op);
   if (spec.gated) {
@@ -73,12 +75,17 @@ Value attend_packed(Network& net, Value qkv, const Layer& layer, float scale,
       {.queries = qkv.columns(0, width), .cache = cache, .scale = scale, .slopes = slopes});
 }
 
-Value gated_mlp(Network& net, Value x, const Layer& layer, int inner,
+Value gated_mlp(Network& net, Value x, const std::string& module, int64_t inner,
                 const Activation& activation) {
   const Bias bias = net.bias("mlp_bias");
-  const Value gate = net.project(x, layer / "mlp.gate_proj", inner, bias);
-  const Value up = net.project(x, layer / "mlp.up_proj", inner, bias);
-  return net.project(net.activate(gate, activation, up), layer / "mlp.down_proj", net.width, bias);
+  const Value gate = net.project(x, module + ".gate_proj", inner, bias);
+  const Value up = net.project(x, module + ".up_proj", inner, bias);
+  return net.project(net.activate(gate, activation, up), module + ".down_proj", net.width, bias);
+}
+
+Value gated_mlp(Network& net, Value x, const Layer& layer, int inner,
+                const Activation& activation) {
+  return gated_mlp(net, x, layer / "mlp", inner, activation);
 }
 
 Value dense_mlp(Network& net, Value x, const Layer& layer) {

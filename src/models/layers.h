@@ -20,9 +20,10 @@ struct AttentionSpec {
   float softcap = 0;
   std::optional<WeightId> position_scales;  // [positions, 1]: multiplies each row's queries
   bool rope = true;
-  bool causal = true;
+  bool causal = true;  // if not, a query sees half of the layer's window each way
   bool sinks = false;
   bool gated = false;  // each head of q_proj has a second half, whose sigmoid scales the output
+  std::optional<ChosenBlocks> blocks;
 };
 
 // The layer's `self_attn`: grouped heads, rope, and the layer's window.
@@ -32,7 +33,9 @@ Value attention(Network& net, Value x, const Layer& layer, const AttentionSpec& 
 Value attend_packed(Network& net, Value qkv, const Layer& layer, float scale,
                     std::optional<WeightId> slopes = std::nullopt);
 
-// The layer's `mlp`: down(activation(gate(x)) * up(x)).
+// down(activation(gate(x)) * up(x)), under `module` or the layer's `mlp`.
+Value gated_mlp(Network& net, Value x, const std::string& module, int64_t inner,
+                const Activation& activation);
 Value gated_mlp(Network& net, Value x, const Layer& layer, int inner, const Activation& activation);
 
 // A stack of such MLPs under `module`, for Builder::experts.

@@ -20,6 +20,17 @@
 namespace lanner {
 namespace {
 
+Value project_pooled(models::Network& net, Value x) {
+  int number = 2;
+  for (const int64_t has_tanh : net.config.section("retrieval").integers("dense_tanh")) {
+    const std::string module = str("dense_{}", number++);
+    const auto bias = net.checkpoint.has(module + ".bias") ? models::Bias::Yes : models::Bias::No;
+    x = net.project(x, module, net.checkpoint.tensor(module + ".weight").rows, bias);
+    if (has_tanh) x = net.activate(x, {.kind = Activation::Kind::Softcap, .limit = 1});
+  }
+  return x;
+}
+
 Model retrieval_model(models::Network net, Value pooled, bool is_encoder) {
   const Config& config = net.config;
   const Config retrieval = config.section("retrieval");
@@ -94,7 +105,7 @@ Model build_model(const ModelFiles& files, const BuildOptions& options) {
     add_tower(model, files, config, options);
   models::Network net(checkpoint, options.context);
   if (model.tower) net.images = model.tower->input;
-  const Value result = family.build(net);
+  const Value result = project_pooled(net, family.build(net));
   const std::string predictor = predictor_prefix(config);
   const bool has_predictor = checkpoint.has(predictor + "eh_proj.weight");
   if (has_predictor) checkpoint.ignore(predictor);

@@ -80,7 +80,7 @@ Value Network::layer_norm(Value x, const std::string& module) {
                   .bias = vector(module + ".bias", x.width)});
 }
 
-Value Network::rotate(Value x, const Layer& layer, int head_size) {
+RopeSpec Network::rope_spec(const Layer& layer, int head_size) {
   const std::pair key{layer.type, head_size};
   if (!ropes_.contains(key)) {
     auto [rows, factor] = rope_table(checkpoint, layer.type, head_size, context);
@@ -92,10 +92,37 @@ Value Network::rotate(Value x, const Layer& layer, int head_size) {
     }
     ropes_[key] = {weight(owned_weight("rope." + layer.type, pairs, rows)), factor, has_axes};
   }
-  return rope(x, head_size, ropes_[key]);
+  return ropes_[key];
+}
+
+Value Network::rotate(Value x, const Layer& layer, int head_size) {
+  return rope(x, head_size, rope_spec(layer, head_size));
+}
+
+// One row, the difference of the answers' rows, gives the difference of their logits.
+Value Network::judgement(Value x) {
+  std::vector<int64_t> answers = config.section("retrieval").integers("answers");
+  Weight head = (*this)[token_table_.value()];
+  if (answers.empty()) {
+    head = checkpoint.matrix("cls.output.weight", 2, width);
+    answers = {0, 1};
+  } else if (checkpoint.has("lm_head.weight") || !config.flag("tie_word_embeddings")) {
+    head = checkpoint.matrix("lm_head.weight", head.rows, width);
+  }
+  std::vector<float> difference(width), row(width);
+  float sign = 1;
+  for (const int64_t answer : answers) {
+    if (answer < 0 || answer >= head.rows)
+      fail("{} has no row {} for an answer", head.name, answer);
+    head.decode_rows(answer, row);
+    for (int i = 0; i < width; ++i) difference[i] += sign * row[i];
+    sign = -1;
+  }
+  return linear(x, {weight(owned_weight(head.name + " (answers)", width, difference))});
 }
 
 Value Network::logits(Value x) {
+  if (config.section("retrieval").flag("judges")) return judgement(x);
   if (config.has("retrieval")) {
     checkpoint.ignore("lm_head.");
     return x;

@@ -57,12 +57,15 @@ class Network : public Builder {
   Value rms_norm(Value x, const std::string& module, int group = 0);
   Value layer_norm(Value x, const std::string& module);
   // Rope, as the config has it for this type of layer.
+  RopeSpec rope_spec(const Layer& layer, int head_size);
   Value rotate(Value x, const Layer& layer, int head_size);
   // The head, or the table of embed_tokens() if the two are tied. An embedder has no head, and
-  // keeps `x`.
+  // keeps `x`; a decoder that reranks has only its score.
   Value logits(Value x);
 
  private:
+  Value judgement(Value x);
+
   std::optional<WeightId> token_table_;
   std::map<std::pair<std::string, int>, RopeSpec> ropes_;  // by layer type and head size
 };

@@ -8,17 +8,26 @@
 #define LANNER_FAMILIES(FAMILY) \
   FAMILY(kBert) \
   FAMILY(kBloom) \
+  FAMILY(kDeepseek) \
+  FAMILY(kDeepseekV2) \
   FAMILY(kGemma2) \
   FAMILY(kGemma3) \
   FAMILY(kGemma4) \
   FAMILY(kGemma4Unified) \
+  FAMILY(kGemmaEmbedding) \
+  FAMILY(kGlm4Moe) \
+  FAMILY(kGlm4MoeLite) \
   FAMILY(kGpt2) \
   FAMILY(kGptOss) \
   FAMILY(kGranite) \
+  FAMILY(kGraniteHybrid) \
   FAMILY(kLlama) \
   FAMILY(kMinistral3) \
   FAMILY(kMistral) \
   FAMILY(kMixtral) \
+  FAMILY(kModernBert) \
+  FAMILY(kNemotronH) \
+  FAMILY(kNemotronHMoe) \
   FAMILY(kNomicBert) \
   FAMILY(kPhi3) \
   FAMILY(kQwen2) \
@@ -29,6 +38,8 @@
   FAMILY(kQwen3Next) \
   FAMILY(kQwen3Vl) \
   FAMILY(kQwen3VlMoe) \
+  FAMILY(kQwen4) \
+  FAMILY(kQwen4Moe) \
   FAMILY(kRoberta) \
   FAMILY(kSmollm3) \
   FAMILY(kXlmRoberta)

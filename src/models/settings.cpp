@@ -16,17 +16,26 @@ float positive(const Config& config, std::string_view key, std::optional<float> 
   return static_cast<float>(value);
 }
 
+int size_within(const Config& config, std::string_view key, int least, int most) {
+  const int size = config.size(key);
+  if (size < least || size > most) {
+    config.reject(key, str("is {}; lanner supports {} to {}", size, least, most));
+  }
+  return size;
+}
+
 Activation activation(const Config& config, std::string_view key, std::string_view fallback) {
   using enum Activation::Kind;
   static constexpr std::pair<std::string_view, Activation::Kind> kNames[] = {
       {"silu", Silu},         {"swish", Silu},         {"gelu", GeluErf},
       {"gelu_new", GeluTanh}, {"gelu_fast", GeluTanh}, {"gelu_pytorch_tanh", GeluTanh},
+      {"relu2", ReluSquared},
   };
   const std::string wanted = config.string(key, fallback);
   for (const auto& [name, kind] : kNames) {
     if (name == wanted) return {kind};
   }
-  config.reject(key, str("is \"{}\"; only SiLU and GELU are supported", wanted));
+  config.reject(key, str("is \"{}\"; only SiLU, GELU and squared ReLU are supported", wanted));
 }
 
 Heads read_heads(const Config& config, std::string_view size_key, std::string_view kv_heads_key) {

@@ -13,6 +13,8 @@ namespace lanner::models {
 // Above 0, and finite as a float. An absent key gives the fallback, unchecked.
 float positive(const Config& config, std::string_view key, std::optional<float> fallback = {});
 
+int size_within(const Config& config, std::string_view key, int least, int most);
+
 // From Transformers' name for it.
 Activation activation(const Config& config, std::string_view key, std::string_view fallback);
 

@@ -62,16 +62,14 @@ class Oracle:
 
     exact: np.ndarray
     bf16: np.ndarray
-    has_experts: bool = False
+    chooses: bool = False
 
     def limits(self, device, times=1):
         if device == "reference":
             return Errors(REFERENCE_LIMIT, REFERENCE_LIMIT)
         own = Errors.between(self.bf16, self.exact)
-        # Any rounding can flip a choice of experts, after which a token's error has no bound.
-        return Errors(
-            2 * times * own.quartile, np.inf if self.has_experts else 3 * times * own.worst
-        )
+        # Any rounding can flip a choice, after which a token's error has no bound.
+        return Errors(2 * times * own.quartile, np.inf if self.chooses else 3 * times * own.worst)
 
     def check(self, got, device):
         errors, limits = Errors.between(got, self.exact), self.limits(device)

@@ -72,6 +72,6 @@ def oracle(tiny):
     def cached(name, tokens, attention):
         models = (tiny(name).model(dtype, attention) for dtype in (torch.float32, torch.bfloat16))
         exact, bf16 = (logprobs(model, list(tokens)) for model in models)
-        return Oracle(exact, bf16, tiny(name).variant.has_experts)
+        return Oracle(exact, bf16, tiny(name).variant.chooses)
 
     return lambda name, tokens, attention="eager": cached(name, tuple(tokens), attention)

@@ -19,6 +19,10 @@ ONE_OF_EACH_FAMILY = [
     "gemma2",
     "gemma3_past_fp16",
     "gemma4_k_eq_v",
+    *(
+        pytest.param(name, marks=pytest.mark.long)
+        for name in ("deepseek_v3", "nemotron_h_moe", "qwen4_exp")
+    ),
 ]
 
 

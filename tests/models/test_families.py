@@ -24,7 +24,11 @@ DIVERSE = [
     "gemma4_donors",
     "gemma4_k_eq_v",
     "gemma4_experts",
+    "deepseek_v3",
+    "nemotron_h_moe",
+    "qwen4_exp",
 ]
+
 tuned = pytest.mark.parametrize("device", ["cpu", "cuda", "vulkan"], indirect=True)
 
 
@@ -118,6 +122,10 @@ REMOVALS = {
     "decay": ("qwen3_5", set_everywhere("A_log", -30)),
     "decay_bias": ("qwen3_5", set_everywhere("dt_bias", 0)),
     "shared_expert_gate": ("qwen3_5_moe", remove_shared_expert_gate),
+    "router_bias": ("deepseek_v3", set_everywhere("e_score_correction_bias", 0)),
+    "scan_decay": ("nemotron_h", set_everywhere("A_log", -30)),
+    "scan_skip": ("granite_hybrid", set_everywhere("D", 0)),
+    "ngram_hash": ("qwen4_moe", set_everywhere("layer_multipliers", 1)),
     "alibi": ("bloom", remove_alibi),
     "donor_link": ("gemma4_donors", use_an_earlier_donor),
     "layer_scale": ("gemma4_donors", set_everywhere("layer_scalar", 1)),

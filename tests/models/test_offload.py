@@ -44,6 +44,9 @@ def splits(command, model, gpu):
         "gpt_oss_mxfp4",
         pytest.param("gemma4_donors", marks=pytest.mark.long),
         pytest.param("qwen3_5_moe", marks=pytest.mark.long),
+        pytest.param("deepseek_v3", marks=pytest.mark.long),
+        pytest.param("nemotron_h_moe", marks=pytest.mark.long),
+        pytest.param("qwen4_exp", marks=pytest.mark.long),
     ],
 )
 def test_a_split_model_matches_transformers(name, gpu, command, tiny, evaluate, oracle):

@@ -27,6 +27,10 @@ SPLITS = [
     ("qwen3_5", 3),
     ("qwen3_5_moe", 2),
     ("qwen3_5_narrow_expert", 3),
+    ("deepseek_v3", 3),
+    ("nemotron_h_moe", 2),
+    ("granite_hybrid", 2),
+    ("qwen4_exp", 2),
 ]
 
 

@@ -77,10 +77,12 @@ def random_weight(name, shape, variant):
         if family.startswith("gemma4") and "q_norm" in name:  # stands for the scale of scores
             gain *= 1.5 * shape[0] ** -0.5
         lacks_one = (
-            family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+            family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next", "qwen4"))
             and "linear_" not in name
         )
         return gain - 1 if lacks_one else gain
+    if "ngram_embedding" in name:
+        return noise
     if any(table in name for table in ("embed", "wte", "wpe", "lm_head")):
         return 0.25 * noise
     inputs = shape[-2] if family == "gpt2" else shape[-1]
@@ -123,7 +125,8 @@ class TinyModel:
         self.weights = model.state_dict()
         torch.manual_seed(0)
         for key, weight in self.weights.items():
-            weight.copy_(random_weight(key, weight.shape, self.variant))
+            if weight.is_floating_point():
+                weight.copy_(random_weight(key, weight.shape, self.variant))
             if self.variant.mxfp4 and weight.dim() == 3:
                 self.packed[key] = pack_as_mxfp4(weight)
 

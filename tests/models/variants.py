@@ -11,7 +11,7 @@ SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention
 @dataclass(frozen=True)
 class Variant:
     config: dict
-    gguf: bool = True  # whether llama.cpp's keys can express the config
+    gguf: bool = True  # whether tiny_gguf.py can write it
     mxfp4: bool = False
     post_norm_gain: float = 1  # of the blocks' outputs, in Gemma
     gguf_keys: dict = field(default_factory=dict)  # that llama.cpp's converter adds for the family
@@ -28,7 +28,12 @@ class Variant:
 
     @property
     def has_experts(self):
-        return any("experts" in key for key in self.text_config)
+        return any("experts" in key and value for key, value in self.text_config.items())
+
+    @property
+    def chooses(self):
+        """Whether it makes a choice that any rounding can flip."""
+        return self.has_experts or "indexer_budget" in self.text_config
 
 
 COMMON = {"vocab_size": VOCABULARY, "bos_token_id": VOCABULARY - 1, "eos_token_id": VOCABULARY - 1}
@@ -92,6 +97,68 @@ QWEN3_5_MOE = {key: value for key, value in QWEN3_5.items() if key != "intermedi
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 96,
     "shared_expert_intermediate_size": 128,
+}
+QWEN4_PARTS = {"hc_count": 3, "hc_lowrank": 32, "indexer_n_heads": 12, "indexer_kv_heads": 1} | {
+    "indexer_head_dim": 32,
+    "indexer_budget": 48,
+    "indexer_compress_ratio": 4,
+}
+QWEN4_MOE = QWEN3_5_MOE | QWEN4_PARTS | {"ngram_vocab_size_base": 90, "split_ngram_parts": 4}
+ROUTED = {
+    "num_hidden_layers": 3,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 96,
+    "routed_scaling_factor": 2.5,
+    "norm_topk_prob": True,
+    "n_group": 4,
+    "topk_group": 2,
+}
+LATENT = (
+    DECODER
+    | ROUTED
+    | {
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 96,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 64,
+        "rope_theta": 500.0,
+    }
+)
+LATENT_YARN = YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}
+NEMOTRON_H = {key: value for key, value in DECODER.items() if key != "rms_norm_eps"} | {
+    "model_type": "nemotron_h",
+    "num_hidden_layers": 5,
+    "layer_norm_epsilon": 1e-3,
+    "head_dim": 32,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "n_groups": 3,
+    "ssm_state_size": 24,
+    "conv_kernel": 4,
+    "chunk_size": 32,
+}
+GRANITE_HYBRID = DECODER | {
+    "model_type": "granitemoehybrid",
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.45,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.5,
+    "shared_intermediate_size": 96,
+    "mamba_n_heads": 4,
+    "mamba_d_head": 32,
+    "mamba_n_groups": 1,
+    "mamba_d_state": 16,
+    "mamba_d_conv": 4,
+    "mamba_expand": 2,
+    "mamba_chunk_size": 32,
 }
 GPT2 = COMMON | {
     "model_type": "gpt2",
@@ -299,6 +366,90 @@ VARIANTS = {
         | {"model_type": "qwen3_next", "linear_value_head_dim": 16}
         | {"rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.25}},
         gguf_keys={"ssm.group_count": 2, "ssm.time_step_rank": 6},
+    ),
+    "qwen4": Variant(
+        QWEN3_5 | QWEN4_PARTS | {"model_type": "qwen4_text", "full_attention_interval": 2},
+        gguf=False,
+        mistakes={
+            "indexer_budget": 256,
+            "indexer_compress_ratio": 2,
+            "output_gate_type": "sigmoid",
+        },
+    ),
+    "qwen4_moe": Variant(
+        QWEN4_MOE | {"model_type": "qwen4_moe_text", "ple_layer_ids": [1, 3], "heads_per_ngram": 2},
+        gguf=False,
+    ),
+    # The texts have many a "c", which here ends a document.
+    "qwen4_exp": Variant(
+        QWEN4_MOE
+        | {"model_type": "qwen4_exp_text", "layer_types": [LINEAR, FULL, LINEAR]}
+        | {"ple_layer_ids": [3], "ple_embed_dim": 128, "heads_per_ngram": 2}
+        | {"output_gate_type": "sigmoid", "eos_token_id": 66},
+        gguf=False,
+        mistakes={"output_gate_type": "silu"},
+    ),
+    "deepseek_v2": Variant(
+        LATENT
+        | {"model_type": "deepseek_v2", "q_lora_rank": None, "rope_scaling": LATENT_YARN}
+        | {"topk_method": "group_limited_greedy", "norm_topk_prob": False, "n_shared_experts": 2},
+        gguf=False,
+        mistakes={"topk_method": "greedy", "rope_scaling": YARN | {"attention_factor": 1.0}},
+    ),
+    "deepseek_v3": Variant(
+        LATENT | {"model_type": "deepseek_v3", "rope_scaling": LATENT_YARN},
+        gguf=False,
+        mistakes={"topk_group": 4, "norm_topk_prob": False, "routed_scaling_factor": 1.0}
+        | {"rope_interleave": False},
+    ),
+    "deepseek_v3_odd_sizes": Variant(
+        LATENT
+        | {"model_type": "deepseek_v3", "rope_interleave": False, "attention_bias": True}
+        | {"kv_lora_rank": 21, "qk_nope_head_dim": 13, "qk_rope_head_dim": 6, "v_head_dim": 19}
+        | {"norm_topk_prob": False, "first_k_dense_replace": 0, "num_hidden_layers": 2},
+        gguf=False,
+    ),
+    "glm4_moe_lite": Variant(
+        LATENT | {"model_type": "glm4_moe_lite", "n_group": 1, "topk_group": 1},
+        gguf=False,
+        mistakes={"num_experts_per_tok": 2},
+    ),
+    "glm4_moe": Variant(
+        DECODER
+        | ROUTED
+        | {
+            "model_type": "glm4_moe",
+            "first_k_dense_replace": 1,
+            "head_dim": 32,
+            "rope_theta": 500.0,
+        }
+        | {"partial_rotary_factor": 0.5, "attention_bias": True, "use_qk_norm": True},
+        gguf=False,
+        mistakes={"partial_rotary_factor": 1.0, "n_group": 2},
+    ),
+    "nemotron_h": Variant(
+        NEMOTRON_H | {"hybrid_override_pattern": "M-*-M", "use_bias": True, "mlp_bias": True},
+        gguf=False,
+        mistakes={"mlp_hidden_act": "relu", "time_step_limit": [0.0, 0.3]},
+    ),
+    "nemotron_h_moe": Variant(
+        NEMOTRON_H
+        | ROUTED
+        | {"num_hidden_layers": 5, "hybrid_override_pattern": "ME*ME", "moe_latent_size": 32}
+        | {"moe_shared_expert_intermediate_size": 128},
+        gguf=False,
+        mistakes={"routed_scaling_factor": 1.0},
+    ),
+    "granite_hybrid": Variant(
+        GRANITE_HYBRID
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "nope"},
+        gguf=False,
+        mistakes={"position_embedding_type": "rope"},
+    ),
+    "granite_hybrid_moe": Variant(
+        GRANITE_HYBRID
+        | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 64},
+        gguf=False,
     ),
     "gpt2": Variant(GPT2),
     "gpt2_layer_scaled": Variant(

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 from compare_embeddings import mixed_sentences
-from models.comparison import Oracle
+from models.comparison import Errors, Oracle
+from models.tiny_models import edit_json
 from retrieval.encoder_gguf import write_encoder_gguf
 from retrieval.tiny_retrievers import sentences
 from safetensors.numpy import load_file, save_file
@@ -19,7 +20,7 @@ from server.live_server import LiveServer
 TEXTS = ["", *sentences(40, 12), *sentences(4, 90, seed=1)]
 QUERIES = ["the lazy fox", " ".join(sentences(30, 5, seed=2))]
 EMBEDDERS = ["bert_mean", "bert_cls", "roberta_last", "xlm_mean", "qwen3_last"]
-EMBEDDERS += ["nomic_mean", "nomic_cls"]
+EMBEDDERS += ["nomic_mean", "nomic_cls", "modern_mean", "modern_cls", "gemma_mean"]
 MANY_LANGUAGES = [
     "Der schnelle braune Fuchs springt über den faulen Hund.",
     "¿Dónde está la estación de tren más cercana?",
@@ -57,11 +58,31 @@ def test_tiny_embedders(name, device, retriever, embed):
     oracle_of(model, lambda each: each.encode(TEXTS)).check(np.ravel(found), device)
 
 
-@pytest.mark.parametrize("name", ["bert_score", "roberta_score", "xlm_score"])
+@pytest.mark.parametrize("name", ["bert_score", "roberta_score", "xlm_score", "modern_score"])
 def test_tiny_rerankers(name, device, retriever, lanner):
     folder, model = retriever(name)
     found = scores(lanner, folder, QUERIES, TEXTS[1:], "--device", device)
     oracle_of(model, lambda each: each.predict(pairs(QUERIES, TEXTS[1:]))).check(found, device)
+
+
+def test_a_decoder_reranks(device, retriever, lanner):
+    folder, model = retriever("qwen3_score")
+    found = scores(lanner, folder, QUERIES[:1], TEXTS[1:30], "--device", device)
+    oracle_of(model, lambda each: each.predict(pairs(QUERIES[:1], TEXTS[1:30]))).check(
+        found, device
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("modern_mean", {"local_attention": 14}), ("gemma_mean", {"sliding_window": 10})],
+)
+def test_a_wrong_window_would_show(name, change, retriever, embed, tmp_path):
+    source, model = retriever(name)
+    edit_json(shutil.copytree(source, tmp_path / "m") / "config.json", **change)
+    oracle = oracle_of(model, lambda each: each.encode(TEXTS))
+    found = np.ravel(embed(tmp_path / "m", TEXTS, "--truncate", "--device", "reference"))
+    assert not Errors.between(found, oracle.exact).within(oracle.limits("cpu"))
 
 
 @pytest.mark.parametrize("name", ["bert_mean", "qwen3_last"])

@@ -221,7 +221,7 @@ def test_the_command_takes_text_or_a_pipe(command, retriever):
     assert "nothing to embed" in command.run("embed", folder).stderr
 
 
-DENSE = [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]
+DENSE = [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]  # after Normalize
 
 
 @pytest.mark.parametrize(
@@ -230,6 +230,8 @@ DENSE = [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]
         ("bert_mean", "modules.json", DENSE, "Dense"),
         ("bert_mean", "modules.json", [{"type": "Pooling", "path": "../x"}], "path"),
         ("bert_mean", "modules.json", [{"type": "Pooling", "path": "lost"}], "lost/config.json"),
+        ("gemma_mean", "2_Dense/config.json", {"activation_function": "nn.ReLU"}, "ReLU"),
+        ("qwen3_score", "1_LogitScore/config.json", {"true_token_id": 999}, "no row 999"),
         ("bert_mean", "modules.json", [3], "modules.json"),
         ("bert_mean", "1_Pooling/config.json", {"pooling_mode": "max"}, "max"),
         ("bert_mean", "1_Pooling/config.json", {"pooling_mode": ["cls", "mean"]}, "several"),

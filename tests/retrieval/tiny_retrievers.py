@@ -5,13 +5,34 @@ import random
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
+from sentence_transformers.cross_encoder.modules import LogitScore
+from sentence_transformers.sentence_transformer.modules import (
+    Dense,
+    Normalize,
+    Pooling,
+    Transformer,
+)
 from tokenizers import Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
 WIDTH, CONTEXT = 64, 80
 BERTS = ("bert", "nomic_bert")  # with WordPiece and two token types
 WORDS = "the Quick brown fox, jumps över lazy dogs! 12 元 retrieval of passages; unaffable".split()
+
+
+DECODER = {"num_key_value_heads": 1, "head_dim": 32}
+LAYERS = ["sliding_attention", "full_attention"]
+OWN_KEYS = {
+    "qwen3": DECODER,
+    "gemma3_text": DECODER
+    | {"use_bidirectional_attention": True, "sliding_window": 12, "layer_types": LAYERS}
+    | {"query_pre_attn_scalar": 32},
+    "modernbert": {"local_attention": 12, "global_attn_every_n_layers": 2, "norm_eps": 1e-2}
+    | {"global_rope_theta": 900.0, "local_rope_theta": 30.0, "classifier_pooling": "mean"},
+}
+PAIR = "<s>Does {query}\nfit {document}</s>so"
+ANSWERS = 70, 90  # the tokens of yes and no
+PAIR_TEMPLATE = PAIR.format(query="{{ messages[0].content }}", document="{{ messages[1].content }}")
 
 
 def sentences(count, most_words, seed=0):
@@ -55,7 +76,7 @@ def make_tokenizer(family):
         tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
         tokenizer.post_processor = (
             processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=False)
-            if family == "roberta"
+            if family in ("roberta", "modernbert")
             else processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 2)])
         )
         alphabet = pre.ByteLevel.alphabet()
@@ -86,22 +107,25 @@ def save_random_model(family, kind, folder):
         max_position_embeddings=CONTEXT + 2 * ("roberta" in family),
         pad_token_id=1,
         num_labels=1,
-        **({"num_key_value_heads": 1, "head_dim": 32} if family == "qwen3" else own),
+        **OWN_KEYS.get(family, own),
     )
     torch.manual_seed(0)
     model = kind.from_config(config)
     # Large enough that a missing bias or gain shows.
     for name, weight in model.named_parameters():
-        is_gain = "norm.weight" in name.lower()
+        is_gain = "norm.weight" in name.lower() and family != "gemma3_text"
         torch.nn.init.normal_(weight, float(is_gain), 0.3 if weight.dim() == 1 else WIDTH**-0.5)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
 
-def make_embedder(folder, family, pooling, normalize, **options):
+def make_embedder(folder, family, pooling, normalize, dense=False, **options):
     source = save_random_model(family, transformers.AutoModel, folder / "source")
-    modules = [Transformer(source), Pooling(WIDTH, pooling)] + [Normalize()] * normalize
+    modules = [Transformer(source), Pooling(WIDTH, pooling)]
+    if dense:
+        modules += [Dense(WIDTH, 96), Dense(96, 40, False, torch.nn.Identity())]
+    modules += [Normalize()] * normalize
     model = SentenceTransformer(modules=modules, device="cpu", **options)
     model.save(str(folder), create_model_card=False)
     return model
@@ -109,8 +133,16 @@ def make_embedder(folder, family, pooling, normalize, **options):
 
 def make_reranker(folder, family, **options):
     kind = transformers.AutoModelForSequenceClassification
-    model = CrossEncoder(
-        save_random_model(family, kind, folder / "source"), device="cpu", **options
-    )
+    if family == "qwen3":
+        kind = transformers.AutoModelForCausalLM
+    source = save_random_model(family, kind, folder / "source")
+    if family == "qwen3":
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        tokenizer.chat_template = PAIR_TEMPLATE
+        tokenizer.save_pretrained(source)
+        decoder = Transformer(source, transformer_task="text-generation")
+        model = CrossEncoder(modules=[decoder, LogitScore(*ANSWERS)], device="cpu", **options)
+    else:
+        model = CrossEncoder(source, device="cpu", **options)
     model.save(str(folder), create_model_card=False)
     return model

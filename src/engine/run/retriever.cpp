@@ -5,10 +5,12 @@
 #include <deque>
 #include <limits>
 
+#include "base/json.h"
 #include "base/option_name.h"
 #include "engine/run/cache_owner.h"
 #include "engine/run/prompt_length.h"
 #include "program/table_size.h"
+#include "text/jinja/template.h"
 
 namespace lanner {
 namespace {
@@ -108,6 +110,31 @@ int64_t count_tokens(std::span<const TypedTokens> inputs) {
   return tokens;
 }
 
+// Sentence-transformers gives the chat template a message for each text, after any prompt.
+std::array<std::string, 3> text_around_pair(const RetrievalConfig& config, const ModelText& model) {
+  constexpr std::string_view kQuery = "{query}", kDocument = "{document}";
+  std::string text = config.pair_text;
+  if (text.empty()) {
+    Json variables = parse_json(config.template_variables, "the template's variables");
+    Json& messages = variables["messages"] = Json::array();
+    const auto add = [&](const char* role, std::string_view content) {
+      messages.push_back({{"role", role}, {"content", content}});
+    };
+    if (!config.default_prompt.empty()) add("system", config.default_prompt);
+    add("query", kQuery);
+    add("document", kDocument);
+    const auto dict = jinja::Value::from_json(variables, jinja::Origin::Template);
+    text = jinja::Template(model.chat_template.source()).render(dict.dict()).text;
+  }
+  const size_t query = text.find(kQuery), document = text.find(kDocument, query);
+  if (document == text.npos || text.rfind(kQuery) != query || text.rfind(kDocument) != document) {
+    fail("the model reranks, but its template does not write a query and then a document");
+  }
+  const size_t between = query + kQuery.size();
+  return {text.substr(0, query), text.substr(between, document - between),
+          text.substr(document + kDocument.size())};
+}
+
 void normalize(std::span<float> vector) {
   double squares = 0;
   for (const double x : vector) squares += x * x;
@@ -125,7 +152,9 @@ Retriever::Retriever(RetrievalConfig config, const ModelPlan& plan, const ModelT
       loop_(loop),
       budget_(budget),
       token_types_(table_size(plan.model.program, Embed::By::Type).value_or(1)),
-      max_requests_(max_requests) {}
+      max_requests_(max_requests) {
+  if (config_.judges) around_pair_ = text_around_pair(config_, text);
+}
 
 Embeddings Retriever::embed(const EmbedRequest& request, const KeepWaiting& keep_waiting) {
   const int whole = plan_.model.output_width(), width = request.dimensions.value_or(whole);
@@ -163,7 +192,7 @@ Embeddings Retriever::embed(const EmbedRequest& request, const KeepWaiting& keep
   return result;
 }
 
-Relevance Retriever::rerank(const RerankRequest& request, const KeepWaiting& keep_waiting) {
+std::vector<TypedTokens> Retriever::encoder_pairs(const RerankRequest& request) const {
   const Tokenizer& tokenizer = text_.tokenizer;
   // A document that spells a separator must not be able to end itself.
   const auto encode = [&](const std::string& text) {
@@ -181,6 +210,32 @@ Relevance Retriever::rerank(const RerankRequest& request, const KeepWaiting& kee
     check(pairs.back(), "the query with document", pairs.size() - 1);
   }
 
+  return pairs;
+}
+
+// The text that follows the document asks the question, so it is never cut.
+std::vector<TypedTokens> Retriever::decoder_pairs(const RerankRequest& request) const {
+  const auto& [before, between, after] = around_pair_;
+  const std::vector<Token> question = text_.tokenizer.encode(after);
+  const size_t most = room(request.truncate, question.size());
+  const std::string start = before + request.query + between;
+  std::vector<TypedTokens> pairs;
+  for (const std::string& document : request.documents) {
+    const ByteRange plain[] = {{before.size(), before.size() + request.query.size()},
+                               {start.size(), start.size() + document.size()}};
+    std::vector<Token> tokens =
+        encode_input(text_.tokenizer, start + document, plan_.memory.limits.context,
+                     request.truncate.has_value(), {.from_request = plain});
+    tokens.resize(std::min(tokens.size(), most));
+    tokens.insert(tokens.end(), question.begin(), question.end());
+    pairs.push_back({std::move(tokens)});
+    check(pairs.back(), "the query with document", pairs.size() - 1);
+  }
+  return pairs;
+}
+
+Relevance Retriever::rerank(const RerankRequest& request, const KeepWaiting& keep_waiting) {
+  std::vector<TypedTokens> pairs = config_.judges ? decoder_pairs(request) : encoder_pairs(request);
   Relevance result{.prompt_tokens = count_tokens(pairs)};
   result.scores = run(pairs, cache_scope_of(request.cache_owner, request.cache_salt), keep_waiting);
   if (config_.sigmoid) {
@@ -257,7 +312,8 @@ std::vector<float> Retriever::run(std::span<TypedTokens> inputs, const CacheScop
 std::shared_ptr<Job> Retriever::take_job(std::span<TypedTokens>& inputs, const CacheScope& scope,
                                          std::shared_ptr<CheckedRequest> request) const {
   auto job = std::make_shared<Job>(text_, std::move(request));
-  const bool pools_first = config_.pooling == "cls" || config_.pooling == "score";
+  const bool pools_first =
+      config_.pooling == "cls" || (config_.pooling == "score" && !config_.judges);
   int choice = 0;
   for (int rows = 0; !inputs.empty() && rows < kStepsInJob * plan_.memory.chunk_rows; ++choice) {
     const auto tokens = static_cast<int>(inputs[0].tokens.size());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <span>
@@ -25,6 +26,8 @@ class Retriever {
 
  private:
   const std::string& prompt_named(const std::optional<std::string>& name) const;
+  std::vector<TypedTokens> encoder_pairs(const RerankRequest& request) const;
+  std::vector<TypedTokens> decoder_pairs(const RerankRequest& request) const;
   size_t room(std::optional<int> truncate, size_t special_tokens) const;
   void check(TypedTokens& input, std::string_view kind, size_t index) const;
 
@@ -34,6 +37,7 @@ class Retriever {
                                 std::shared_ptr<CheckedRequest> request) const;
 
   RetrievalConfig config_;
+  std::array<std::string, 3> around_pair_;  // for a decoder: the text before, between and after
   const ModelPlan& plan_;
   const ModelText& text_;
   Loop& loop_;

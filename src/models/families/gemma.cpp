@@ -1,4 +1,5 @@
-// Gemma 2 and 3: a norm before and after each block, and windows on most layers.
+// Gemma 2 and 3: a norm before and after each block, and windows on most layers. EmbeddingGemma is
+// Gemma 3 with attention both ways.
 
 #include "models/families/gemma.h"
 
@@ -14,7 +15,7 @@ namespace {
 
 Value sandwich_decoder(Network& net, AttentionSpec spec) {
   const Config& config = net.config;
-  if (config.flag("use_bidirectional_attention")) {
+  if (spec.causal && config.flag("use_bidirectional_attention")) {
     config.reject("use_bidirectional_attention", "is set: not a text generator");
   }
   spec.scale = 1 / std::sqrt(positive(config, "query_pre_attn_scalar"));
@@ -27,6 +28,10 @@ Value sandwich_decoder(Network& net, AttentionSpec spec) {
     y = gated_mlp(net, y, layer, config.size("intermediate_size"), gemma_activation(config));
     x = net.add(x, net.rms_norm(y, layer / "post_feedforward_layernorm"));
   });
+  if (const Config retrieval = config.section("retrieval");
+      retrieval.string("pooling", "") == "mean") {
+    return net.pool(net.rms_norm(x, "norm"));
+  }
   return gemma_logits(net, x);
 }
 
@@ -38,7 +43,15 @@ Value gemma3(Network& net) {
   if (net.config.has("attn_logit_softcapping")) {
     net.config.reject("attn_logit_softcapping", "is set, but Gemma 3 caps no attention scores");
   }
-  return sandwich_decoder(net, {.head_norms = true});
+  const bool causal = net.config.string("model_type") != "gemma_embedding";
+  if (!causal && net.config.section("retrieval").string("pooling") == "score") {
+    net.config.reject("architectures", "is a classifier, not an embedder");
+  }
+  return sandwich_decoder(net, {.head_norms = true, .causal = causal});
+}
+
+void complete_gemma3(const Config& given, Json& config) {
+  if (given.flag("use_bidirectional_attention")) config["model_type"] = "gemma_embedding";
 }
 
 void gemma_from_safetensors(Tensors& tensors, const Config&) {
@@ -64,6 +77,13 @@ void read_gemma3(GgufConfigReader& file) {
   read_query_scalar(file, 62);
   read_gemma_local_rope(file);
 }
+
+constexpr std::string_view kGemma3Defaults =
+    R"({"max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4, "vocab_size": 262208, "num_attention_heads": 8,
+        "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
+        "sliding_window": 4096, "sliding_window_pattern": 6,
+        "tie_word_embeddings": true})";
 
 GgufSpelling gemma_gguf(std::string_view architecture, void (*read)(GgufConfigReader&)) {
   return {
@@ -112,13 +132,19 @@ extern const Family kGemma2{
 
 extern const Family kGemma3{
     .model_types = {"gemma3", "gemma3_text"},
-    .defaults = R"({"max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "rope_theta": 1e6,
-                    "rope_local_base_freq": 1e4, "vocab_size": 262208, "num_attention_heads": 8,
-                    "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256,
-                    "sliding_window": 4096, "sliding_window_pattern": 6,
-                    "tie_word_embeddings": true})",
+    .defaults = kGemma3Defaults,
+    .complete_config = complete_gemma3,
     .from_safetensors = gemma_from_safetensors,
     .gguf = gemma_gguf("gemma3", read_gemma3),
+    .build = gemma3,
+};
+
+extern const Family kGemmaEmbedding{
+    .model_types = {"gemma_embedding"},
+    .defaults = kGemma3Defaults,
+    .is_encoder = true,
+    .from_safetensors = gemma_from_safetensors,
+    .gguf = gemma_gguf("gemma-embedding", read_gemma3),
     .build = gemma3,
 };
 

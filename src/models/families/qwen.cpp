@@ -91,6 +91,7 @@ extern const Family kQwen3{
     .defaults = R"({"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 1e4,
                     "head_dim": 128, "use_sliding_window": false, "sliding_window": 4096,
                     "max_window_layers": 28})",
+    .judges_pairs = true,
     .complete_config = complete_qwen_windows,
     .gguf = {.architecture = "qwen3", .read = read_qwen},
     .build = qwen3,

@@ -1,6 +1,8 @@
 // Qwen3.5: Gated DeltaNet layers with a gated attention layer after every few, and either dense
 // MLPs or routed experts beside a shared one. Qwen3-Next is the latter with fused inputs.
 
+#include "models/families/qwen3_5.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -17,7 +19,6 @@
 namespace lanner::models {
 namespace {
 
-constexpr const char* kLinearLayer = "linear_attention";
 constexpr Activation kSilu{Activation::Kind::Silu}, kSigmoid{Activation::Kind::Sigmoid};
 
 // Two narrow projections of `x`, side by side from one matrix.
@@ -26,65 +27,6 @@ Value project_both(Network& net, Value x, const std::string& first, int first_ou
   const Weight a = net.checkpoint.matrix(first + ".weight", first_outputs, x.width);
   const Weight b = net.checkpoint.matrix(second + ".weight", second_outputs, x.width);
   return net.linear(x, {net.weight(concat_rows(str("{} and {}", a.name, b.name), {a, b}))});
-}
-
-int recurrent_size(const Config& config, std::string_view key, int least, int most) {
-  const int size = config.size(key);
-  if (size < least || size > most) {
-    config.reject(key, str("is {}; lanner supports {} to {}", size, least, most));
-  }
-  return size;
-}
-
-Value delta_net(Network& net, Value x, const Layer& layer, int key_heads) {
-  const Config& config = net.config;
-  if (activation(config, "hidden_act", "silu").kind != kSilu.kind) {
-    config.reject("hidden_act", "must be SiLU in a model with recurrent layers");
-  }
-  const int heads = config.size("linear_num_value_heads");
-  const int key_size = recurrent_size(config, "linear_key_head_dim", 1, kMaxDeltaHeadSize);
-  const int value_size = recurrent_size(config, "linear_value_head_dim", 1, kMaxDeltaHeadSize);
-  const int taps = recurrent_size(config, "linear_conv_kernel_dim", 2, kMaxConvTaps);
-  const std::string own = layer / "linear_attn.";
-
-  Value qkv = net.project(x, own + "in_proj_qkv",
-                          int64_t{2} * key_heads * key_size + int64_t{heads} * value_size);
-  const int keys = key_heads * key_size, values = heads * value_size;
-  const Value gates = project_both(net, x, own + "in_proj_a", heads, own + "in_proj_b", heads);
-  const Value z = net.project(x, own + "in_proj_z", values);
-  const Weight filters = net.checkpoint.matrix(own + "conv1d.weight", qkv.width, taps);
-  qkv = net.causal_conv(qkv, net.weight(transpose(map_values(filters, std::identity{}))));
-
-  Value y = net.delta_rule({.queries = qkv.columns(0, keys),
-                            .keys = qkv.columns(keys, keys),
-                            .values = qkv.columns(2 * keys, values),
-                            .decay = gates.columns(0, heads),
-                            .strength = gates.columns(heads, heads),
-                            .key_heads = key_heads,
-                            .value_heads = heads,
-                            .rates = net.vector(own + "A", heads),
-                            .decay_biases = net.vector(own + "dt_bias", heads)});
-  y = net.rms_norm(y, own + "norm", value_size);
-  return net.project(net.activate(z, kSilu, y), own + "out_proj", net.width);
-}
-
-// The shared expert's gate scales its hidden layer, not its output, so that both kinds of expert
-// end in a product with a residual.
-Value add_experts(Network& net, Value stream, Value x, const Layer& layer) {
-  const Config& config = net.config;
-  const int count = config.size("num_experts"),
-            inner = config.size("shared_expert_intermediate_size");
-  const std::string shared = layer / "mlp.shared_expert";
-  const Value scores = project_both(net, x, layer / "mlp.gate", count, shared + "_gate", 1);
-  const Value share = net.activate(scores.columns(count, 1), kSigmoid);
-  const Value gate = net.project(x, shared + ".gate_proj", inner);
-  const Value up = net.project(x, shared + ".up_proj", inner);
-  const Value hidden = net.multiply(net.activate(gate, kSilu, up), share);
-  stream = net.add(stream, net.project(hidden, shared + ".down_proj", net.width));
-
-  const ExpertsSpec experts =
-      expert_stack(net, layer / "mlp.experts", config.size("moe_intermediate_size"), kSilu);
-  return net.add(stream, net.experts(x, scores.columns(0, count), experts));
 }
 
 Value add_qwen3_5_mlp(Network& net, Value x, const Layer& layer) {
@@ -104,7 +46,7 @@ Value hybrid_decoder(Network& net, int key_heads) {
   net.for_each_layer("layers", [&](const Layer& layer) {
     Value y = net.rms_norm(x, layer / "input_layernorm");
     x = net.add(x, layer.type == kLinearLayer
-                       ? delta_net(net, y, layer, key_heads)
+                       ? delta_net(net, y, layer, key_heads, kSilu)
                        : attention(net, y, layer, {.head_norms = true, .gated = true}));
     if (layer.is_last) x = net.pick_rows(x);
     x = add_qwen3_5_mlp(net, x, layer);
@@ -122,13 +64,6 @@ Value qwen3_next(Network& net) {
     config.reject("mlp_only_layers", "must be empty");
   if (config.size("decoder_sparse_step", 1) != 1) config.reject("decoder_sparse_step", "must be 1");
   return hybrid_decoder(net, config.size("linear_num_value_heads"));
-}
-
-void complete_qwen3_5(const Config& given, Json& config) {
-  if (!given.strings("layer_types").empty()) return;
-  const int period = given.size("full_attention_interval");
-  int layer = 0;
-  for (Json& type : config["layer_types"]) type = ++layer % period ? kLinearLayer : kFullLayer;
 }
 
 // The sizes of a DeltaNet layer, in which each key head serves `group` value heads.
@@ -198,20 +133,6 @@ void standardize_hybrid_vectors(Tensors& tensors, const Config& config) {
       tensors[prefix + "A"] = map_values(*logs, [](float log) { return -std::exp(log); });
     }
   }
-}
-
-void qwen3_5_from_safetensors(Tensors& tensors, const Config& config) {
-  standardize_hybrid_vectors(tensors, config);
-  for (int layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
-    tile_value_heads(tensors, delta_net_prefix(layer), DeltaNetShape(config));
-  }
-}
-
-// Of a matrix whose rows are in one stretch for each key head, `count` rows from `first` of each.
-Weight rows_of_each_head(const Weight& fused, int64_t key_heads, int64_t first, int64_t count) {
-  const int64_t stride = fused.rows / key_heads;
-  return gather_rows(fused, key_heads * count,
-                     [=](int64_t row) { return row / count * stride + first + row % count; });
 }
 
 // For each key head, in_proj_qkvz has its query, its key, its values and their gates. Only the
@@ -288,6 +209,74 @@ constexpr NamePair kQwen35Names[] = {
     {"blk.#.ffn_down_shexp", "layers.#.mlp.shared_expert.down_proj"},
 };
 
+}  // namespace
+
+Value delta_net(Network& net, Value x, const Layer& layer, int key_heads, const Activation& gate) {
+  const Config& config = net.config;
+  if (activation(config, "hidden_act", "silu").kind != kSilu.kind) {
+    config.reject("hidden_act", "must be SiLU in a model with recurrent layers");
+  }
+  const int heads = config.size("linear_num_value_heads");
+  const int key_size = size_within(config, "linear_key_head_dim", 1, kMaxDeltaHeadSize);
+  const int value_size = size_within(config, "linear_value_head_dim", 1, kMaxDeltaHeadSize);
+  const int taps = size_within(config, "linear_conv_kernel_dim", 2, kMaxConvTaps);
+  const std::string own = layer / "linear_attn.";
+
+  Value qkv = net.project(x, own + "in_proj_qkv",
+                          int64_t{2} * key_heads * key_size + int64_t{heads} * value_size);
+  const int keys = key_heads * key_size, values = heads * value_size;
+  const Value gates = project_both(net, x, own + "in_proj_a", heads, own + "in_proj_b", heads);
+  const Value z = net.project(x, own + "in_proj_z", values);
+  const Weight filters = net.checkpoint.matrix(own + "conv1d.weight", qkv.width, taps);
+  qkv = net.causal_conv(qkv, net.weight(transpose(map_values(filters, std::identity{}))));
+
+  Value y = net.delta_rule({.queries = qkv.columns(0, keys),
+                            .keys = qkv.columns(keys, keys),
+                            .values = qkv.columns(2 * keys, values),
+                            .decay = gates.columns(0, heads),
+                            .strength = gates.columns(heads, heads),
+                            .key_heads = key_heads,
+                            .value_heads = heads,
+                            .rates = net.vector(own + "A", heads),
+                            .decay_biases = net.vector(own + "dt_bias", heads)});
+  y = net.rms_norm(y, own + "norm", value_size);
+  return net.project(net.activate(z, gate, y), own + "out_proj", net.width);
+}
+
+// The shared expert's gate scales its hidden layer, not its output, so that both kinds of expert
+// end in a product with a residual.
+Value add_experts(Network& net, std::optional<Value> stream, Value x, const Layer& layer) {
+  const Config& config = net.config;
+  const int count = config.size("num_experts"),
+            inner = config.size("shared_expert_intermediate_size");
+  const std::string shared = layer / "mlp.shared_expert";
+  const Value scores = project_both(net, x, layer / "mlp.gate", count, shared + "_gate", 1);
+  const Value share = net.activate(scores.columns(count, 1), kSigmoid);
+  const Value gate = net.project(x, shared + ".gate_proj", inner);
+  const Value up = net.project(x, shared + ".up_proj", inner);
+  const Value hidden = net.multiply(net.activate(gate, kSilu, up), share);
+  Value sum = net.project(hidden, shared + ".down_proj", net.width);
+  if (stream) sum = net.add(*stream, sum);
+
+  const ExpertsSpec experts =
+      expert_stack(net, layer / "mlp.experts", config.size("moe_intermediate_size"), kSilu);
+  return net.add(sum, net.experts(x, scores.columns(0, count), experts));
+}
+
+void complete_qwen3_5(const Config& given, Json& config) {
+  if (!given.strings("layer_types").empty()) return;
+  const int period = given.size("full_attention_interval");
+  int layer = 0;
+  for (Json& type : config["layer_types"]) type = ++layer % period ? kLinearLayer : kFullLayer;
+}
+
+void qwen3_5_from_safetensors(Tensors& tensors, const Config& config) {
+  standardize_hybrid_vectors(tensors, config);
+  for (int layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
+    tile_value_heads(tensors, delta_net_prefix(layer), DeltaNetShape(config));
+  }
+}
+
 void read_qwen3_5(GgufConfigReader& file) {
   file.config["linear_value_head_dim"] =
       file.required("ssm.inner_size") / file.required("ssm.time_step_rank");
@@ -303,8 +292,7 @@ void write_qwen3_5(GgufKeyWriter& file) {
   file.write_rope_sections();
 }
 
-GgufSpelling qwen3_5_gguf(std::string_view architecture,
-                          decltype(GgufSpelling::arrange) arrange = nullptr) {
+GgufSpelling qwen3_5_gguf(std::string_view architecture, decltype(GgufSpelling::arrange) arrange) {
   return {.architecture = architecture,
           .names = {kQwen35Names, kDecoderNames},
           .keys = {{"expert_shared_feed_forward_length", "shared_expert_intermediate_size"},
@@ -317,8 +305,6 @@ GgufSpelling qwen3_5_gguf(std::string_view architecture,
           .arrange = arrange,
           .write = write_qwen3_5};
 }
-
-}  // namespace
 
 extern const Family kQwen35{
     .model_types = {"qwen3_5", "qwen3_5_text"},

@@ -52,6 +52,20 @@ bool GgufConfigReader::has_tensor(int layer, std::string_view role) const {
   return tensors.contains(str("blk.{}.{}", layer, role));
 }
 
+bool GgufConfigReader::has_any_tensor(std::string_view ending) const {
+  return std::ranges::any_of(tensors,
+                             [&](const auto& entry) { return entry.first.ends_with(ending); });
+}
+
+std::vector<int64_t> GgufConfigReader::by_layer(std::string_view name) const {
+  std::vector<int64_t> values = metadata.integers(key(name));
+  if (values.empty() || (values.size() > 1 && std::ssize(values) < layers)) {
+    fail("{}: {} must have a value for each of {} layers", metadata.source(), key(name), layers);
+  }
+  values.resize(layers, int64_t{values[0]});
+  return values;
+}
+
 // Of a value that differs by layer, this takes the first layer's.
 void GgufConfigReader::copy(std::span<const KeyPair> pairs, Json& into) const {
   for (const KeyPair& pair : pairs) {
@@ -81,9 +95,7 @@ void GgufConfigReader::read_tensor_facts() {
   if (types != tensors.end()) config["type_vocab_size"] = types->second.rows;
   config["tie_word_embeddings"] = !tensors.contains("output.weight");
   // Either of two tensors sets each flag, so that losing one is an error and not another model.
-  config["attention_bias"] = std::ranges::any_of(tensors, [](const auto& entry) {
-    return entry.first.ends_with(".attn_q.bias") || entry.first.ends_with(".attn_output.bias");
-  });
+  config["attention_bias"] = has_any_tensor(".attn_q.bias") || has_any_tensor(".attn_output.bias");
   config["mlp_bias"] = has_tensor(0, "ffn_up.bias") || has_tensor(0, "ffn_down.bias");
   if (config.value("num_experts", int64_t{0}) == 0) {
     config.erase("num_experts");

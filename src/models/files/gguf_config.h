@@ -51,6 +51,9 @@ class GgufConfigReader {
   // A size from 1 to `most`. Of one that differs by layer, the first layer's.
   int required(std::string_view name, int most = kMaxConfigSize) const;
   bool has_tensor(int layer, std::string_view role) const;
+  bool has_any_tensor(std::string_view ending) const;
+  // A key's value for each layer. It may hold one for all.
+  std::vector<int64_t> by_layer(std::string_view name) const;
 
  private:
   void copy(std::span<const KeyPair> pairs, Json& into) const;

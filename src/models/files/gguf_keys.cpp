@@ -98,6 +98,15 @@ void GgufKeyWriter::set_size(std::string_view name, double size) {
   metadata.set_number(key(name), GgufType::U32, size);
 }
 
+void GgufKeyWriter::set_by_layer(std::string_view name, int size,
+                                 std::initializer_list<std::string_view> types) {
+  std::vector<double> sizes;
+  for (const std::string& type : config.strings("layer_types")) {
+    sizes.push_back(std::ranges::count(types, type) > 0 ? size : 0);
+  }
+  metadata.set_numbers(key(name), GgufType::I32, sizes);
+}
+
 void GgufKeyWriter::write_heads(int head_size) {
   set_size("attention.key_length", head_size);
   set_size("attention.value_length", head_size);

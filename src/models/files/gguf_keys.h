@@ -24,6 +24,8 @@ class GgufKeyWriter {
   // `name` with the architecture's prefix.
   std::string key(std::string_view name) const;
   void set_size(std::string_view name, double size);
+  // A list with `size` for each layer of these types, and 0 for the rest.
+  void set_by_layer(std::string_view name, int size, std::initializer_list<std::string_view> types);
   // The keys that depend on the size of a full-attention layer's heads, rope's among them.
   void write_heads(int head_size);
   // For a family whose rope turns by an image's three axes.

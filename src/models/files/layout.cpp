@@ -183,6 +183,12 @@ void split_rows(const Checkpoint& checkpoint, Tensors& tensors, const std::strin
   }
 }
 
+Weight rows_of_each_head(const Weight& fused, int64_t heads, int64_t first, int64_t count) {
+  const int64_t stride = fused.rows / heads;
+  return gather_rows(fused, heads * count,
+                     [=](int64_t row) { return row / count * stride + first + row % count; });
+}
+
 Weight labelled(Weight weight, std::string_view part) {
   weight.name += str(" ({})", part);
   return weight;

@@ -29,6 +29,9 @@ void split_rows(const Checkpoint& checkpoint, Tensors& tensors, const std::strin
                 std::string_view fused,
                 std::initializer_list<std::pair<std::string_view, int64_t>> parts);
 
+// Of a matrix whose rows are in one stretch for each head, `count` rows from `first` of each.
+Weight rows_of_each_head(const Weight& fused, int64_t heads, int64_t first, int64_t count);
+
 // The weight with `part` after its name, so that a message tells which view of a tensor it means.
 Weight labelled(Weight weight, std::string_view part);
 

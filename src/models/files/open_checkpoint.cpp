@@ -30,11 +30,24 @@ Config with_pooling(const Config& config, const std::optional<RetrievalConfig>& 
   Json keys = config.json();
   keys["retrieval"] = nullptr;
   if (retrieval) {
-    keys["retrieval"] = {{"pooling", retrieval->pooling},
-                         {"max_tokens", retrieval->max_tokens},
-                         {"dimensions", retrieval->dimensions}};
+    keys["retrieval"] = {
+        {"pooling", retrieval->pooling},       {"max_tokens", retrieval->max_tokens},
+        {"dimensions", retrieval->dimensions}, {"dense_tanh", Json::array()},
+        {"judges", retrieval->judges},         {"answers", retrieval->answers}};
+    for (const auto& dense : retrieval->dense)
+      keys["retrieval"]["dense_tanh"].push_back(int{dense.tanh});
   }
   return {std::move(keys), config.source()};
+}
+
+void add_dense_modules(const ModelFiles& files, const RetrievalConfig& retrieval,
+                       Tensors& tensors) {
+  int number = 2;
+  for (const RetrievalConfig::Dense& dense : retrieval.dense) {
+    Tensors own = read_safetensors(ModelFiles(files.path() / dense.folder));
+    rename_tensors(own, {{"linear.", str("dense_{}.", number++)}});
+    tensors.merge(own);
+  }
 }
 
 bool same_weights(const Weight& a, const Weight& b) {
@@ -73,7 +86,8 @@ Checkpoint open_checkpoint(const ModelFiles& files) {
     stored = files.gguf_file()->tensors();
   }
   Config config = metadata ? gguf_config(*metadata, stored) : folder_config(files);
-  if (const auto retrieval = read_retrieval_config(files); retrieval || config.has("retrieval")) {
+  const auto retrieval = read_retrieval_config(files);
+  if (retrieval || config.has("retrieval")) {
     config = with_pooling(config, retrieval);
   }
   if (!metadata) stored = read_safetensors(files);
@@ -83,6 +97,7 @@ Checkpoint open_checkpoint(const ModelFiles& files) {
   } catch (const Error& error) {
     fail("{}: {}", source, error.what());
   }
+  if (retrieval && !metadata) add_dense_modules(files, *retrieval, stored);
   drop_copied_head(stored, config);
   Checkpoint::StoredName stored_name;
   if (metadata) {

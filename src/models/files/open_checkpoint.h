@@ -29,7 +29,8 @@
 //   layer_types (one for each layer), and sliding_window if any of them is "sliding_attention";
 //   rope_parameters.{full_attention,sliding_attention}.{rope_type,rope_theta,...} if it has rope;
 //   num_experts and num_experts_per_tok if it has experts;
-//   retrieval.{pooling,max_tokens,dimensions} if it embeds or reranks; see retrieval_config.h.
+//   retrieval.{pooling,max_tokens,dimensions,dense_tanh,judges,answers} if it embeds or reranks;
+//   see retrieval_config.h.
 
 namespace lanner {
 

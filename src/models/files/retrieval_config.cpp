@@ -32,14 +32,45 @@ std::vector<Config> read_modules(const ModelFiles& files) {
   return modules;
 }
 
-bool is_pooling(const Config& module) { return class_name(module.string("type")) == "Pooling"; }
+bool has_module(const std::vector<Config>& modules, std::string_view type) {
+  return std::ranges::any_of(
+      modules, [&](auto& module) { return class_name(module.string("type")) == type; });
+}
 
-void read_pooling(const ModelFiles& files, const Config& module, bool is_encoder,
-                  RetrievalConfig& retrieval) {
+Config module_config(const ModelFiles& files, const Config& module) {
   const std::string name = std::filesystem::path(module.string("path")) / "config.json";
   if (!stays_in_folder(name)) module.reject("path", "must name a folder inside the model's");
   if (!files.read(name)) fail("{} is missing; modules.json needs it", files.name_of(name));
-  const Config pooling = files.read_json(name);
+  return files.read_json(name);
+}
+
+RetrievalConfig::Dense read_dense(const ModelFiles& files, const Config& module) {
+  const Config dense = module_config(files, module);
+  const std::string activation = class_name(dense.string("activation_function", "Tanh"));
+  if (activation != "Identity" && activation != "Tanh") {
+    dense.reject("activation_function", str("is {:.40}; lanner has Identity and Tanh", activation));
+  }
+  for (const char* key : {"module_input_name", "module_output_name"}) {
+    if (dense.string(key, "sentence_embedding") != "sentence_embedding") {
+      dense.reject(key, "must be sentence_embedding");
+    }
+  }
+  if (dense.flag("use_residual")) dense.reject("use_residual", "must be false");
+  return {module.string("path"), activation == "Tanh"};
+}
+
+void read_answers(const ModelFiles& files, const Config& module, RetrievalConfig& retrieval) {
+  const Config score = module_config(files, module);
+  retrieval.judges = true;
+  retrieval.answers = {score.integer("true_token_id")};
+  if (score.has("false_token_id")) retrieval.answers.push_back(score.integer("false_token_id"));
+  const Config options = files.read_json("sentence_bert_config.json").section("processing_kwargs");
+  retrieval.template_variables = dump_json(options.section("chat_template").json());
+}
+
+void read_pooling(const ModelFiles& files, const Config& module, bool is_encoder,
+                  RetrievalConfig& retrieval) {
+  const Config pooling = module_config(files, module);
   std::vector<std::string> modes = pooling.strings("pooling_mode");
   for (const auto& [flag, mode] : kPoolingFlags) {
     if (!pooling.has("pooling_mode") && pooling.flag(str("pooling_mode_{}", flag))) {
@@ -75,7 +106,8 @@ void read_prompts(const Config& settings, RetrievalConfig& retrieval) {
 // Each version of sentence-transformers has kept the activation in another place.
 void read_score(const Config& model, const Config& settings, RetrievalConfig& retrieval) {
   const auto listed = static_cast<int>(model.section("id2label").json().size());
-  if (const int labels = listed > 0 ? listed : model.size("num_labels", 2); labels != 1) {
+  if (const int labels = listed > 0 ? listed : model.size("num_labels", 2);
+      labels != 1 && !retrieval.judges) {
     model.reject("id2label",
                  str("has {} labels, so this is a classifier; a reranker has one", labels));
   }
@@ -104,26 +136,35 @@ std::optional<RetrievalConfig> from_folder(const ModelFiles& files) {
   const Config model = standard_config(files.read_json("config.json"));
   const bool is_encoder = family_of(model).is_encoder;
   const std::vector<Config> modules = read_modules(files);
-  const bool pools = std::ranges::any_of(modules, is_pooling);
-  if (!pools && !is_encoder) return std::nullopt;
+  const bool pools = has_module(modules, "Pooling");
+  const bool judges = !pools && family_of(model).judges_pairs && has_module(modules, "LogitScore");
+  if (!pools && !is_encoder && !judges) return std::nullopt;
 
   const Config settings = files.read_json("config_sentence_transformers.json");
   RetrievalConfig retrieval{.max_tokens = stated_max_tokens(files),
                             .dimensions = settings.size("truncate_dim", 0)};
   read_prompts(settings, retrieval);
+  bool is_pooled = false;
   for (const Config& module : modules) {
     const std::string type = class_name(module.string("type"));
     if (type == "Pooling") {
       read_pooling(files, module, is_encoder, retrieval);
+      is_pooled = true;
+    } else if (type == "Dense" && is_pooled && !retrieval.normalize) {
+      retrieval.dense.push_back(read_dense(files, module));
+    } else if (type == "LogitScore" && judges) {
+      read_answers(files, module, retrieval);
     } else if (type == "Normalize") {
       retrieval.normalize = true;
     } else if (type != "Transformer") {
-      fail("{} has a {:.40} module; lanner has Transformer, Pooling and Normalize", module.source(),
-           type);
+      fail(
+          "{} has a {:.40} module; lanner has Transformer, Pooling, Dense and Normalize, in that "
+          "order",
+          module.source(), type);
     }
   }
   const auto classifies = [](auto& name) { return name.ends_with("ForSequenceClassification"); };
-  if (!pools && std::ranges::any_of(model.strings("architectures"), classifies)) {
+  if (judges || (!pools && std::ranges::any_of(model.strings("architectures"), classifies))) {
     read_score(model, settings, retrieval);
   }
   return retrieval;
@@ -139,6 +180,12 @@ std::optional<RetrievalConfig> from_gguf(const GgufFile& file) {
   const std::string key = str("{}.pooling_type", family.gguf.architecture);
   int64_t type = metadata.integer(key).value_or(kNone);
   if (type == kNone && !family.is_encoder) return std::nullopt;
+  if (type == kRank && family.judges_pairs) {
+    const auto text = metadata.string("tokenizer.chat_template.rerank");
+    if (!text) fail("{} reranks, but has no tokenizer.chat_template.rerank", metadata.source());
+    return RetrievalConfig{
+        .pooling = "score", .sigmoid = true, .judges = true, .pair_text = std::string(*text)};
+  }
   if (type < kNone || type > kRank || (type != kLast && !family.is_encoder)) {
     fail("{}: {} is {}, which lanner lacks for this family", metadata.source(), key, type);
   }
@@ -152,7 +199,9 @@ std::optional<RetrievalConfig> from_gguf(const GgufFile& file) {
         "original model",
         metadata.source());
   }
-  return RetrievalConfig{.pooling = kModes[type], .normalize = true, .sigmoid = true};
+  RetrievalConfig retrieval{.pooling = kModes[type], .normalize = true, .sigmoid = true};
+  while (has(str("dense_{}.weight", retrieval.dense.size() + 2))) retrieval.dense.emplace_back();
+  return retrieval;
 }
 
 }  // namespace

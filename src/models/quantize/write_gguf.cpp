@@ -36,6 +36,19 @@ void check_destination(const ModelFiles& files, const fs::path& path) {
   }
 }
 
+// Latent attention has a matrix for each head.
+TensorShapes head_stacks(const Tensors& tensors, const Config& config) {
+  const int heads = config.size("num_attention_heads");
+  TensorShapes shapes;
+  for (const auto& [name, weight] : tensors) {
+    if (!name.ends_with(".attn_k_b.weight") && !name.ends_with(".attn_v_b.weight")) continue;
+    if (weight.rows % heads != 0)
+      fail("{} is not a matrix for each of {} heads", weight.name, heads);
+    shapes[name] = {weight.cols, weight.rows / heads, heads};
+  }
+  return shapes;
+}
+
 MetadataWriter metadata_for(const ModelFiles& files, const Config& config, Tensors& tensors) {
   MetadataWriter metadata;
   GgufKeyWriter keys(config, tensors, metadata);
@@ -100,7 +113,8 @@ std::optional<fs::path> write_quantized_gguf(const ModelFiles& files, std::strin
 
   const std::optional<TowerCheckpoint> tower = sound_tower(files, config);
   if (tower) check_destination(files, mmproj_path_for(path));
-  write_gguf_file(metadata, tensors, config.size("num_experts", 0), path);
+  write_gguf_file(metadata, tensors, config.size("num_experts", 0), path,
+                  head_stacks(tensors, config));
   if (!tower) return std::nullopt;
   write_mmproj(*tower, files, original, mmproj_path_for(path));
   return mmproj_path_for(path);
