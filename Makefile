@@ -11,7 +11,7 @@ ENV := $(or $(realpath .env),$(CURDIR)/.env)
 # Named after their contents, so that a changed pin reinstalls and a mere checkout does not.
 BUILD_ENV := $(ENV)/build/.ready-$(firstword $(shell cksum <environment.yml))
 TEST_ENV := $(ENV)/test/.ready-$(firstword $(shell cksum <tests/environment.yml))
-ORACLES := $(ENV)/test/.oracles-$(firstword $(shell cksum <tests/requirements.txt))
+ORACLES := $(ENV)/test/.oracles-$(firstword $(shell cat tests/requirements.txt tests/models/drafters/requirements.txt | cksum))
 PROXY_ENV := $(ENV)/proxy/.ready-$(firstword $(shell cksum <tests/deploy/environment.yml))
 PYTHON := $(ENV)/test/bin/python
 BUILD := $(if $(filter release,$(PRESET)),build,build/$(PRESET))
@@ -95,4 +95,5 @@ $(PROXY_ENV):
 
 $(ORACLES): $(TEST_ENV)
 	@$(PYTHON) -m pip install --quiet --root-user-action ignore -r tests/requirements.txt
+	@$(PYTHON) -m pip install --quiet --root-user-action ignore --no-deps -r tests/models/drafters/requirements.txt
 	@touch $@

@@ -78,7 +78,7 @@ def main() -> None:
         command += ["--max-tokens", arguments.max_tokens, *arguments.options]
         if "--temperature" not in arguments.options:
             command += ["--temperature", "0"]
-        commands = [command, [*command, "--draft", arguments.draft]]
+        commands = [[*command, "--draft", draft] for draft in ("none", arguments.draft)]
         with ThreadPoolExecutor(2 if arguments.together else 1) as pool:
             orders = [-1 if turn % 2 else 1 for turn in range(arguments.rounds)]
             rounds = [list(pool.map(run, commands[::order]))[::order] for order in orders]

@@ -183,7 +183,8 @@ class Bench final : public Command {
     return cases;
   }
 
-  EngineOptions engine_options_;
+  // Random weights repeat themselves, which would make any drafter look good.
+  EngineOptions engine_options_{.draft = std::string(kNoDraft)};
   BenchCase shared_;
   Request request_{.sampling = shared_.sampling};
   std::vector<int> prompts_{shared_.prompt}, generates_{shared_.generate}, depths_{shared_.depth},

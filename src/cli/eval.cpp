@@ -68,14 +68,14 @@ class Eval final : public Command {
     if (!other_model_.empty()) other.model = other_model_;
     if (!other_device_.empty()) other.device = other_device_;
     other.quantize.clear();
-    other.draft.clear();
+    other.draft = kNoDraft;
     other.draft_tokens = 0;
     other.kv_type.reset();
     other.tensor_parallel = 0;
     return other;
   }
 
-  EngineOptions engine_options_{.workload = Workload::Single};
+  EngineOptions engine_options_{.draft = std::string(kNoDraft), .workload = Workload::Single};
   std::string file_, other_model_, other_device_;
   bool json_ = false;
 };

@@ -30,7 +30,9 @@ Json describe_answer(Stream& stream, bool with_logprobs) {
   Json result = {{"text", answer.text},
                  {"tokens", tokens},
                  {"prompt_tokens", std::vector(stream.prompt().begin(), stream.prompt().end())},
-                 {"finish_reason", finish_reason_name(answer.reason)}};
+                 {"finish_reason", finish_reason_name(answer.reason)},
+                 {"drafted_tokens", stream.usage().drafted_tokens},
+                 {"accepted_tokens", stream.usage().accepted_tokens}};
   if (!answer.reasoning.empty()) result["reasoning"] = answer.reasoning;
   if (with_logprobs) result["logprobs"] = logprobs;
   return result;

@@ -4,16 +4,12 @@
 
 #include "base/error.h"
 #include "base/option_name.h"
-#include "engine/load/tensor_parallel.h"
 
 namespace lanner {
 
 void check_options(const EngineOptions& options) {
-  if (options.draft_tokens > 0 && options.draft.empty()) {
-    fail("{} needs {}", option_name("draft_tokens"), option_name("draft"));
-  }
-  if (uses_ranks(options) && !options.draft.empty() && options.draft != kNgramDraft) {
-    fail("with {}, {} can only be ngram", option_name("tensor_parallel"), option_name("draft"));
+  if (options.draft_tokens > 0 && options.draft == kNoDraft) {
+    fail("{} has no use with {}", option_name("draft_tokens"), option_setting("draft", kNoDraft));
   }
   if (!options.mmproj.empty() && !options.vision) {
     fail("{} and {} do not go together", option_name("mmproj"), option_name("no_vision"));

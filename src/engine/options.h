@@ -16,7 +16,8 @@ inline constexpr int kMaxBatch = 4096;
 inline constexpr int kMaxPrefillChunk = 65536;
 inline constexpr int kMaxImageTokens = 16384;
 inline constexpr int kMaxDraftTokens = 31;
-inline constexpr std::string_view kNgramDraft = "ngram";
+inline constexpr std::string_view kAutoDraft = "auto", kNoDraft = "none", kNgramDraft = "ngram",
+                                  kMtpDraft = "mtp";
 
 // How much of the device an engine takes, unless the options below say otherwise.
 enum class Workload : uint8_t {
@@ -39,8 +40,8 @@ struct EngineOptions {
   bool prefix_cache = true;
   std::string chat_template_file;
   bool deterministic = false;
-  std::string draft;     // "ngram", or a model with the same vocabulary
-  int draft_tokens = 0;  // the most that one step checks for a sequence
+  std::string draft{kAutoDraft};  // one of the words above, a draft head, or a small model
+  int draft_tokens = 0;           // the most that one step checks for a sequence
   int tensor_parallel = 0;
   int64_t gpu_memory_bytes = 0;  // what does not fit in it stays on the CPU
   bool vision = true;
@@ -48,6 +49,8 @@ struct EngineOptions {
   int image_tokens = 4096;  // a larger image is scaled down to about this many
   Workload workload = Workload::Many;
   int max_waiting = 4096;  // requests in the queue; past it, submit throws Overloaded
+
+  bool has_auto_draft() const { return draft.empty() || draft == kAutoDraft; }
 };
 
 // Throws if two options do not go together, or a file is missing.

@@ -137,7 +137,8 @@ EngineOptions options_for_bench(EngineOptions options, std::span<const BenchCase
     batch = std::max(batch, bench.batch);
     check = std::max(check, bench.check.value_or(0));
   }
-  if (check > 0 && options.draft.empty()) options.draft = kNgramDraft;
+  // Guesses that are only to be checked may be any, and ngram's cost nothing.
+  if (check > 0 && options.draft == kNoDraft) options.draft = kNgramDraft;
   if (check > 0) options.draft_tokens = std::max(options.draft_tokens, check);
   if (options.context == 0) options.context = context;
   if (options.max_batch == 0) options.max_batch = batch;

@@ -138,7 +138,7 @@ def test_a_port_in_use(cli, toy, taken_port):
         ("run TOY hi --logit-bias 9999=1", "", ["--logit-bias", "9999"]),
         ("run TOY hi --min-tokens 5 --max-tokens 3", "", ["--min-tokens", "3"]),
         ("bench TOY --batch 4 --max-batch 2", "", ["--batch 4 is more than --max-batch 2"]),
-        ("run TOY hi --draft-tokens 3", "", ["--draft-tokens needs --draft"]),
+        ("run TOY hi --draft none --draft-tokens 3", "", ["--draft-tokens has no use"]),
         ("run TOY hi --chat-template absent.jinja", "", ["--chat-template absent.jinja"]),
         ("run TOY hi --json-schema absent.json", "", ["absent.json"]),
         ("run TOY hi --json-schema /dev/stdin", "{:", ["/dev/stdin", "JSON"]),

@@ -9,8 +9,9 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_a_real_model_copies_in_few_steps_and_says_the_same(cli):
     prompt = "One, two, buckle my shoe. Three, four, knock at the door.\n" * 2 + "One,"
     command = ["run", CHAT_MODEL, prompt, "--raw", "--max-tokens", 16, "--temperature", 0]
-    drafted = cli(*command, "--deterministic", "--draft", "ngram")
-    assert drafted.stdout == cli(*command, "--deterministic").stdout
+    drafted = cli(*command, "--deterministic")
+    plain = cli(*command, "--deterministic", "--draft", "none")
+    assert drafted.stdout == plain.stdout and "draft" not in plain.stderr
     assert int(re.search(r"draft: (\d+) of \d+ tokens accepted", drafted.stderr)[1]) >= 10
 
 
@@ -20,8 +21,10 @@ def test_a_draft_with_another_vocabulary_is_refused(cli, toy, tmp_path):
         "run", cats, "hi", "--draft", dogs
     )
     assert "another vocabulary: 49152 tokens" in cli.error("run", toy, "hi", "--draft", CHAT_MODEL)
-    assert "takes ngram or a model" in cli.error("run", toy, "hi", "--draft", "ngrams")
-    assert "needs --draft" in cli.error("run", toy, "hi", "--draft-tokens", 4)
+    assert "takes auto, none, ngram, mtp or a model" in cli.error(
+        "run", toy, "hi", "--draft", "ngrams"
+    )
+    assert "has no use" in cli.error("run", toy, "hi", "--draft", "none", "--draft-tokens", 4)
 
 
 def test_such_a_draft_is_refused_before_its_weights_are_fetched(cli, tmp_path):
@@ -46,7 +49,8 @@ def test_a_draft_may_have_fewer_or_more_tokens(cli, toy, tmp_path):
     for model, draft in [(wide, cheap("narrow", [])), (toy, cheap("wider", ["cat"]))]:
         command = ["run", model, "hi", "--max-tokens", 40, "--seed", 1, "--deterministic"]
         command += ["--ignore-eos", *(["--logit-bias", "258=3"] if model == wide else [])]
-        assert cli.json(*command, "--draft", draft) == cli.json(*command)
+        drafted, plain = (cli.json(*command, "--draft", name) for name in (draft, "none"))
+        assert drafted["tokens"] == plain["tokens"]
 
 
 def test_bench_times_steps_that_check_drafts(cli, toy):

@@ -270,7 +270,7 @@ TEST_P(OnDevice, SpeculationChangesNoBit) {
     const Statistics totals = engine->statistics();
     EXPECT_GT(totals.accepted_tokens, 0);
     EXPECT_LT(totals.accepted_tokens, totals.drafted_tokens);
-    EXPECT_EQ(streams[5].usage().drafted_tokens, 0) << "it has a penalty";
+    EXPECT_GT(streams[5].usage().drafted_tokens, 0) << "it has a penalty";
     if (draft != "ngram") {
       const Usage seeded_usage = streams[1].usage();
       EXPECT_GT(seeded_usage.drafted_tokens, 60);

@@ -110,7 +110,7 @@ TEST(Generation, StopStringsApplyToTheAnswerOnly) {
 
 TEST(Generation, ReasoningEndsAtItsBudget) {
   // After its script the model says "x" for ever, which n-grams draft well.
-  for (const char* draft : {"", "ngram"}) {
+  for (const char* draft : {"none", "ngram"}) {
     for (const bool constrained : {false, true}) {
       for (const int budget : {0, 1, 2, 40}) {
         SCOPED_TRACE(str("{} {} {}", draft, constrained, budget));

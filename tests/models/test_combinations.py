@@ -98,7 +98,7 @@ def test_features_change_no_bit(lanner, command, tiny, device, tmp_path, seed):
     print(name, model, *base, *features)
 
     requests = draw_requests(rng)
-    plain_options = ["--threads", 1, "--max-batch", 1, "--no-prefix-cache"]
+    plain_options = ["--threads", 1, "--max-batch", 1, "--no-prefix-cache", "--draft", "none"]
     with LiveServer(lanner, model, *base, *plain_options) as plain:
         expected = [plain.json("/v1/completions", body)["choices"] for body in requests]
     with LiveServer(lanner, model, *base, *features) as server, ThreadPoolExecutor(6) as pool:

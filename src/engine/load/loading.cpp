@@ -109,7 +109,7 @@ void start_loop(Engine::Parts& parts, Executors executors) {
         scheduler_options(plan, plan.draft->program, memory.draft_pages, options),
         {.target = plan.model.vocabulary_size, .draft = plan.draft->vocabulary_size});
   }
-  auto speculator = make_speculator(plan, *parts.text, std::move(drafter));
+  auto speculator = make_speculator(plan, options, std::move(drafter));
   std::unique_ptr<ImageEncoder> encoder;
   if (plan.tower) {
     encoder =

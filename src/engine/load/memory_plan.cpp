@@ -30,7 +30,7 @@ constexpr int kSlotsOfASequence = 3;
 constexpr int kSharedSnapshots = 6, kMinSnapshots = 2;
 constexpr int kDraftingSequences = 4;  // how many can have a state slot for each row of a draft
 constexpr int kMinDraftSlots = 3;
-constexpr int kNgramDraftTokens = 15, kModelDraftTokens = 7;
+constexpr int kLongDraftTokens = 15, kShortDraftTokens = 7;
 
 // A model that shares its device has a longer default context only where that takes little of it.
 constexpr int kSharedContext = 32768, kRoomPerSharedContext = 4;
@@ -167,9 +167,10 @@ class Planner {
   }
 
   int draft_tokens() const {
-    if (options_.draft.empty()) return 0;
+    if (options_.draft == kNoDraft || model_.task != Task::Generate) return 0;
     if (options_.draft_tokens > 0) return options_.draft_tokens;
-    return draft_ ? kModelDraftTokens : kNgramDraftTokens;
+    // Each row of a recurrent model's draft takes a state slot.
+    return draft_ || !model_.program.states.empty() ? kShortDraftTokens : kLongDraftTokens;
   }
 
   // A draft model has a cache of its own, for as many tokens and states.
@@ -185,8 +186,9 @@ class Planner {
     const int chunk = options_.prefill_chunk > 0 ? options_.prefill_chunk : device_.step_rows;
     plan.chunk_rows = static_cast<int>(std::min<int64_t>(chunk, int64_t{context} * sequences()));
     plan.draft_tokens = draft_tokens();
-    const int rows = std::max(
-        {plan.chunk_rows, sequences() + plan.draft_tokens, model_.whole_inputs ? context : 0});
+    const int block_rows = model_.head ? model_.head->block_rows : 0;
+    const int rows = std::max({plan.chunk_rows, block_rows, sequences() + plan.draft_tokens,
+                               model_.whole_inputs ? context : 0});
     const int scoring_rows = device_.host_memory ? kCpuScoringRows : kGpuScoringRows;
     const bool always_f32 = device_.name == "reference";
     plan.limits = {
@@ -200,7 +202,8 @@ class Planner {
     if (placement_.offloaded) {
       plan.host = {placement_.offloaded->cpu_footprint(plan.limits), 0, host_free_bytes_};
     }
-    const int own_rows = std::max(plan.chunk_rows + model_.whole_span_rows, plan.draft_tokens + 1);
+    const int own_rows =
+        std::max({plan.chunk_rows + model_.whole_span_rows, plan.draft_tokens + 1, block_rows});
     const int whole = ceil_div(context, plan.page_tokens);
     for (const CacheGroup& group : groups_) {
       const int windowed = window_pages(group.window, own_rows, plan.page_tokens);
@@ -215,8 +218,9 @@ class Planner {
   // unless the options set it.
   void add_state_slots(MemoryPlan& plan) const {
     const bool snapshots = options_.prefix_cache;
+    const bool asks_for_drafts = !options_.has_auto_draft() || model_.head;
     const int least = std::max(options_.max_batch, 1) + (snapshots ? kMinSnapshots : 0) +
-                      std::min(plan.draft_tokens, kMinDraftSlots);
+                      (asks_for_drafts ? std::min(plan.draft_tokens, kMinDraftSlots) : 0);
     const int wanted = sequences() * (snapshots ? kSlotsOfASequence : 1) + kSharedSnapshots +
                        std::min(sequences(), kDraftingSequences) * plan.draft_tokens;
     int64_t bytes = kv_budget(plan) / 2;

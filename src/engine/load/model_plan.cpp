@@ -1,6 +1,7 @@
 #include "engine/load/model_plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backends/cpu/cpu_backend.h"
 #include "base/log.h"
@@ -47,10 +48,24 @@ bool offload_to_fit(ModelPlan& plan, const EngineOptions& options) {
   return first_fit != offloads.end();
 }
 
+// No head gains as much as a model loses by leaving its card.
+void drop_head_unless_it_fits(ModelPlan& plan, const EngineOptions& options) {
+  std::optional<Program> headless = std::exchange(plan.headless, std::nullopt);
+  if (!headless || plan.placement.ranks) return;
+  Model fused = plan.model;
+  fuse_for_device(fused, *plan.placement.device);
+  if (leaves_room(fused, plan.placement, options, nullptr)) return;
+  log_info(str("the {} draft head is left out, since {} has no room for it beside the model",
+               plan.model.head->name, plan.placement.info().name));
+  plan.model.program = std::move(*headless);
+  plan.model.head.reset();
+}
+
 void place(ModelPlan& plan, const EngineOptions& options) {
   Placement& placement = plan.placement;
   Model& model = plan.model;
   if (placement.ranks) {
+    if (plan.draft) fuse_for_device(*plan.draft, *placement.device);
     model.program = fuse(std::move(model.program), {});
     placement.shards = placement.ranks->shards_of(model.program);
     return;
@@ -91,13 +106,16 @@ Placement open_devices(const EngineOptions& options, decltype(start_ranks) with_
 
 Placement open_devices(const EngineOptions& options) { return open_devices(options, start_ranks); }
 
+BuildOptions build_options(const EngineOptions& options) {
+  return {.mix = options.quantize,
+          .threads = options.threads > 0 ? options.threads : usable_cores(),
+          .context = options.context,
+          .image_tokens = options.vision ? options.image_tokens : 0,
+          .mmproj = options.mmproj};
+}
+
 Model read_model(const ModelFiles& files, const EngineOptions& options) {
-  Model model =
-      build_model(files, {.mix = options.quantize,
-                          .threads = options.threads > 0 ? options.threads : usable_cores(),
-                          .context = options.context,
-                          .image_tokens = options.vision ? options.image_tokens : 0,
-                          .mmproj = options.mmproj});
+  Model model = build_model(files, build_options(options));
   if (!options.vision)
     model.why_no_tower = option_name("no_vision") + " has left any vision tower out";
   return model;
@@ -105,16 +123,17 @@ Model read_model(const ModelFiles& files, const EngineOptions& options) {
 
 void read_models(ModelPlan& plan, const ModelFiles& files, const EngineOptions& options) {
   plan.model = read_model(files, options);
-  if (plan.model.task != Task::Generate &&
-      (!options.draft.empty() || options.gpu_memory_bytes > 0)) {
+  if (plan.model.task == Task::Generate) return read_drafter(plan, files, options);
+  const bool names_draft = !options.has_auto_draft() && options.draft != kNoDraft;
+  if (names_draft || options.draft_tokens > 0 || options.gpu_memory_bytes > 0) {
     fail("{} and {} are only for models that generate text", option_name("draft"),
          option_name("gpu_memory"));
   }
-  plan.draft = read_draft_model(files, options);
 }
 
 void fit_to_memory(ModelPlan& plan, const EngineOptions& options) {
   limit_gpu_memory(*plan.placement.device, options);
+  drop_head_unless_it_fits(plan, options);
   place(plan, options);
   place_tower(plan, options);
   plan.memory = plan_memory(plan.model, plan.placement, options, plan.draft_model());

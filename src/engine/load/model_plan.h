@@ -14,8 +14,9 @@ struct ModelPlan {
   Placement placement;
   Model model;  // its program is fused, unless the placement has its parts or shards
   MemoryPlan memory;
-  std::optional<Model> draft;
+  std::optional<Model> draft;  // a small model, which has a cache of its own
   std::optional<TowerPlan> tower;
+  std::optional<Program> headless;  // until it is known that the model's draft head fits
 
   const Model* draft_model() const { return draft ? &*draft : nullptr; }
 };
@@ -29,6 +30,7 @@ void fit_to_memory(ModelPlan& plan, const EngineOptions& options);
 // All three, with no rank started. Downloads the model if need be.
 ModelPlan plan_model(const EngineOptions& options);
 
+BuildOptions build_options(const EngineOptions& options);
 // With its program not yet fused. Reads no matrix.
 Model read_model(const ModelFiles& files, const EngineOptions& options);
 

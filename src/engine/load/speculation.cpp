@@ -2,16 +2,23 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "base/log.h"
 #include "base/option_name.h"
 #include "engine/engine_parts.h"
+#include "engine/load/tensor_parallel.h"
 #include "engine/load/work.h"
 #include "hub/hub.h"
+#include "models/drafters/drafters.h"
+#include "program/op_description.h"
+#include "speculation/head_drafter.h"
 #include "speculation/ngram_drafter.h"
 
 namespace lanner {
 namespace {
+
+static_assert(kMaxDraftTokens < kKeptPositions && 2 * kMaxDraftTokens <= kMaxUncounted);
 
 // Models of one family differ in their control tokens, and in how far the list is padded.
 constexpr int kMaxExtraTokens = 1024;
@@ -24,27 +31,47 @@ struct StepCost {
   double first_row, further_row;
 };
 
-StepCost cost_of(const Program& program, KvType kv_type, const DeviceSpeeds& speeds) {
-  double each = prefill_operations(program, kTypicalPosition, 1) / speeds.operations_per_byte;
-  for (const State& state : program.states) each += sizeof(float) * state.floats;
-  const double one = decode_bytes(program, kv_type, 1, kTypicalPosition);
-  const double several = decode_bytes(program, kv_type, kTypicalRows, kTypicalPosition);
-  return {.first_row = one + each + speeds.bytes_per_op * std::ssize(program.ops),
+// The CPU's part of a split model sets its pace.
+DeviceSpeeds speeds_of(const ModelPlan& plan) {
+  const bool split = plan.memory.host && plan.memory.host->footprint.weight_bytes > 0;
+  return (split ? plan.placement.cpu : plan.placement.device)->info().speeds;
+}
+
+StepCost cost_of(const ModelPlan& plan, const Program& program, int pass = 0) {
+  const DeviceSpeeds speeds = speeds_of(plan);
+  const KvType kv_type = plan.memory.limits.kv_type;
+  double each = prefill_operations(program, kTypicalPosition, 1, pass) / speeds.operations_per_byte;
+  for (const State& state : program.states) each += pass == 0 ? sizeof(float) * state.floats : 0;
+  const double one = decode_bytes(program, kv_type, 1, kTypicalPosition, pass);
+  const double several = decode_bytes(program, kv_type, kTypicalRows, kTypicalPosition, pass);
+  return {.first_row = one + each + speeds.bytes_per_op * std::ssize(ops_of_pass(program, pass)),
           .further_row = each + (several - one) / (kTypicalRows - 1)};
 }
 
+// A head's costs are those of its cheapest pass, which is its last.
 DraftCosts draft_costs(const ModelPlan& plan) {
-  // The CPU's part of a split model sets its pace.
-  const bool split = plan.memory.host && plan.memory.host->footprint.weight_bytes > 0;
-  const DeviceSpeeds speeds = (split ? plan.placement.cpu : plan.placement.device)->info().speeds;
-  const KvType kv_type = plan.memory.limits.kv_type;
-  const StepCost target = cost_of(plan.model.program, kv_type, speeds);
-  const StepCost draft = plan.draft ? cost_of(plan.draft->program, kv_type, speeds) : StepCost{};
-  return {.row = target.further_row / target.first_row,
-          .slowdown = speeds.slowdown,
-          .draft_step = (draft.first_row - draft.further_row) / target.first_row,
-          .draft_row = draft.further_row / target.first_row,
-          .surcharge = speeds.surcharge};
+  const Model& model = plan.model;
+  const StepCost target = cost_of(plan, model.program);
+  const StepCost draft = plan.draft   ? cost_of(plan, plan.draft->program)
+                         : model.head ? cost_of(plan, model.program, model.program.passes() - 1)
+                                      : StepCost{};
+  DraftCosts costs{.row = target.further_row / target.first_row,
+                   .slowdown = speeds_of(plan).slowdown,
+                   .draft_step = (draft.first_row - draft.further_row) / target.first_row,
+                   .draft_row = draft.further_row / target.first_row,
+                   .surcharge = speeds_of(plan).surcharge};
+  if (model.head && model.head->steps == DraftHead::Steps::Block) {
+    costs.block_step = std::exchange(costs.draft_step, 0);
+    costs.block_rows = std::exchange(costs.draft_row, 0) * model.head->block_rows;
+  }
+  return costs;
+}
+
+PassCosts pass_costs(const ModelPlan& plan) {
+  const Program& program = plan.model.program;
+  const double step = cost_of(plan, program).first_row;
+  return {.whole = cost_of(plan, program, kWholeDraftPass).first_row / step,
+          .frequent = cost_of(plan, program, program.passes() - 1).first_row / step};
 }
 
 void check_vocabulary(const Tokenizer& target, const Tokenizer& draft) {
@@ -72,7 +99,7 @@ ModelFiles draft_files(const std::string& name, Fetch fetch) {
   try {
     return ModelFiles(locate_model(name, fetch));
   } catch (const Error& error) {
-    fail("{} takes ngram or a model: {}", option_name("draft"), error.what());
+    fail("{} takes auto, none, ngram, mtp or a model: {}", option_name("draft"), error.what());
   }
 }
 
@@ -87,35 +114,66 @@ Model read_draft(const ModelFiles& files, EngineOptions options) {
   }
 }
 
-}  // namespace
-
-std::optional<Model> read_draft_model(const ModelFiles& target, const EngineOptions& options) {
-  if (options.draft.empty() || options.draft == kNgramDraft) return std::nullopt;
-  check_vocabulary(Tokenizer::load(target),
-                   Tokenizer::load(draft_files(options.draft, Fetch::TextOnly)));
-  Model model = read_draft(draft_files(options.draft, Fetch::Everything), options);
-  if (model.task != Task::Generate)
-    fail("the draft model {} does not generate text", options.draft);
-  return model;
+// `head` is null for the model's own.
+void add_head(ModelPlan& plan, const ModelFiles* head, const EngineOptions& options) {
+  const HeadOptions how{.build = build_options(options), .keeps_bits = options.deterministic};
+  Model model = head ? with_head(plan.model, *head, how) : with_own_head(plan.model, how);
+  if (uses_ranks(options) && model.head->steps == DraftHead::Steps::InPlace) {
+    fail("the {} draft head reads the model's cache, which {} splits among the ranks",
+         model.head->name, option_name("tensor_parallel"));
+  }
+  plan.headless = std::exchange(plan.model, std::move(model)).program;
 }
 
-std::unique_ptr<Speculator> make_speculator(const ModelPlan& plan, const ModelText& text,
+// A head that nobody asked for never keeps a model from loading.
+void add_any_head(ModelPlan& plan, const ModelFiles& files, const EngineOptions& options) try {
+  if (plan.model.predictor) return add_head(plan, nullptr, options);
+  if (const auto beside = find_side_head(files)) {
+    const ModelFiles head(*beside);
+    if (is_draft_head(head)) add_head(plan, &head, options);
+  }
+} catch (const Error& error) {
+  log_warning(str("the draft head is left out: {}", error.what()));
+}
+
+}  // namespace
+
+void read_drafter(ModelPlan& plan, const ModelFiles& files, const EngineOptions& options) {
+  const std::string& name = options.draft;
+  if (name == kNoDraft || name == kNgramDraft) return;
+  if (options.has_auto_draft()) return add_any_head(plan, files, options);
+  if (name == kMtpDraft) {
+    if (plan.model.predictor) return add_head(plan, nullptr, options);
+    const auto beside = find_side_head(files, "mtp-");
+    if (!beside) fail("{} has no MTP head that lanner can run", plan.model.source);
+    const ModelFiles head(*beside);
+    return add_head(plan, &head, options);
+  }
+  const ModelFiles text = draft_files(name, Fetch::TextOnly);
+  if (is_draft_head(text)) {
+    const ModelFiles head = draft_files(name, Fetch::Everything);
+    return add_head(plan, &head, options);
+  }
+  check_vocabulary(Tokenizer::load(files), Tokenizer::load(text));
+  plan.draft = read_draft(draft_files(name, Fetch::Everything), options);
+  if (plan.draft->task != Task::Generate) fail("the draft model {} does not generate text", name);
+}
+
+std::unique_ptr<Speculator> make_speculator(const ModelPlan& plan, const EngineOptions& options,
                                             std::unique_ptr<Drafter> model_drafter) {
-  const MemoryPlan& memory = plan.memory;
-  if (memory.draft_tokens == 0) return nullptr;
-  if (text.defaults.repetition_penalty.value_or(1) != 1) {
-    log_warning(
-        "this model asks for a repetition penalty, and a request with one drafts nothing; "
-        "set the penalty to 1 to speculate");
-  }
+  const int most_tokens = plan.memory.draft_tokens;
+  if (most_tokens == 0) return nullptr;
   const DraftCosts costs = draft_costs(plan);
-  if (!plan.draft) {
-    return std::make_unique<Speculator>(make_ngram_drafter(), costs, memory.draft_tokens);
+  if (plan.model.head) {
+    return std::make_unique<Speculator>(make_head_drafter(*plan.model.head, pass_costs(plan)),
+                                        costs, most_tokens,
+                                        options.has_auto_draft() ? make_ngram_drafter() : nullptr);
   }
+  if (!plan.draft) return std::make_unique<Speculator>(make_ngram_drafter(), costs, most_tokens);
   if (costs.draft_step + costs.draft_row + costs.row > kHopelessDraftCost) {
     log_warning("the draft model is too near the model's size to save time, and will rarely run");
   }
-  return std::make_unique<Speculator>(std::move(model_drafter), costs, memory.draft_tokens);
+  return std::make_unique<Speculator>(std::move(model_drafter), costs, most_tokens);
 }
 
 }  // namespace lanner

@@ -76,7 +76,9 @@ bool follow_rank_0(const EngineOptions& options) {
     own.chat_template_file.clear();  // only rank 0 reads it, and it may be on that machine alone
     check_options(own);
     start_ranks(options).ranks->follow([&] {
-      return fuse(read_model(ModelFiles(locate_model(options.model)), options).program, {});
+      ModelPlan plan;
+      read_models(plan, ModelFiles(locate_model(options.model)), options);
+      return fuse(std::move(plan.model.program), {});
     });
   } catch (const Error& error) {
     fail("rank {}: {}", own_rank(), error.what());

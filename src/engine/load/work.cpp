@@ -13,9 +13,9 @@ double visible_keys(const CacheRead& read, int position) {
 
 }  // namespace
 
-double decode_bytes(const Program& program, KvType kv_type, int batch, int position) {
+double decode_bytes(const Program& program, KvType kv_type, int batch, int position, int pass) {
   double bytes = 0;
-  for (const Op& op : program.ops) {
+  for (const Op& op : ops_of_pass(program, pass)) {
     const OpDescription description = describe_op(op);
     for (const WeightUse& use : description.weights) {
       if (use.role != WeightRole::Matrix) continue;
@@ -30,9 +30,9 @@ double decode_bytes(const Program& program, KvType kv_type, int batch, int posit
   return bytes;
 }
 
-double prefill_operations(const Program& program, int first, int rows) {
+double prefill_operations(const Program& program, int first, int rows, int pass) {
   double products = 0;
-  for (const Op& op : program.ops) {
+  for (const Op& op : ops_of_pass(program, pass)) {
     const OpDescription description = describe_op(op);
     if (!description.written) continue;
     const int own_rows = program.buffers[description.written->buffer].rows == Rows::All ? rows : 1;

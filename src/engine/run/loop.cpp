@@ -133,6 +133,7 @@ void Loop::when_idle(const std::function<void(Executor&, Clock::time_point)>& er
 }
 
 void Loop::run() {
+  if (speculator_) speculator_->attach(scheduler_, *executor_);
   try {
     for (bool idle = true;;) {
       try {

@@ -1,0 +1,1 @@
+lanner_driver(draft lanner_engine)

@@ -1,0 +1,177 @@
+// Makes a model say given texts while its draft head guesses, and prints the logits of each guess.
+// The steps check drafts of which none, some or all are right, whatever the head guessed.
+//
+// Standard input: {"model", "draft", "device", "frequent", "guesses", "waves": [[{"tokens",
+// "prompt"}]]}
+
+#include <deque>
+#include <iostream>
+#include <iterator>
+#include <map>
+
+#include "base/json.h"
+#include "engine/load/model_plan.h"
+#include "scheduler/scheduler.h"
+#include "speculation/head_drafter.h"
+
+namespace lanner {
+namespace {
+
+using Logits = std::vector<float>;
+
+// Has each step return its logits, and keeps them by slot.
+class Spy final : public Executor {
+ public:
+  explicit Spy(Executor& own) : own_(own) {}
+
+  std::map<int, std::vector<Logits>> logits;
+
+  void submit(const Step& step) override {
+    steps_.emplace_back(step).return_logits = true;
+    own_.submit(steps_.back());
+  }
+  void sample(std::span<const TokenMask> masks) override { own_.sample(masks); }
+  const StepResult& wait() override {
+    const StepResult& result = own_.wait();
+    const Step& step = steps_.front();
+    const auto width = std::ssize(result.logits) / std::ssize(step.outputs);
+    for (auto row = result.logits.begin(); const StepOutput& output : step.outputs) {
+      logits[step.sequences[output.sequence].slot].emplace_back(row, row + width);
+      row += width;
+    }
+    steps_.pop_front();
+    return result;
+  }
+
+ private:
+  Executor& own_;
+  std::deque<Step> steps_;
+};
+
+struct Text {
+  std::vector<Token> tokens;
+  int number;
+};
+
+const Text& text_of(const Sequence& sequence) { return *static_cast<const Text*>(sequence.owner); }
+
+SchedulerOptions scheduler_options(const ModelPlan& plan) {
+  const MemoryPlan& memory = plan.memory;
+  CacheShape cache{.page_tokens = memory.page_tokens, .state_slots = memory.limits.state_slots};
+  for (size_t group = 0; group < memory.pages.size(); ++group) {
+    cache.groups.push_back({plan.model.program.groups[group].window, memory.pages[group]});
+  }
+  return {.limits = memory.limits, .cache = cache, .chunk_rows = memory.chunk_rows};
+}
+
+class Rehearsal {
+ public:
+  Json rounds = Json::array();
+
+  Rehearsal(const ModelPlan& plan, Executor& executor, const Json& order)
+      : vocabulary_(plan.model.vocabulary_size),
+        guesses_(order["guesses"]),
+        executor_(executor),
+        spy_(executor),
+        scheduler_(scheduler_options(plan)),
+        drafter_(make_head_drafter(*plan.model.head, {order["frequent"] ? 9.0 : 1.0, 1})) {
+    drafter_->attach(scheduler_, spy_);
+  }
+
+  void run(const Json& wave) {
+    std::vector<Sequence*> sequences;
+    for (const Json& one : wave) {
+      Text& text = texts_.emplace_back(one["tokens"], static_cast<int>(texts_.size()));
+      const auto prompt_end = text.tokens.begin() + one["prompt"].get<int>();
+      sequences.push_back(&scheduler_.add({.prompt = {text.tokens.begin(), prompt_end},
+                                           .max_tokens = int(text.tokens.end() - prompt_end),
+                                           .resume_from = one["prompt"]},
+                                          &text));
+    }
+    do {
+      draft();
+    } while (step());
+    for (Sequence* sequence : sequences) {
+      drafter_->forget(*sequence);
+      scheduler_.remove(*sequence);
+    }
+  }
+
+ private:
+  void draft() {
+    std::vector<DraftOrder> orders;
+    for (const auto& sequence : scheduler_.batch()) {
+      if (sequence->draft_room() == 0) continue;
+      drafter_->forecast(*sequence, {});
+      orders.push_back({sequence.get(), std::min(guesses_, sequence->draft_room())});
+    }
+    // Some steps are plain ones.
+    if (orders.empty() || ++turn_ % 5 == 0) return;
+    spy_.logits.clear();
+    drafter_->draft(orders);
+    for (const DraftOrder& order : orders) {
+      Sequence& sequence = *order.sequence;
+      const Text& text = text_of(sequence);
+      rounds.push_back({{"text", text.number},
+                        {"known", sequence.known()},
+                        {"cached", sequence.cached_tokens},
+                        {"guesses", sequence.draft},
+                        {"logits", spy_.logits[sequence.slot]}});
+      const int right = (turn_ + text.number) % (guesses_ + 1);
+      for (int i = 0; i < std::ssize(sequence.draft); ++i) {
+        sequence.draft[i] = (text.tokens[sequence.known() + i] + (i >= right)) % vocabulary_;
+      }
+    }
+  }
+
+  bool step() {
+    const Step* step = scheduler_.plan();
+    if (!step) return false;
+    std::vector<std::vector<uint32_t>> masks;
+    for (const StepOutput& output : step->outputs) {
+      const StepSequence& part = step->sequences[output.sequence];
+      const int position = part.position + output.row - part.first_row;
+      const Token next = text_of(scheduler_.sequence_of(output)).tokens[position + 1];
+      masks.emplace_back(vocabulary_ / 32 + 1)[next / 32] = 1U << next % 32;
+    }
+    executor_.submit(*step);
+    executor_.sample(std::vector<TokenMask>(masks.begin(), masks.end()));
+    scheduler_.complete(executor_.wait());
+    return true;
+  }
+
+  int vocabulary_, guesses_, turn_ = 0;
+  Executor& executor_;
+  Spy spy_;
+  Scheduler scheduler_;
+  std::unique_ptr<Drafter> drafter_;
+  std::deque<Text> texts_;
+};
+
+Json rehearse(const Json& order) {
+  const ModelPlan plan = plan_model({.model = order["model"],
+                                     .device = order["device"],
+                                     .threads = 1,
+                                     .max_batch = 4,
+                                     .prefill_chunk = 40,
+                                     .draft = order["draft"]});
+  const MemoryPlan& memory = plan.memory;
+  ModelMemory held;
+  ScratchSpace& scratch = held.add_scratch(*plan.placement.device, memory.footprint.scratch);
+  const auto executor =
+      plan.placement.load(plan.model.program, memory.limits, memory.pages, held, scratch);
+  Rehearsal rehearsal(plan, *executor, order);
+  for (const Json& wave : order["waves"]) rehearsal.run(wave);
+  return rehearsal.rounds;
+}
+
+}  // namespace
+}  // namespace lanner
+
+int main() try {
+  const std::string order(std::istreambuf_iterator<char>(std::cin), {});
+  std::cout << lanner::rehearse(lanner::Json::parse(order)) << '\n';
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
