@@ -43,11 +43,11 @@ class VulkanDevice final : public Device {
   DeviceInfo info() const override {
     const bool on_matrices = abilities().fragment != 0 && !context_.options.deterministic;
     return {.name = str("vulkan:{}", context_.options.device_index),
-            .description =
-                str("{}, subgroups of {}{}{}{}", context_.device.properties().deviceName,
-                    abilities().lanes, abilities().fragment != 0 ? ", cooperative matrices" : "",
-                    abilities().layout ? " of a known layout" : "",
-                    abilities().integer_dot ? ", integer dot products" : ""),
+            .description = str(
+                "{}, subgroups of {}{}{}{}, driver {}", context_.device.properties().deviceName,
+                abilities().lanes, abilities().fragment != 0 ? ", cooperative matrices" : "",
+                abilities().layout ? " of a known layout" : "",
+                abilities().integer_dot ? ", integer dot products" : "", context_.device.driver()),
             .host_memory = false,
             .page_tokens = kPageTokens,
             .step_rows = step_rows_,

@@ -96,12 +96,15 @@ void LogicalDevice::read_properties() {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV};
   VkPhysicalDeviceShaderCoreProperties2AMD amd{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD};
+  VkPhysicalDeviceDriverProperties driver{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES};
   chain(all, core);
+  chain(all, driver);
   if (has(VK_KHR_MAINTENANCE_4_EXTENSION_NAME)) chain(all, buffers);
   if (has(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME)) chain(all, sizes);
   if (has(VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME)) chain(all, nvidia);
   if (has(VK_AMD_SHADER_CORE_PROPERTIES_2_EXTENSION_NAME)) chain(all, amd);
   vk().GetPhysicalDeviceProperties2(physical_, &all);
+  driver_ = str("{} {}", driver.driverName, driver.driverInfo);
 
   constexpr uint32_t kOperations =
       VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
@@ -124,7 +127,9 @@ void LogicalDevice::read_properties() {
   // Elsewhere, how many threads a workgroup can have depends on the registers that they use.
   if ((properties_.vendorID == kNvidia || properties_.vendorID == kAmd) &&
       limits.maxComputeSharedMemorySize >= kLargeSharedBytes) {
-    abilities_.large_workgroup = std::min(1024U, limits.maxComputeWorkGroupInvocations);
+    // With subgroups of 64, AMD's cards leave 1,024 threads too few registers.
+    const uint32_t most = abilities_.lanes == 64 ? 512 : 1024;
+    abilities_.large_workgroup = std::min(most, limits.maxComputeWorkGroupInvocations);
     abilities_.shared_bytes = kLargeSharedBytes;
   }
   abilities_.cores = nvidia.shaderSMCount + amd.activeComputeUnitCount;

@@ -47,6 +47,7 @@ class LogicalDevice {
 
   VkDevice handle() const { return device_.get(); }
   const VkPhysicalDeviceProperties& properties() const { return properties_; }
+  const std::string& driver() const { return driver_; }  // its name and version
   const Abilities& abilities() const { return abilities_; }
   void set_layout(std::optional<MatrixLayout> layout) { abilities_.layout = layout; }
   uint32_t queue_family() const { return queue_family_; }
@@ -76,6 +77,7 @@ class LogicalDevice {
   std::vector<VkExtensionProperties> extensions_;
   VkPhysicalDeviceProperties properties_{};
   VkPhysicalDeviceMemoryProperties memory_{};
+  std::string driver_;
   Abilities abilities_;
   Owned<VkDevice> device_;
   uint32_t queue_family_ = 0;
