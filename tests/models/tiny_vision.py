@@ -1,8 +1,10 @@
 """Tiny random models with vision towers, and what Transformers makes of a chat with images."""
 
 import copy
+import importlib
 import json
 import math
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -71,7 +73,8 @@ def gemma4(model_type, text, vision, **settings):
         "Gemma4ImageProcessorPil",
         {"patch_size": 4, "max_soft_tokens": 70} | settings,
         {"video_processor": None, "feature_extractor": None},
-        {"boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"},
+        {"boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"}
+        | dict.fromkeys(["audio_token", "boa_token", "eoa_token"], "[IMG]"),
     )
 
 
@@ -95,7 +98,7 @@ SEERS = {
     "qwen3_vl_moe": qwen("qwen3_vl_moe", variants.QWEN3_MOE, deepstack_visual_indexes=[1]),
     "gemma3": Seer(
         {"model_type": "gemma3", "vision_config": BLOCKS | {"image_size": 48}}
-        | {"text_config": variants.GEMMA3 | {"num_hidden_layers": 3, "sliding_window_pattern": 2}}
+        | {"text_config": variants.GEMMA3}
         | {"mm_tokens_per_image": 36, "image_token_index": ID["<image_soft_token>"]},
         "<start_of_image>",
         "Gemma3Processor",
@@ -115,7 +118,9 @@ SEERS = {
     ),
     "gemma4_unified": gemma4(
         "gemma4_unified",
-        variants.VARIANTS["gemma4_unified"].config,
+        # Transformers masks its images in two ways, which agree if they fit in the window and only
+        # the last layer is full.
+        variants.VARIANTS["gemma4_unified"].config | {"sliding_window": 80},
         {"patch_size": 4, "mm_embed_dim": 48, "output_proj_dims": 48, "mm_posemb_size": 70},
         # Its own processor needs torchvision. This one makes the same large patches.
         patch_size=12,
@@ -149,6 +154,16 @@ def tower_weight(name, shape, is_gemma4):
     return noise * math.prod(shape[1:]) ** -0.5
 
 
+def processor_class(name):
+    if name != "PixtralProcessor":
+        return getattr(transformers, name)
+    # It needs torchvision only to import a function that Pillow's processor has too.
+    home = "transformers.models.pixtral."
+    with_pillow = importlib.import_module(home + "image_processing_pil_pixtral")
+    sys.modules.setdefault(home + "image_processing_pixtral", with_pillow)
+    return importlib.import_module(home + "processing_pixtral").PixtralProcessor
+
+
 class TinySeer:
     def __init__(self, name, root):
         self.seer = SEERS[name]
@@ -172,11 +187,11 @@ class TinySeer:
 
     def make_processor(self):
         pieces = Tokenizer(models.BPE({token: ID[token] for token in PLAIN}, [("Ċ", "Ċ")]))
-        pieces.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        pieces.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         pieces.decoder = decoders.ByteLevel()
         pieces.add_special_tokens(SPECIAL)
         tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=pieces, extra_special_tokens=self.seer.named_tokens
+            tokenizer_object=pieces, pad_token=END, extra_special_tokens=self.seer.named_tokens
         )
         tokenizer.chat_template = TEMPLATE.replace("IMAGE", self.seer.written)
         tokenizer.save_pretrained(self.folder)
@@ -186,16 +201,16 @@ class TinySeer:
             (self.folder / "processor_config.json").write_text(json.dumps(both))
         else:
             images.save_pretrained(self.folder)
-        kind = getattr(transformers, self.seer.processor)
+        kind = processor_class(self.seer.processor)
         with mock.patch.object(kind, "check_argument_for_proper_class"):  # there is no video's
             return kind(image_processor=images, tokenizer=tokenizer, **self.seer.arguments)
 
-    def inputs(self, images, question, **options):
+    def inputs(self, images, question):
         content = [*({"type": "image"} for _ in images), {"type": "text", "text": question}]
         text = self.processor.tokenizer.apply_chat_template(
             [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True
         )
-        return self.processor(text=[text], images=[images], return_tensors="pt", **options)
+        return self.processor(text=[text], images=[images], return_tensors="pt")
 
     def oracle(self, inputs, reply):
         rows = []
