@@ -127,6 +127,7 @@ class Bench final : public Command {
   }
 
   void run() override {
+    if (image_side_ == 0) skip_unnamed_tower(engine_options_);
     if (follow_rank_0(engine_options_)) return;
     const std::vector<BenchCase> cases = combinations();
     const EngineOptions options = options_for_bench(engine_options_, cases);

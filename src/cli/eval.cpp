@@ -52,6 +52,7 @@ class Eval final : public Command {
   }
 
   void run() override {
+    skip_unnamed_tower(engine_options_);
     if (follow_rank_0(engine_options_)) return;
     const std::string text = read_text(file_);
     if (text.empty()) fail("{} is empty, so there is nothing to score", input_name(file_));

@@ -63,6 +63,10 @@ Option field_option(std::string_view name, Request& request) {
           {.type = field.type, .read = read, .repeats = repeats}};
 }
 
+void skip_unnamed_tower(EngineOptions& options) {
+  if (options.mmproj.empty()) options.vision = false;
+}
+
 Option model_argument(std::string& model) {
   return {"MODEL", "",
           "A Hugging Face id (owner/name[:Q4_K_M][@REVISION]), a folder or a GGUF file",

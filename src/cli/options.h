@@ -20,6 +20,9 @@ std::vector<Option> sampling_options(Request& request);
 Option loading_option(std::string_view name, EngineOptions& options);
 Option field_option(std::string_view name, Request& request);
 
+// For a command that will bring no image, and so need not wait for a tower to load.
+void skip_unnamed_tower(EngineOptions& options);
+
 Option model_argument(std::string& model);
 Option json_flag(bool& json);
 

@@ -72,6 +72,7 @@ class Run final : public Command {
   }
 
   void run() override {
+    if (prompt_ && image_files_.empty()) skip_unnamed_tower(engine_options_);
     if (follow_rank_0(engine_options_)) return;
     if (raw_ && system_) fail<UsageError>("--raw has no system message; leave out one of the two");
     if (!schema_file_.empty() && request_.constraint) {
