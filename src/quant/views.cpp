@@ -34,27 +34,37 @@ Weight view_of(const Weight& source, int64_t rows, int64_t cols) {
           .order = source.order};
 }
 
-template <class Element>
-void transpose_tiles(const std::byte* in, int64_t rows, int64_t cols, std::byte* out,
-                     int64_t out_stride) {
-  constexpr int64_t kTile = 16, kSize = sizeof(Element);
+// Strides are in bytes.
+template <int64_t Size>
+void transpose_tiles(const std::byte* in, int64_t in_stride, int64_t rows, int64_t cols,
+                     std::byte* out, int64_t out_stride) {
+  constexpr int64_t kTile = 16;
   for (int64_t first_col = 0; first_col < cols; first_col += kTile) {
     for (int64_t r = 0; r < rows; ++r) {
       for (int64_t c = first_col; c < std::min(cols, first_col + kTile); ++c) {
-        std::memcpy(out + (c * out_stride + r) * kSize, in + (r * cols + c) * kSize, kSize);
+        std::memcpy(out + c * out_stride + r * Size, in + r * in_stride + c * Size, Size);
       }
     }
   }
+}
+
+[[noreturn]] void refuse_transposed(const Weight& source) {
+  fail(
+      "{} is stored transposed, which lanner can undo only in floats, or in FP8 with square blocks",
+      source.name);
 }
 
 // Every row of a transpose needs all of its matrix, so that is read once and kept for a while.
 class Transposer {
  public:
   Transposer(Weight source, int64_t matrices)
-      : source_(std::move(source)), inputs_(source_.rows / matrices) {}
+      : source_(std::move(source)),
+        inputs_(source_.rows / matrices),
+        from_(source_.encoding().planes(source_.cols)),
+        to_(source_.encoding().planes(inputs_)) {}
 
   void read(int64_t first, Bytes out) {
-    const int64_t row_bytes = bytes_for(source_.format, inputs_);
+    const int64_t row_bytes = to_.row_bytes;
     while (!out.empty()) {
       const int64_t index = first / source_.cols, row = first % source_.cols;
       const int64_t rows = std::min(source_.cols - row, std::ssize(out) / row_bytes);
@@ -88,20 +98,40 @@ class Transposer {
 
   std::vector<std::byte> transposed(int64_t index) const {
     constexpr int64_t kBandRows = 64;
-    const int64_t row_bytes = source_.row_bytes(), size = info(source_.format).block_bytes;
-    const auto move = size == 4 ? transpose_tiles<uint32_t> : transpose_tiles<uint16_t>;
-    std::vector<std::byte> result(inputs_ * row_bytes), band;
+    const int64_t size = is_quantized(source_.format) ? 1 : info(source_.format).block_bytes;
+    const auto move = size == 4   ? transpose_tiles<4>
+                      : size == 2 ? transpose_tiles<2>
+                                  : transpose_tiles<1>;
+    std::vector<std::byte> result(source_.cols * to_.row_bytes), band;
     for (int64_t first = 0; first < inputs_; first += kBandRows) {
       const int64_t rows = std::min(kBandRows, inputs_ - first);
-      band.resize(rows * row_bytes);
+      band.resize(rows * from_.row_bytes);
       source_.read(index * inputs_ + first, band);
-      move(band.data(), rows, source_.cols, result.data() + first * size, inputs_);
+      move(band.data(), from_.row_bytes, rows, source_.cols, result.data() + first * size,
+           to_.row_bytes);
+      for (int64_t r = 0; r < rows && from_.groups > 0; ++r) {
+        move_scales(&band[r * from_.row_bytes + from_.scales_at], first + r, result.data());
+      }
     }
     return result;
   }
 
+  // The first input of a square block gives its scale to all its outputs, and the others must
+  // agree.
+  void move_scales(const std::byte* scales, int64_t input, std::byte* result) const {
+    const int64_t side = from_.scaling.group, size = bytes_for(from_.scaling.type, 1);
+    std::byte* column = result + to_.scales_at + input / side * size;
+    for (int64_t output = 0; output < source_.cols; output += input % side == 0 ? 1 : side) {
+      const std::byte* scale = scales + output / side * size;
+      if (input % side == 0) std::memcpy(column + output * to_.row_bytes, scale, size);
+      if (std::memcmp(column + output * to_.row_bytes, scale, size) != 0)
+        refuse_transposed(source_);
+    }
+  }
+
   Weight source_;
   int64_t inputs_;
+  Planes from_, to_;
   std::mutex mutex_;
   std::map<int64_t, std::shared_ptr<Matrix>> held_;
 };
@@ -291,11 +321,11 @@ Weight reshape(const Weight& source, int64_t cols) {
 }
 
 Weight transpose(const Weight& source, int64_t matrices) {
-  if (is_quantized(source.format)) {
-    fail("{} is stored transposed, which lanner cannot undo in {}", source.name,
-         info(source.format).name);
-  }
+  if (is_quantized(source.format) && source.format != Format::F8_E4M3) refuse_transposed(source);
   require(matrices > 0 && source.rows % matrices == 0, source);
+  if (source.rows / matrices % info(source.format).block_weights != 0) {
+    return transpose(map_values(source, std::identity{}), matrices);
+  }
   Weight view = view_of(source, matrices * source.cols, source.rows / matrices);
   view.read = [transposer = std::make_shared<Transposer>(source, matrices)](
                   int64_t first, Bytes out) { transposer->read(first, out); };

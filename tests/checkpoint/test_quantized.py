@@ -96,6 +96,33 @@ def test_stacked_experts_have_tiles_of_their_own(quantize, driver):
     check_values(driver.load(folder), wanted)
 
 
+@pytest.mark.parametrize("name", ["fp8_scale_inv", "fp8_channel"])
+def test_transposed_experts_need_square_blocks(name, quantize, driver):
+    experts = "model.layers.0.mlp.experts"
+    shapes = {"gate_up_proj": (256, 320), "down_proj": (160, 256)}
+    apart = {f"{experts}.{e}.{part}.weight": shapes[part] for e in range(2) for part in shapes}
+    config = {"model_type": "qwen3_vl_moe_text", "num_experts": 2, "moe_intermediate_size": 160}
+    folder, decoded = quantize(METHODS[name], apart, **config)
+
+    def stacked(tensors, part, end=""):
+        return torch.stack([tensors[f"{experts}.{e}.{part}.weight{end}"] for e in range(2)])
+
+    stored = load_file(folder / "model.safetensors")
+    ends = ["", "_scale_inv" if name == "fp8_scale_inv" else "_scale"]
+    tensors = {
+        f"{experts}.{part}{end}": stacked(stored, part, end) for part in shapes for end in ends
+    }
+    save_file(tensors, folder / "model.safetensors")
+    if name == "fp8_channel":
+        assert "is stored transposed" in driver.load_error(folder)
+        return
+    gate, up = stacked(decoded, "gate_up_proj").mT.chunk(2, 1)
+    wanted = {"gate": gate, "up": up, "down": stacked(decoded, "down_proj").mT}
+    loaded = driver.load(folder)
+    assert set(loaded["formats"].values()) == {"f8_e4m3_g128"}
+    check_values(loaded, {f"{experts}.{k}_proj.weight": v.flatten(0, 1) for k, v in wanted.items()})
+
+
 def test_experts_with_orders_of_their_own_are_refused(quantize, driver):
     shapes = {f"model.layers.0.mlp.experts.{e}.up_proj.weight": (32, 64) for e in range(2)}
     method = gptq(4, 32, seed_of=lambda name: sum(name.encode()))
