@@ -46,8 +46,10 @@ void run(const std::vector<std::string>& arguments) {
     return;
   }
   const ModelFiles files(locate_model(model));
-  if (command == "quantize")
-    return write_quantized_gguf(files, arguments.at(3), 2, arguments.at(2));
+  if (command == "quantize") {
+    write_quantized_gguf(files, arguments.at(3), 2, arguments.at(2));
+    return;
+  }
   const Checkpoint checkpoint = open_checkpoint(files);
   dump(files, arguments.size() > 3 ? quantized(checkpoint, arguments[3], 3) : checkpoint,
        arguments.at(2));
