@@ -1,6 +1,7 @@
 #include "hub/file_choice.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/ascii.h"
 #include "base/error.h"
@@ -118,6 +119,23 @@ std::vector<std::string> gguf_tags(const FileNames& files) {
     }
   }
   return tags;
+}
+
+std::optional<std::string> choose_mmproj(const FileNames& files, std::string_view model) {
+  const auto folder_of = [](std::string_view name) { return name.substr(0, name.rfind('/') + 1); };
+  std::vector<std::string> towers;
+  for (const std::string& name : files) {
+    const std::string lower = lower_case(name);
+    if (lower.ends_with(".gguf") && lower.find("mmproj") != lower.npos &&
+        (folder_of(name).empty() || folder_of(name) == folder_of(model))) {
+      towers.push_back(name);
+    }
+  }
+  if (towers.empty()) return std::nullopt;
+  return std::ranges::min(towers, {}, [&](const std::string& name) {
+    return std::tuple(folder_of(name) != folder_of(model), !has_tag(name, "f16"),
+                      !has_tag(name, "bf16"), !has_tag(name, "q8_0"));
+  });
 }
 
 std::vector<std::string> text_files(const FileNames& files) {

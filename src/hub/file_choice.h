@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -22,6 +23,10 @@ std::vector<std::string> choose_gguf(const FileNames& files, std::string_view ta
 
 // For each GGUF that is no drafter, the shortest tag with which choose_gguf gives it.
 std::vector<std::string> gguf_tags(const FileNames& files);
+
+// The vision tower that goes with the GGUF `model`, if the repository has one in its folder or at
+// the top. Of several, it is the one in 16 bits.
+std::optional<std::string> choose_mmproj(const FileNames& files, std::string_view model);
 
 // The configs, the templates and the tokenizer, which is last.
 std::vector<std::string> text_files(const FileNames& files);

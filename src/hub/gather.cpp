@@ -78,6 +78,7 @@ class Gatherer {
     if (fetch_ == Fetch::TextOnly) return gather_gguf_header(parts[0]);
     for (const std::string& name : parts) obtain(name, gguf_job(name));
     if (source_ == FileSource::Cache) GgufFile(folder_ / parts[0]).tensors();
+    if (const auto tower = choose_mmproj(revision_.files, parts[0])) obtain_for_images(*tower);
     return folder_ / parts[0];
   }
 
@@ -90,6 +91,9 @@ class Gatherer {
     if (!revision_.files.contains("tokenizer.json")) refuse_for_lack_of_tokenizer();
     for (const std::string& name : text_files(revision_.files)) obtain(name);
     if (fetch_ == Fetch::TextOnly) return folder_;
+    for (const char* name : {"preprocessor_config.json", "processor_config.json"}) {
+      obtain_for_images(name);
+    }
 
     const ModelFiles files(folder_);
     read_retrieval_config(files);  // to refuse it before the weights
@@ -146,6 +150,11 @@ class Gatherer {
       throw;
     }
     remove_beginnings();
+  }
+
+  // A cached copy without the file is whole all the same, and runs on text.
+  void obtain_for_images(const std::string& name) {
+    if (source_ != FileSource::Cache && revision_.files.contains(name)) obtain(name);
   }
 
   Download gguf_job(const std::string& name) const {

@@ -294,6 +294,17 @@ def test_a_ggufs_tokenizer_needs_only_its_header(hub, driver, pull, tmp_path):
     assert pull().read_bytes() == whole
 
 
+def test_a_gguf_brings_its_tower(hub, pull, tmp_path):
+    data = write_gguf(tmp_path / "m.gguf").read_bytes()
+    names = ["m-Q4_K_M.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"]
+    hub.files = {name: data + name.encode() for name in names}
+    path = pull()
+    assert sorted(file.name for file in path.parent.iterdir()) == [names[0], names[2]]
+    path.with_name(names[2]).unlink()
+    assert pull(HF_HUB_OFFLINE="1") == path
+    assert pull().with_name(names[2]).exists()
+
+
 def test_choosing_a_gguf(hub, driver, pull, tmp_path):
     parts = [f"Q8_0/m-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
     names = ["mmproj-Q4_K_M.gguf", "model-a-Q4_K_M.gguf", "model-a-UD-Q4_K_M.gguf", *parts]
@@ -303,6 +314,11 @@ def test_choosing_a_gguf(hub, driver, pull, tmp_path):
     for tag, name in {"": names[1], ":F16": "model.f16.gguf", ":q8_0": parts[0]}.items():
         assert pull(tag).read_bytes() == hub.files[name]
         assert pull(tag, HF_HUB_OFFLINE="1").read_bytes() == hub.files[name]
-    assert [request.name for request in hub.downloads()] == [names[1], "model.f16.gguf", *parts]
+    assert [request.name for request in hub.downloads()] == [
+        names[1],
+        names[0],
+        "model.f16.gguf",
+        *parts,
+    ]
     error = driver.error("locate", REPOSITORY + ":Q6_K")
     assert "no Q6_K file" in error and "m-Q6_K_L.gguf" in error and "mmproj" not in error
