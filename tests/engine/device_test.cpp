@@ -291,6 +291,30 @@ TEST_P(OnDevice, ScoringAnAnswerGivesItsLogprobsBack) {
   EXPECT_EQ(scored.back().logprob, answer.back().logprob);
 }
 
+TEST_P(OnDevice, ScoringReusesAScoredContext) {
+  const auto engine = load(), fresh = load({.prefix_cache = false});
+  const auto cached_tokens = [&](const Request& request) {
+    Stream stream = engine->submit(request);
+    const std::vector<ScoredToken> scored = stream.collect().prompt;
+    const std::vector<ScoredToken> expected = fresh->submit(request).collect().prompt;
+    EXPECT_TRUE(bits_of(scored) == bits_of(expected));
+    EXPECT_TRUE(
+        std::ranges::equal(scored, expected, {}, &ScoredToken::logprob, &ScoredToken::logprob));
+    return stream.usage().cached_tokens;
+  };
+  Request request{.prompt = random_tokens(145, 1), .max_tokens = 0, .prompt_logprobs = 2};
+  EXPECT_EQ(cached_tokens(request), 0);
+  EXPECT_EQ(cached_tokens(request), 128);
+  request.prompt[129] ^= 1;
+  EXPECT_EQ(cached_tokens(request), 128);
+  request.prompt[128] ^= 1;  // which row 127 scores
+  EXPECT_LT(cached_tokens(request), 128);
+  request.prompt_logprobs = 3;
+  EXPECT_EQ(cached_tokens(request), 0);
+  request.cache_salt = "another user";
+  EXPECT_EQ(cached_tokens(request), 0);
+}
+
 TEST_P(OnDevice, EvaluationScoresEachTokenOnce) {
   std::string text;
   for (const Token token : random_tokens(150, 1)) text += static_cast<char>('a' + token % 26);

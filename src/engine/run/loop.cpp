@@ -208,6 +208,7 @@ void Loop::update(Job& job) {
     for (Generation& generation : job.generations) {
       generation.spec.request = job.request->id;
       generation.sequence = &scheduler_.add(std::move(generation.spec), &generation);
+      if (options_.scheduler.prefix_cache) scores_.follow(generation);
     }
   }
   if (job.mailbox.state() != Mailbox::State::Open) abandon(job);
@@ -218,6 +219,7 @@ void Loop::update(Job& job) {
 
 void Loop::end(Generation& generation) {
   if (speculator_) speculator_->forget(*generation.sequence);
+  scores_.forget(generation);
   scheduler_.remove(*std::exchange(generation.sequence, nullptr));
   if (--generation.job->unfinished > 0) return;
   // The job must outlive this turn of the loop: the executor may be about to read its masks, and
@@ -239,6 +241,7 @@ void Loop::fail_jobs(const std::exception_ptr& failure) {
     job->mailbox.fail(failure);
     for (Generation& generation : job->generations) generation.sequence = nullptr;
   }
+  scores_.forget_all();
   jobs_.clear();
   inbox_.clear();
   statistics_.running = statistics_.waiting = 0;

@@ -14,6 +14,7 @@
 #include "engine/images/image_encoder.h"
 #include "engine/run/job.h"
 #include "engine/run/mask_workers.h"
+#include "engine/run/score_cache.h"
 #include "engine/statistics.h"
 #include "scheduler/scheduler.h"
 #include "speculation/speculator.h"
@@ -92,6 +93,7 @@ class Loop {
   Scheduler scheduler_;
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Speculator> speculator_;
+  ScoreCache scores_;
   bool is_unsampled_ = false;  // a step is submitted, and waits for its masks
   int steps_in_flight_ = 0;    // sampled, and not yet awaited
   int64_t image_tickets_ = 0;

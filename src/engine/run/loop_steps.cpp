@@ -46,6 +46,7 @@ bool Loop::advance() {
   if (speculator_) speculate();
   prepare_masks();
   ended_.clear();
+  scores_.recall();
   const bool had_step = steps_in_flight_ > 0;
   const Step* step = scheduler_.plan();
   if (!step && !had_step) return feed_images();  // for a sequence that has just started
@@ -223,6 +224,7 @@ bool Loop::deliver(Generation& generation, const Outcome& outcome, const StepRes
         const auto row = std::span(result.logits).subspan(outcome.output * width, width);
         token.logits.assign(row.begin(), row.end());
       }
+      scores_.record(generation, token);
       generation.add_scored(std::move(token));
       return false;
     }
