@@ -22,11 +22,8 @@ struct Costs {
   int plain_step_rows, step_rows, large_card_step_rows;
   // Up to this many rows, or choices of experts, multiply_rows is faster than multiply_tiles.
   uint32_t untiled_rows, untiled_choices;
-  uint32_t unstaged_rows;  // and up to this many, than the products on cooperative matrices
-  uint32_t direct_rows;    // up to this many, multiply_direct is faster than large tiles
-  // From this many rows times columns, multiply_direct cuts the columns among workgroups until each
-  // has this many outputs.
-  uint32_t parted_inputs, parted_outputs;
+  uint32_t unstaged_rows;    // and up to this many, than the products on cooperative matrices
+  uint32_t direct_rows;      // up to this many, multiply_direct is faster than large tiles
   uint32_t small_tile_rows;  // a product of more rows may take large tiles
   // With no cooperative matrices, attention takes a sequence of this many rows one by one.
   int rows_attended_alone;
@@ -59,15 +56,13 @@ inline constexpr Costs kCosts{.matrix_speeds = {.operations_per_byte = 100,
                               .untiled_rows = 16,
                               .untiled_choices = 64,
                               .unstaged_rows = 4,
-                              .direct_rows = 64,
-                              .parted_inputs = 200000,
-                              .parted_outputs = 128,
+                              .direct_rows = 256,
                               .small_tile_rows = 64,
                               .rows_attended_alone = 8,
                               .unsplit_workgroups = 4,
                               .unsplit_keys = 512,
                               .crowded_rows = 16,
-                              .crowded_subgroups = 4,
+                              .crowded_subgroups = 2,
                               .most_cores_to_one_idle = 40};
 
 }  // namespace lanner::vulkan

@@ -8,19 +8,18 @@ namespace {
 
 constexpr uint32_t kDirectLanes = 32;
 
-// A nibble for each of a thread's first eight elements, which any others must repeat: 4 if it is in
-// the thread's second row, plus the rank of its column among `columns`.
+// A nibble for each of a thread's elements: 4 if it is in the thread's second row, plus the rank of
+// its column among `columns`.
 std::optional<uint32_t> order_of(const HeldElements& held, uint32_t lane, uint32_t rows,
                                  const std::set<uint32_t>& columns) {
-  if (held.count > kMostHeld) return std::nullopt;
+  if (held.count != rows / 2) return std::nullopt;
   uint32_t order = 0, seen = 0;
   for (uint32_t e = 0; e < held.count; ++e) {
     const uint32_t row = held.places[e] / 16;
     const auto column = columns.find(held.places[e] % 16);
     if (row >= rows || row % 8 != lane / 4 || column == columns.end()) return std::nullopt;
-    if (held.places[e] != held.places[e % 8]) return std::nullopt;
     const uint32_t nibble = row / 8 * 4 + std::distance(columns.begin(), column);
-    order |= nibble << e % 8 * 4;
+    order |= nibble << 4 * e;
     seen |= 1U << nibble;
   }
   return seen == (1U << rows / 2) - 1 ? std::optional(order) : std::nullopt;
@@ -36,7 +35,7 @@ std::set<uint32_t> columns_of(const HeldElements& held) {
 
 }  // namespace
 
-std::optional<MatrixLayout> layout_from(std::span<const HeldElements> held, uint32_t input_rows) {
+std::optional<MatrixLayout> layout_from(std::span<const HeldElements> held) {
   std::set<uint32_t> all_columns;
   std::optional<MatrixLayout> layout;
   for (size_t lane = 0; lane < kDirectLanes; ++lane) {
@@ -44,9 +43,9 @@ std::optional<MatrixLayout> layout_from(std::span<const HeldElements> held, uint
     if (columns.size() != 4) return std::nullopt;
     all_columns.insert(columns.begin(), columns.end());
     const std::optional<uint32_t> weights = order_of(held[2 * lane], lane, 16, columns);
-    const std::optional<uint32_t> inputs = order_of(held[2 * lane + 1], lane, input_rows, columns);
+    const std::optional<uint32_t> inputs = order_of(held[2 * lane + 1], lane, kDirectRows, columns);
     if (!weights || !inputs) return std::nullopt;
-    const MatrixLayout own{input_rows, *weights, *inputs};
+    const MatrixLayout own{*weights, *inputs};
     if (own != layout.value_or(own)) return std::nullopt;
     layout = own;
   }
@@ -54,19 +53,17 @@ std::optional<MatrixLayout> layout_from(std::span<const HeldElements> held, uint
 }
 
 std::optional<MatrixLayout> probe_matrix_layout(Context& context) {
-  const Abilities& abilities = context.device.abilities();
-  if (abilities.fragment != 16 || abilities.lanes != kDirectLanes) return std::nullopt;
+  if (!context.device.abilities().narrow_fragments) return std::nullopt;
   constexpr size_t kLists = size_t{2} * kDirectLanes;
   const Memory lists(context.device, Where::Host, kLists * sizeof(HeldElements), "a probe");
-  const uint32_t input_rows = abilities.narrow_fragments ? kDirectRows : 16;
   Commands commands(context);
   commands.begin();
-  commands.dispatch({"probe_layout.COOPERATIVE", kDirectLanes, {input_rows}}, {},
+  commands.dispatch({"probe_layout.COOPERATIVE", kDirectLanes}, {},
                     ProbeArguments{lists[0].address}, {"probe the layout"});
   commands.end();
   commands.submit_to_wait();
   commands.wait();
-  return layout_from({reinterpret_cast<const HeldElements*>(lists[0].mapped), kLists}, input_rows);
+  return layout_from({reinterpret_cast<const HeldElements*>(lists[0].mapped), kLists});
 }
 
 }  // namespace lanner::vulkan

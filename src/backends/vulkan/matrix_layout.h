@@ -10,9 +10,9 @@
 
 namespace lanner::vulkan {
 
-// `held` has each thread's weights and then its inputs, which are `input_rows` rows. There is no
-// result unless the layout is of the kind that multiply_direct needs.
-std::optional<MatrixLayout> layout_from(std::span<const HeldElements> held, uint32_t input_rows);
+// `held` has each thread's weights and then its inputs. There is no result unless the layout is of
+// the kind that multiply_direct needs.
+std::optional<MatrixLayout> layout_from(std::span<const HeldElements> held);
 
 std::optional<MatrixLayout> probe_matrix_layout(Context& context);
 

@@ -165,10 +165,17 @@ void attend_tiles(const Pass& pass, const Attend& op, AttendArguments arguments)
                          work_of(pass, op, "attend: tiles", 1, frame.all.count - frame.lone.count));
 }
 
-// attend_rows is bound by arithmetic when many sequences decode and many heads share their keys.
-bool is_crowded(const Pass& pass, const Attend& op) {
+// Whether the rows that are in no tile are faster as runs than one by one.
+bool suits_runs(const Pass& pass, const Attend& op) {
+  const Frame& frame = pass.frame;
+  if (frame.runs.count < frame.lone.count) {
+    // A few drafts on a short context need no merge if each head of each row has a workgroup.
+    return frame.longest > kCosts.unsplit_keys ||
+           frame.lone.count * op.heads > 2 * pass.abilities.cores;
+  }
+  // attend_rows is bound by arithmetic when many sequences decode and many heads share their keys.
   const Cache& cache = pass.program.caches[op.cache];
-  return pass.frame.lone.count >= kCosts.crowded_rows && op.heads >= 4 * cache.heads &&
+  return frame.lone.count >= kCosts.crowded_rows && op.heads >= 4 * cache.heads &&
          cache.value_size <= static_cast<int>(kTileValues);
 }
 
@@ -287,8 +294,7 @@ void record(const Pass& pass, const Attend& planned) {
   if (frame.tiles.count != 0) attend_tiles(pass, op, arguments);
   if (frame.lone.count == 0) return;
   if (frame.tiles.count != 0) pass.commands.overlap();
-  if ((frame.runs.count < frame.lone.count || is_crowded(pass, op)) &&
-      attends_cooperatively(pass, op)) {
+  if (suits_runs(pass, op) && attends_cooperatively(pass, op)) {
     attend_runs(pass, op, arguments);
   } else {
     attend_rows(pass, op, arguments, frame.lone);

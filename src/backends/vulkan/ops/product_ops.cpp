@@ -15,7 +15,7 @@ struct ExpertsMemory {
   Address hidden, answers, tiles, sorted;
   Address inputs, staged_hidden;
   Address shared_hidden = 0, shared_answer = 0;
-  std::optional<ProductMemory> shared_inputs;  // of one product and then of the other
+  Address shared_inputs = 0;  // of one product and then of the other
 
   ExpertsMemory(Workspace& workspace, const Program& program, const Experts& op, int64_t rows)
       : choices(rows * op.routes.width / 2),
@@ -29,7 +29,7 @@ struct ExpertsMemory {
     if (!op.shared) return;
     shared_hidden = workspace.take(4 * rows * hidden_width);
     shared_answer = workspace.take(4 * rows * op.out.width);
-    shared_inputs.emplace(workspace, rows, std::max<int64_t>(op.in.width, hidden_width));
+    shared_inputs = take_staging(workspace, rows, std::max<int64_t>(op.in.width, hidden_width));
   }
 };
 
@@ -50,7 +50,7 @@ std::string_view name_of(const Pass& pass, const Linear& op) {
 
 int64_t workspace_bytes(const Program&, const Linear& op, int64_t rows, int) {
   Workspace workspace{0};
-  const ProductMemory memory(workspace, rows, op.in.width);
+  take_staging(workspace, rows, op.in.width);
   return static_cast<int64_t>(workspace.next);
 }
 
@@ -76,7 +76,7 @@ void record(const Pass& pass, const Linear& op) {
   // A layer norm's output can have channels so large that int8 would cost a head its accuracy.
   const bool may_round = op.norm || op.out != pass.program.logits;
   multiply(pass, matrices_of(pass.program, op), product,
-           ProductMemory(workspace, product.rows, product.inputs), name_of(pass, op),
+           take_staging(workspace, product.rows, product.inputs), name_of(pass, op),
            {.may_round = may_round});
 }
 
@@ -123,13 +123,13 @@ void record(const Pass& pass, const Experts& op) {
   shared_down.result = memory.shared_answer;
   if (op.shared) {
     if (follows_a_route(pass.program, op)) pass.commands.overlap();
-    multiply(pass, {gate_and_up_of(*op.shared)}, shared_up, *memory.shared_inputs,
+    multiply(pass, {gate_and_up_of(*op.shared)}, shared_up, memory.shared_inputs,
              "experts: shared");
   }
   const auto finish_shared = [&](uint32_t cores) {
     if (!op.shared) return;
     pass.commands.overlap();
-    multiply(pass, {down_of(*op.shared)}, shared_down, *memory.shared_inputs, "experts: shared",
+    multiply(pass, {down_of(*op.shared)}, shared_down, memory.shared_inputs, "experts: shared",
              {.cores = cores});
   };
 

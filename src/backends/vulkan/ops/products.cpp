@@ -11,9 +11,7 @@ namespace {
 
 // Of multiply_rows. An emulated device compiles slowly, so it has one shader for several rows.
 constexpr uint32_t kMostRowsAtOnce = 8, kEmulatedRowsAtOnce = 5;
-constexpr uint32_t kMostDirectRows = 64;    // in a workgroup
-constexpr int64_t kMostPartSums = 2 << 20;  // of all the parts of a product
-constexpr uint32_t kMostParts = 8, kPartThreads = 64;
+constexpr uint32_t kMostDirectRows = 64;  // in a workgroup
 
 Encoding encoding_of(const Pass& pass, const Matrix& matrix) {
   return matrix.first(pass.program).encoding();
@@ -69,8 +67,9 @@ uint32_t multiply_rows(const Pass& pass, const Matrix& matrix, ProductArguments 
   const Format format = encoding_of(pass, matrix).format;
   const bool in_bytes = is_quantized(format) && format != Format::F8_E4M3 && options.may_round;
   const uint32_t room = staging_room(abilities, format, in_bytes), depth = in_bytes ? 2 : 1;
-  product.slices = std::min({threads / product.height, ceil_div(product.inputs, kChunkColumns),
-                             room / depth / (pass.deterministic ? kMostRowsAtOnce : at_once)});
+  product.slices =
+      std::min({threads / product.height, 32 * depth, ceil_div(product.inputs, kChunkColumns),
+                room / depth / (pass.deterministic ? kMostRowsAtOnce : at_once)});
   const Kernel kernel = product_kernel(
       pass, matrix, abilities.integer_dot ? "multiply_rows.INTEGER_DOT" : "multiply_rows", threads,
       {at_once, std::min(room / at_once, 512U), in_bytes});
@@ -106,72 +105,25 @@ void multiply_slices(const Pass& pass, const Matrix& matrix, ProductArguments pr
                          {row_groups, ceil_div(product.outputs, product.height)}, product, work);
 }
 
-struct DirectShape {
-  uint32_t threads, bands, down, ahead, row_groups;
-};
-
-// Also sets the product's height, slices and parts.
-DirectShape direct_shape(const Abilities& abilities, bool quantized, uint32_t all_outputs,
-                         ProductArguments& product) {
-  DirectShape shape{.bands = quantized ? 2U : 1U,
-                    .row_groups = ceil_div(product.rows, kMostDirectRows)};
-  const uint32_t own_rows = std::bit_ceil(ceil_div(product.rows, shape.row_groups));
-  shape.down = std::max(own_rows, abilities.layout->input_rows) / kDirectRows;
-  // The sums of many rows take half the threads' registers.
-  shape.threads = shape.down <= 2 ? 512 : 256;
-  shape.ahead = shape.down == 1 ? 4 : 2;
-
-  // A workgroup of few outputs reads more bytes of inputs than of weights.
-  const uint32_t set_outputs = shape.bands * kBandRows;
-  const uint32_t all_sets = ceil_div(all_outputs, set_outputs) * shape.row_groups;
-  const uint32_t steps = ceil_div(product.inputs, kStepColumns);
-  const int64_t sums = int64_t{product.rows} * all_outputs;
-  product.parts = 1;
-  if (product.rows * product.inputs >= kCosts.parted_inputs) {
-    const int64_t wanted = abilities.cores * kCosts.parted_outputs / (all_sets * set_outputs);
-    product.parts = std::clamp<int64_t>(std::min(wanted, kMostPartSums / sums), 1, kMostParts);
-  }
-  share_subgroups(abilities, shape.threads, set_outputs, all_sets * product.parts,
-                  ceil_div(steps, product.parts), product);
-  return shape;
-}
-
-void multiply_direct(const Pass& pass, const std::vector<Matrix>& matrices,
-                     ProductArguments product, const ProductMemory& memory, uint32_t all_outputs,
-                     std::string_view name) {
-  const bool quantized = std::ranges::all_of(matrices, [&](const Matrix& matrix) {
-    return is_quantized(encoding_of(pass, matrix).format);
-  });
-  stage(pass, memory.staged, product, true);
-  const DirectShape shape = direct_shape(pass.abilities, quantized, all_outputs, product);
-  const MatrixLayout& layout = *pass.abilities.layout;
-  std::vector<ProductArguments> endings;
-  Address sums = memory.parts;
-  for (const Matrix& matrix : matrices) {
-    ProductArguments own = product;
-    const Work work = prepare(pass, matrix, name, own);
-    product.result += sizeof(float) * own.outputs;
-    if (product.parts > 1) {
-      ProductArguments& ending = endings.emplace_back(own);
-      ending.source = own.result = sums;
-      ending.source_stride = own.result_stride = round_up(own.outputs, kBandRows);
-      own.bias = own.operand = own.ending = 0;
-      own.activation.kind = kIdentity;
-      sums += sizeof(float) * own.parts * own.rows * own.result_stride;
-    }
-    if (&matrix != matrices.data()) pass.commands.overlap();
-    pass.commands.dispatch(
-        product_kernel(pass, matrix, "multiply_direct.COOPERATIVE", shape.threads,
-                       {shape.bands, shape.down, shape.ahead, layout.input_rows,
-                        layout.weight_order, layout.input_order}),
-        {shape.row_groups, ceil_div(own.outputs, own.height), own.parts}, own, work);
-  }
-  for (const ProductArguments& ending : endings) {
-    if (&ending != endings.data()) pass.commands.overlap();
-    pass.commands.dispatch({"add_parts", kPartThreads},
-                           {ending.rows, ceil_div(ending.outputs, 8 * kPartThreads)}, ending,
-                           {"add parts", 4.0 * (ending.parts + 1) * ending.rows * ending.outputs});
-  }
+// `bits` are those of a weight in the widest of the matrices that run side by side.
+void multiply_direct(const Pass& pass, const Matrix& matrix, ProductArguments product,
+                     uint32_t all_outputs, int64_t bits, std::string_view name) {
+  const Work work = prepare(pass, matrix, name, product);
+  const Abilities& abilities = pass.abilities;
+  const uint32_t row_groups = ceil_div(product.rows, kMostDirectRows);
+  const uint32_t down = std::bit_ceil(ceil_div(product.rows, row_groups * kDirectRows));
+  // The fewer registers the sums and weights take, the more threads there can be.
+  const bool is_light = down == 1 && bits < 8;
+  const uint32_t threads = is_light ? abilities.large_workgroup : down <= 2 ? 512 : 256;
+  const uint32_t bands = is_light || bits >= 16 ? 1 : 2, ahead = down == 1 ? 4 : 2;
+  share_subgroups(abilities, threads, bands * kBandRows,
+                  ceil_div(all_outputs, bands * kBandRows) * row_groups,
+                  ceil_div(product.inputs, kStepColumns), product);
+  const Kernel kernel = product_kernel(
+      pass, matrix, "multiply_direct.COOPERATIVE", threads,
+      {bands, down, ahead, abilities.layout->weight_order, abilities.layout->input_order});
+  pass.commands.dispatch(kernel, {row_groups, ceil_div(product.outputs, product.height)}, product,
+                         work);
 }
 
 // Large tiles load the least for each product, if there are enough of them to fill the device.
@@ -203,10 +155,6 @@ Method method_for(const Pass& pass, const std::vector<Matrix>& matrices, uint32_
 Address take_staging(Workspace& workspace, int64_t rows, int64_t width) {
   return workspace.take(rows * (2 * round_up(width, kStepColumns) + 4) + 64 * kMostDirectRows);
 }
-
-ProductMemory::ProductMemory(Workspace& workspace, int64_t rows, int64_t inputs)
-    : staged(take_staging(workspace, rows, inputs)),
-      parts(rows * inputs >= kCosts.parted_inputs ? workspace.take(4 * kMostPartSums) : 0) {}
 
 ProductArguments reading(const Pass& pass, Value in, const std::optional<NormSpec>& norm) {
   return {.source = pass.address(in),
@@ -257,20 +205,21 @@ uint32_t multiply_choices(const Pass& pass, const Matrix& matrix, const ProductA
 }
 
 void multiply(const Pass& pass, const std::vector<Matrix>& matrices, ProductArguments product,
-              const ProductMemory& memory, std::string_view name, const ProductOptions& options) {
+              Address staged, std::string_view name, const ProductOptions& options) {
   uint32_t all_outputs = 0;
+  int64_t bits = 0;
   for (const Matrix& matrix : matrices) {
     all_outputs += round_up(matrix.outputs(pass.program), kBandRows);
+    bits = std::max(bits, 8 * matrix.first(pass.program).row_bytes() / product.inputs);
   }
   const Method method = method_for(pass, matrices, product.rows, all_outputs);
-  if (method == Method::Direct) {
-    return multiply_direct(pass, matrices, product, memory, all_outputs, name);
-  }
-  if (method != Method::Rows) stage(pass, memory.staged, product);
+  if (method != Method::Rows) stage(pass, staged, product, method == Method::Direct);
   const TileShape shape = tile_shape(pass.abilities, product.rows, all_outputs);
   for (const Matrix& matrix : matrices) {
     if (&matrix != matrices.data()) pass.commands.overlap();
-    if (method == Method::Slices) {
+    if (method == Method::Direct) {
+      multiply_direct(pass, matrix, product, all_outputs, bits, name);
+    } else if (method == Method::Slices) {
       multiply_slices(pass, matrix, product, all_outputs, name);
     } else if (method == Method::Tiles) {
       multiply_tiles(pass, matrix, product, shape, ceil_div(product.rows, shape.rows), name);

@@ -20,13 +20,6 @@ struct Workspace {
 // Room for what stage_rows writes.
 Address take_staging(Workspace& workspace, int64_t rows, int64_t width);
 
-// What multiply() works in.
-struct ProductMemory {
-  Address staged, parts;
-
-  ProductMemory(Workspace& workspace, int64_t rows, int64_t inputs);
-};
-
 // A product of `in` with no result yet.
 ProductArguments reading(const Pass& pass, Value in, const std::optional<NormSpec>& norm);
 
@@ -39,8 +32,7 @@ struct ProductOptions {
 
 // Each matrix's outputs follow the last one's.
 void multiply(const Pass& pass, const std::vector<Matrix>& matrices, ProductArguments product,
-              const ProductMemory& memory, std::string_view name,
-              const ProductOptions& options = {});
+              Address staged, std::string_view name, const ProductOptions& options = {});
 
 // Takes each of the experts' choices alone. The routing is Route's output. Returns how many cores
 // that leaves idle.

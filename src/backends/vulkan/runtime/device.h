@@ -18,7 +18,7 @@ inline constexpr uint32_t kEmulatedFragment = 8;
 
 // The constants of multiply_direct that say how its matrices lie in registers.
 struct MatrixLayout {
-  uint32_t input_rows, weight_order, input_order;
+  uint32_t weight_order, input_order;
 
   bool operator==(const MatrixLayout&) const = default;
 };

@@ -4,7 +4,6 @@
 #include "common.glsl"
 #include "product_interface.h"
 
-layout(constant_id = 3) const uint kInputRows = kDirectRows;
 layout(push_constant) uniform Arguments { ProbeArguments p; };
 POINTER(HeldElementLists, HeldElements, 4);
 
@@ -16,7 +15,7 @@ void main() {
   places[THREAD] = to_f16(Piece(first, first + 4));
   barrier();
   coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA> weights;
-  coopmat<float16_t, gl_ScopeSubgroup, 16, kInputRows, gl_MatrixUseB> inputs;
+  coopmat<float16_t, gl_ScopeSubgroup, 16, kDirectRows, gl_MatrixUseB> inputs;
   coopMatLoad(weights, places, 0, 2, kByRows);
   coopMatLoad(inputs, places, 0, 2, kByColumns);
   HeldElementLists lists = HeldElementLists(p.memory);

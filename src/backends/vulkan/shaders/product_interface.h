@@ -46,7 +46,6 @@ struct ProductArguments {
   uint experts_per_row;
   uint source_repeats;  // how many rows of the result come from each of the source
   uint height, slices;  // a workgroup's outputs, and the ways that it cuts their columns
-  uint parts;           // the ways that multiply_direct cuts the columns among workgroups
   float epsilon;
   ActivationArguments activation;
 };
@@ -54,11 +53,11 @@ struct ProductArguments {
 // How multiply_rows divides its shared memory, in quads for each chunk of a row.
 const uint kQuadsOfBytes = 3, kQuadsOfFloats = 9, kSquareSharers = 16;
 
-// In multiply_direct, a subgroup loads this many rows at once.
+// The matrices of multiply_direct are 16 outputs by 16 columns, times 16 columns by 8 rows.
 const uint kDirectRows = 8;
 
 // The elements of a matrix that one thread holds, each as 16 times its row plus its column.
-const uint kMostHeld = 16;
+const uint kMostHeld = 8;
 struct HeldElements {
   uint count, places[kMostHeld];
 };
