@@ -10,6 +10,7 @@ namespace {
 // While other sequences decode, a prompt gets a quarter of a chunk, so that their streams keep
 // flowing. It gets at least kMinMixedRows, since a smaller step mostly waits for the weights.
 constexpr int kMixedChunkDivisor = 4;
+constexpr int kFewDecodes = 32, kRowsForADecode = 48;
 constexpr int kMinMixedRows = 64;
 
 // Without a prefix cache, a cached page is seldom found again, so it is not worth new memory.
@@ -225,7 +226,9 @@ Scheduler::Budget Scheduler::prompt_budget() const {
   int rows =
       std::min(options_.chunk_rows, options_.limits.rows - options_.whole_span_rows - decoding);
   if (decoding > 0) {
-    rows = std::min(rows, std::max(options_.chunk_rows / kMixedChunkDivisor, kMinMixedRows));
+    const int least = std::max(options_.chunk_rows / kMixedChunkDivisor, kMinMixedRows);
+    // A large batch stays full only if prompts arrive as fast as answers end.
+    rows = std::min(rows, least + kRowsForADecode * std::max(decoding - kFewDecodes, 0));
   }
   return {.rows = rows, .outputs = options_.limits.outputs - decoding};
 }

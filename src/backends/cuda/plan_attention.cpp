@@ -49,9 +49,9 @@ struct AttendStage {
     p.out.operand = sized_for(p.out.operand, rows, false);
     const bool has_tiles = takes_all(frame) && frame.tile_count > 0;
     const Runs runs = takes_all(frame) && !frame.one_row_each ? frame.runs : Runs{.count = rows};
-    if (!has_tiles && runs.most_rows == 1) p.heads.ready_queries = nullptr;
+    if (!has_tiles && !needs_ready_queries(queue, p.heads, runs)) p.heads.ready_queries = nullptr;
     // Rows that see each other's keys need all of them written first.
-    if (!frame.one_row_each) {
+    if (!frame.one_row_each || p.heads.ready_queries) {
       launch_prepare_heads(queue, p.heads, rows);
       p.heads.keys = p.heads.values = {};
     }

@@ -189,7 +189,9 @@ struct ExpertsStage {
     const int assignments = rows * routing.per_row();
     const int average = rows * routing.chosen / routing.experts;
     const bool skinny_rows = is_skinny(queue, rows);
-    const bool wide = !skinny_rows && average > kCosts.skinny_expert_rows &&
+    // The FP8 product keeps up with memory even for one row of an expert.
+    const bool can_e4m3 = gathered.scales && multiplies_e4m3(queue, rows);
+    const bool wide = !skinny_rows && (can_e4m3 || average > kCosts.skinny_expert_rows) &&
                       (!in.gated || in.curve.kind == Curve::Kind::Sigmoid);
     // Sorting takes a launch. Then rows share the experts that they have in common, and no block
     // has to route.
@@ -199,7 +201,7 @@ struct ExpertsStage {
     Product first = in, second = out;
     first.rows = second.rows = assignments;
     first.tile_rows = second.tile_rows = skinny_tile_rows(sorted ? std::min(rows, average + 3) : 1);
-    const bool e4m3 = wide && gathered.scales && multiplies_e4m3(queue, rows);
+    const bool e4m3 = wide && can_e4m3;
     if (wide) {
       const int wanted = average > kCosts.medium_tile_expert_rows  ? 128
                          : average > kCosts.small_tile_expert_rows ? 64

@@ -26,9 +26,11 @@ struct DeltaStage {
       launch_delta_chunks(queue, {delta, runs.runs, runs.chunks, prepared}, chunked,
                           runs.chunk_count);
     }
-    // A lone block is no cluster, and may not use a cluster's instructions.
+    // A lone block is no cluster, and may not use a cluster's instructions. In a batch, blocks that
+    // wait for each other cost more than a launch.
+    const bool few = queue.deterministic() || runs.count <= 8;
     const bool gates_itself =
-        gate && chunked == 0 && queue.card().hopper && delta.column_blocks() > 1;
+        gate && few && chunked == 0 && queue.card().hopper && delta.column_blocks() > 1;
     if (chunked < runs.count) {
       launch_delta_rows(
           queue, {delta, runs.runs + chunked, gates_itself ? sized(*gate, rows) : HeadGate{}},

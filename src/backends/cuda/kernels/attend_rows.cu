@@ -10,11 +10,13 @@ namespace {
 // In a batch a warp takes two strands, so that twice as many blocks start and end together.
 constexpr int kBatchWarps = 4;
 // In a large batch a block is one warp with one strand, which waits for no other. It has a long way
-// to go, and so fetches ahead.
+// to go, and so fetches ahead. Its heads come prepared, which alone it would take long to do.
 constexpr int strands_of(int size, int warps) { return warps == 1 ? 1 : strands_for(size); }
 
 template <int Size, Reading R, int Warps>
-__global__ void __launch_bounds__(Warps * 32, 2 * strands_for(Size) / Warps)
+__global__ void __launch_bounds__(Warps * 32, Warps == 1 && Size > 64
+                                                  ? 12 - Size / 256 * 4
+                                                  : 2 * strands_for(Size) / Warps)
     attend_kernel(const __grid_constant__ SpanLaunch launch, Stamp stamp) {
   constexpr int kStrands = strands_of(Size, Warps), kTileKeys = Strand<Size, R>::kTileKeys;
   __shared__ uint4 queries[kOctet][Size / 8 + 4];
@@ -50,32 +52,34 @@ __global__ void __launch_bounds__(Warps * 32, 2 * strands_for(Size) / Warps)
   const int own = min(lane_id() / 4, heads - 1);  // spare lanes repeat the last head
   const float slope = p.slopes ? p.slopes[first_head + own] : 0;
   if (threadIdx.x < heads) sinks[threadIdx.x] = sink_of(p, first_head + threadIdx.x);
-  compute_turns(p.heads.rope, info, turns);
-  if (threadIdx.x * 8 < cache.key_size) {
+  if (Warps > 1) compute_turns(p.heads.rope, info, turns);
+  if (Warps > 1 && threadIdx.x * 8 < cache.key_size) {
     if (p.heads.query_norm.gain) prefetch_to_l1(p.heads.query_norm.gain + threadIdx.x * 8);
     if (p.heads.key_norm.gain) prefetch_to_l1(p.heads.key_norm.gain + threadIdx.x * 8);
   }
   __syncthreads();
   wait_for_inputs(stamp);
 
-  // The last span holds the new key, and its block writes that before reading it back.
-  const int writes = p.heads.keys.data && span == cut.spans - 1 ? 2 : 0;
-  if (heads + writes > Warps) {  // some warps take a second head, and should not wait again
-    const float* in = row_of(p.heads.queries, row) + first_head * cache.key_size;
-    for (int i = threadIdx.x * 8; i < heads * cache.key_size; i += Warps * 32 * 8)
-      prefetch_to_l1(in + i);
-    if (Warps == 1 && writes && threadIdx.x * 8 < cache.key_size) {
-      prefetch_to_l1(row_of(p.heads.keys, row) + kv_head * cache.key_size + threadIdx.x * 8);
-      prefetch_to_l1(row_of(p.heads.values, row) + kv_head * cache.value_size +
-                     min(threadIdx.x * 8, cache.value_size - 1));
+  if constexpr (Warps == 1) {
+    const uint4* ready = reinterpret_cast<const uint4*>(p.heads.ready_queries) +
+                         (int64_t{row} * p.heads.query_heads + first_head) * (Size / 8);
+    for (int i = lane_id(); i < heads * Size / 8; i += 32)
+      queries[i / (Size / 8)][i % (Size / 8)] = ready[i];
+  } else {
+    // The last span holds the new key, and its block writes that before reading it back.
+    const int writes = p.heads.keys.data && span == cut.spans - 1 ? 2 : 0;
+    if (heads + writes > Warps) {  // some warps take a second head, and should not wait again
+      const float* in = row_of(p.heads.queries, row) + first_head * cache.key_size;
+      for (int i = threadIdx.x * 8; i < heads * cache.key_size; i += Warps * 32 * 8)
+        prefetch_to_l1(in + i);
     }
-  }
-  for (int i = warp; i < heads + writes; i += Warps) {
-    if (i < writes) {
-      write_head<Size>(p.heads, i, row, kv_head, last_block, info.position, turns);
-    } else {
-      query_head<Size>(p.heads, row, first_head + i - writes, turns)
-          .store_bf16(reinterpret_cast<uint16_t*>(queries[i - writes]));
+    for (int i = warp; i < heads + writes; i += Warps) {
+      if (i < writes) {
+        write_head<Size>(p.heads, i, row, kv_head, last_block, info.position, turns);
+      } else {
+        query_head<Size>(p.heads, row, first_head + i - writes, turns)
+            .store_bf16(reinterpret_cast<uint16_t*>(queries[i - writes]));
+      }
     }
   }
   __syncthreads();
@@ -106,6 +110,7 @@ __global__ void __launch_bounds__(Warps * 32, 2 * strands_for(Size) / Warps)
           });
       block = next_block;
     }
+    sums.finish();
     exchange.put(sums.octets[0], strand, heads);
   }
 

@@ -88,6 +88,7 @@ __global__ void __launch_bounds__(strands_for(Size) * 32, 2)
     block = next_block;
   }
 
+  sums.finish();
 #pragma unroll
   for (int octet = 0; octet < Octets; ++octet) {
     const int present = min(kOctet, count - octet * kOctet);

@@ -60,7 +60,20 @@ __global__ void __maxnreg__(40)
   store_attended(p, run.first_row + row, head, 2 * pair, {state.x * factor, state.y * factor});
 }
 
+Crowd crowd_of(const Queue& queue, const Heads& heads, int rows) {
+  const KvCache& cache = heads.cache;
+  const int blocks = rows * cache.heads * ceil_div(heads.query_heads / cache.heads, kOctet);
+  const int resident = queue.card().multiprocessors * 2;
+  if (blocks <= resident) return Crowd::Small;
+  // One strand sums in another order than several.
+  return queue.deterministic() || blocks < 3 * resident ? Crowd::Medium : Crowd::Large;
+}
+
 }  // namespace
+
+bool needs_ready_queries(const Queue& queue, const Heads& heads, const Runs& runs) {
+  return runs.most_rows > 1 || crowd_of(queue, heads, runs.count) == Crowd::Large;
+}
 
 void launch_row_attention(Queue& queue, const RowAttention& task, const Work& work) {
   const Heads& heads = task.attention.heads;
@@ -80,11 +93,7 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
   const int64_t all_rounds = int64_t{octet_blocks} * runs.count * round_count(keys, cache.size);
   // A second octet halves the reads but makes a block slower to start and end.
   const bool two_octets = octet_blocks > cache.heads && all_rounds >= 16 * resident;
-  // One strand sums in another order than several.
-  const int lone_blocks = octet_blocks * runs.count;
-  const Crowd crowd = lone_blocks <= resident                               ? Crowd::Small
-                      : queue.deterministic() || lone_blocks < 3 * resident ? Crowd::Medium
-                                                                            : Crowd::Large;
+  const Crowd crowd = crowd_of(queue, heads, runs.count);
   const SpanKernel kernel = lone ? row_kernel(cache, crowd) : run_kernel(cache, two_octets);
   const int blocks = blocks_for(runs.most_rows, kernel.queries);
   // A deterministic row is split as if it were alone, but later and less, in case it is not.

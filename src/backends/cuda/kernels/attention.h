@@ -94,8 +94,8 @@ struct Runs {
   int most_rows = 1;  // no run has more
 };
 
-// For decode, drafts, and any row that must not depend on its batch. Runs of one row prepare their
-// own queries, and write their keys if those are given. Longer ones need ready_queries.
+// For decode, drafts, and any row that must not depend on its batch. Unless it needs_ready_queries,
+// it prepares its own, and writes its keys if those are given.
 struct RowAttention {
   Attention attention;
   Runs runs;
@@ -103,6 +103,7 @@ struct RowAttention {
   float* partials;  // kAttentionSplits * query heads * (size + 2) floats
 };
 inline constexpr int kAttentionSplits = 2048;
+bool needs_ready_queries(const Queue& queue, const Heads& heads, const Runs& runs);
 void launch_row_attention(Queue& queue, const RowAttention& attention, const Work& work);
 
 // A block for each tile and query head: for prefill.

@@ -12,6 +12,7 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int kColumnLanes = 8, kThreads = kDeltaBlockColumns * kColumnLanes, kStagedRows = 16;
+constexpr int kRunsAhead = 8;
 
 template <int Size>
 struct alignas(16) StagedRow {
@@ -124,6 +125,13 @@ __global__ void __launch_bounds__(kThreads)
   float4 state[kFours] = {};
   if (const int slot = p.rows[run.first_row].state; slot != kNoState) {
     load_share(state, state_column(p, slot, head, column));
+  }
+  // A block lives too briefly to keep memory busy, so it fetches for one that starts later.
+  if (const int later = blockIdx.z + kRunsAhead; later < gridDim.z && threadIdx.x % 4 == 0) {
+    if (const int slot = p.rows[task.runs[later].first_row].state; slot != kNoState) {
+      const float* half = state_column(p, slot, head, column) + threadIdx.x % 8 / 4 * Size / 2;
+      for (int at = 0; at < Size / 2; at += 16) prefetch_to_l2(half + at);
+    }
   }
   if (threadIdx.x == 0) prefetch_to_l1(p.rates + head), prefetch_to_l1(p.decay_biases + head);
 #ifdef LANNER_HOPPER

@@ -91,7 +91,7 @@ LANNER_DEVICE GridRuns look_up_runs(const uint8_t* bytes, const Table& table) {
     high[plane + 1] = spread_bits(byte * 0x01010101);
   }
   if constexpr (C == Codes::Iq1S) {  // a group's delta is the highest bit of its scale's nibble
-    high[2] = spread_bits((bytes[kNibblesAt + 32 + lane / 2] >> lane % 2 * 4 & 15) * 0x10101010);
+    high[2] = spread_bits((bytes[kNibblesAt + 32 + lane / 2] >> lane % 2 * 4 & 15U) * 0x10101010);
     const uint32_t scales = reinterpret_cast<const uint16_t*>(bytes + code_bytes(C))[lane / 4];
     high[3] = spread_bits(pick_bytes(scales << (lane % 2 ? 0 : 4), 0, 0x9988));
   }

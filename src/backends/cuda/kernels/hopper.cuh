@@ -32,13 +32,6 @@ struct Barrier {
         "r"(bytes)
         : "memory");
   }
-  LANNER_DEVICE void arrive_in(int block_of_cluster) {
-    asm volatile(
-        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(this)),
-        "r"(block_of_cluster)
-        : "memory");
-  }
   // For the end of the phase with this parity. A new barrier counts as having ended an odd one.
   LANNER_DEVICE void wait(int parity) {
     asm volatile(
@@ -96,15 +89,6 @@ LANNER_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& bar
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
-      : "memory");
-}
-
-// To the same place in both blocks of a cluster, and counted on both of their barriers.
-LANNER_DEVICE void copy_bulk_to_pair(void* to, const void* from, int bytes, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "h"(uint16_t{3})
       : "memory");
 }
 

@@ -93,22 +93,14 @@ LANNER_DEVICE uint32_t bytes_to_bf16(uint32_t bytes) {
                             pair_of(mask_or(bytes, 0x00800080, 0x43004300))));
 }
 
-// Two E4M3 bytes, which the selector spreads with their signs. Their bits move into place, and
-// the product corrects the exponent's bias.
-LANNER_DEVICE uint32_t e4m3_to_bf16(uint32_t bytes, uint32_t selector) {
-  return bits_of(
-      __hmul2_rn(pair_of(pick_bytes(bytes, 0, selector) << 4 & 0x87f087f0), pair_of(0x7b807b80)));
+// Two E4M3 bytes, which the selector spreads with their signs, as bf16 that are 2^120 too small.
+LANNER_DEVICE uint32_t e4m3_to_tiny(uint32_t low, uint32_t high, uint32_t selector) {
+  return pick_bytes(low, high, selector) << 4 & 0x87f087f0;
 }
 
-// A word of bytes holds elements 0, 2, 1, 3, so that a shift yields the second pair. Not yet
-// scaled.
-LANNER_DEVICE uint4 widen(KvType type, uint2 bytes) {
-  if (type == KvType::FP8) {
-    return {e4m3_to_bf16(bytes.x, 0xa280), e4m3_to_bf16(bytes.x, 0xb391),
-            e4m3_to_bf16(bytes.y, 0xa280), e4m3_to_bf16(bytes.y, 0xb391)};
-  }
-  return {bytes_to_bf16(bytes.x), bytes_to_bf16(bytes.x >> 8), bytes_to_bf16(bytes.y),
-          bytes_to_bf16(bytes.y >> 8)};
+LANNER_DEVICE uint4 e4m3_to_tiny(uint2 bytes) {
+  return {e4m3_to_tiny(bytes.x, 0, 0xa280), e4m3_to_tiny(bytes.x, 0, 0xb391),
+          e4m3_to_tiny(bytes.y, 0, 0xa280), e4m3_to_tiny(bytes.y, 0, 0xb391)};
 }
 
 LANNER_DEVICE uint4 times(uint4 piece, uint32_t scales) {
@@ -116,6 +108,14 @@ LANNER_DEVICE uint4 times(uint4 piece, uint32_t scales) {
     return bits_of(__hmul2_rn(pair_of(pair), pair_of(scales)));
   };
   return {scaled(piece.x), scaled(piece.y), scaled(piece.z), scaled(piece.w)};
+}
+
+// A word of bytes holds elements 0, 2, 1, 3, so that a shift yields the second pair. Not yet
+// scaled.
+LANNER_DEVICE uint4 widen(KvType type, uint2 bytes) {
+  if (type == KvType::FP8) return times(e4m3_to_tiny(bytes), 0x7b807b80);
+  return {bytes_to_bf16(bytes.x), bytes_to_bf16(bytes.x >> 8), bytes_to_bf16(bytes.y),
+          bytes_to_bf16(bytes.y >> 8)};
 }
 
 // A piece of an f16 or f32 pool, as bf16.
@@ -205,7 +205,8 @@ class Head {
   }
 
   LANNER_DEVICE void store(KvType type, const KvPool& pool, int64_t block, int token) {
-    const float limit = type == KvType::F16 ? 65504 : 1e38F;
+    // FP8's limit keeps its scale finite where a Strand raises it.
+    const float limit = type == KvType::F16 ? 65504 : type == KvType::FP8 ? 1e10F : 1e38F;
 #pragma unroll
     for (float& x : x_) x = fminf(fmaxf(x, -limit), limit);  // a NaN too becomes finite
     const int64_t first =

@@ -145,7 +145,8 @@ class Strand {
 #pragma unroll
       for (int at = 0; at < kSlab / 32; ++at) {
         const int piece = slab * kSlab / 8 + at * 4 + t;
-        const uint4 a = query(0)[piece], b = Octets == 2 ? query(1)[piece] : uint4{};
+        const uint4 a = raised(query(0)[piece]),
+                    b = Octets == 2 ? raised(query(1)[piece]) : uint4{};
 #pragma unroll
         for (int eight = 0; eight < kEights; ++eight) {
           const uint4 k = as_bf16(keys[eight][at]);
@@ -161,7 +162,7 @@ class Strand {
       const auto dot = [&](int i) -> float& { return dots[i / 2][octet * 2 + i % 2]; };
 #pragma unroll
       for (int i = 0; i < kEights; ++i) {
-        dot(2 * i) *= key_scales[i].x, dot(2 * i + 1) *= key_scales[i].y;
+        dot(2 * i) *= key_scales[i].x * kRest, dot(2 * i + 1) *= key_scales[i].y * kRest;
       }
       score(octet, [&](auto change) {
 #pragma unroll
@@ -176,7 +177,8 @@ class Strand {
       for (int i = 0; i < kEights; ++i) {
         const float even = fast_exp2(dot(2 * i) - base), odd = fast_exp2(dot(2 * i + 1) - base);
         softmax.total += even + odd;
-        weights[octet][i] = to_bf16_pair(even * value_scales[i].x, odd * value_scales[i].y);
+        weights[octet][i] =
+            to_bf16_pair(even * (value_scales[i].x * kRaise), odd * (value_scales[i].y * kRaise));
       }
     }
 
@@ -186,14 +188,14 @@ class Strand {
 #pragma unroll
       for (int i = 0; i < kEights / 2 * kSlab / 64; ++i) {
         const int eight = i / (kSlab / 64) * 2, at = i % (kSlab / 64);
-        const uint4 v[4] = {as_bf16(values[eight][0][at]), as_bf16(values[eight][1][at]),
-                            as_bf16(values[eight + 1][0][at]), as_bf16(values[eight + 1][1][at])};
 #pragma unroll
-        for (int j = 0; j < 4; ++j) {  // transposes, so that a register has two keys of one element
-          const auto word = [&](int key) { return (&v[key].x)[j]; };
-          const uint32_t transposed[4] = {
-              __byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
-              __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
+        for (int j = 0; j < 4; ++j) {
+          const auto two_keys = [&](int of_eight, int element) {
+            return transposed_pair(values[of_eight][0][at], values[of_eight][1][at], element);
+          };
+          const uint32_t transposed[4] = {two_keys(eight, 2 * j), two_keys(eight, 2 * j + 1),
+                                          two_keys(eight + 1, 2 * j),
+                                          two_keys(eight + 1, 2 * j + 1)};
 #pragma unroll
           for (int octet = 0; octet < Octets; ++octet) {
             mma(octets[octet].sums[(slab * kSlab / 64 + at) * 4 + j], transposed,
@@ -204,19 +206,48 @@ class Strand {
     }
   }
 
+  // After the last tile.
+  LANNER_DEVICE void finish() {
+#pragma unroll
+    for (Softmax<Size>& softmax : octets) {
+#pragma unroll
+      for (auto& four : softmax.sums)
+        four[0] *= kRest, four[1] *= kRest, four[2] *= kRest, four[3] *= kRest;
+    }
+  }
+
  private:
+  // FP8 keys and values stay tiny. Queries and weights make up for most of that, and the sums for
+  // the rest, so that nothing overflows.
+  static constexpr float kRaise = R == Reading::Fp8 ? 0x1p100F : 1,
+                         kRest = R == Reading::Fp8 ? 0x1p20F : 1;
   using Piece = std::conditional_t<kIsBytes, uint2, uint4>;
   static constexpr int kEights = kTileKeys / 8;
   // The elements that fit in registers at once.
   static constexpr int kSlab = std::min(Size, R == Reading::Converted ? 64 : 256);
   static constexpr bool kLoadsTogether = kSlab == Size && R != Reading::Converted && Octets == 1;
 
+  static LANNER_DEVICE uint4 raised(uint4 query) {
+    return R == Reading::Fp8 ? times(query, to_bf16_pair(kRaise, kRaise)) : query;
+  }
+
   static LANNER_DEVICE uint4 as_bf16(Piece piece) {
-    if constexpr (kIsBytes) {
-      return widen(R == Reading::Q8 ? KvType::Q8 : KvType::FP8, piece);
+    if constexpr (R == Reading::Fp8) {
+      return e4m3_to_tiny(piece);
+    } else if constexpr (R == Reading::Q8) {
+      return widen(KvType::Q8, piece);
     } else {
       return piece;
     }
+  }
+
+  // One element of two tokens' pieces.
+  static LANNER_DEVICE uint32_t transposed_pair(Piece first, Piece second, int element) {
+    const int word = element / (kIsBytes ? 4 : 2), byte = element % 2 * 2 + element / 2 % 2;
+    const uint32_t low = (&first.x)[word], high = (&second.x)[word];
+    if (R == Reading::Fp8) return e4m3_to_tiny(low, high, 0xc480 + 0x1111 * byte);
+    if (R == Reading::Q8) return bytes_to_bf16(pick_bytes(low, high, 0x4400 + 0x1111 * byte));
+    return __byte_perm(low, high, element % 2 ? 0x7632 : 0x5410);
   }
 };
 

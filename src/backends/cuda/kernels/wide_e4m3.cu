@@ -29,24 +29,11 @@ struct alignas(1024) E4m3Stage {
 template <int Tiles>
 constexpr int kStages = 212 * 1024 / sizeof(E4m3Stage<Tiles>);
 
-struct WideE4m3 {
-  Product product;
-  // Two blocks of a cluster take other rows with the same weights, and each fetches half of those.
-  bool paired;
-};
-
 #ifdef LANNER_HOPPER
 template <int Tiles>
 struct Ring {
   E4m3Stage<Tiles>* stages;
   Barrier *full, *empty;
-  bool paired;
-
-  // A warp has read all that it needs of a stage.
-  LANNER_DEVICE void release(int stage) const {
-    if (!paired && lane_id() == 0) empty[stage].arrive();
-    if (paired && lane_id() < 2) empty[stage].arrive_in(lane_id());
-  }
 };
 
 // Three warps copy the weights' tiles, starting before the inputs exist.
@@ -63,12 +50,7 @@ LANNER_DEVICE void copy_weights(const Product& p, const Ring<Tiles>& ring, int t
       if (at.stage == 2) wait_for_inputs(nullptr);
       ring.empty[at.stage].wait(at.parity ^ 1);
       ring.full[at.stage].arrive_expecting(kTileBytes);
-      uint8_t* to = ring.stages[at.stage].weights[tile];
-      if (!ring.paired) {
-        copy_bulk(to, from, kTileBytes, ring.full[at.stage], policy);
-      } else if (tile % 2 == blockIdx.x % 2) {
-        copy_bulk_to_pair(to, from, kTileBytes, ring.full[at.stage]);
-      }
+      copy_bulk(ring.stages[at.stage].weights[tile], from, kTileBytes, ring.full[at.stage], policy);
       at.advance(kStages<Tiles>);
     }
   }
@@ -112,10 +94,24 @@ LANNER_DEVICE void copy_inputs_and_scales(const Product& p, const Ring<Tiles>& r
 template <int Tiles>
 using Sums = float[2][Tiles * 4];
 
+// Whether the rows of one parity have one scale in each eight tiles. So they do in a checkpoint
+// with a scale for each 128 x 128 weights, and that halves the work on the sums.
+template <int Tiles>
+LANNER_DEVICE bool has_few_scales(const E4m3Stage<Tiles>& stage) {
+  if (Tiles % 8 != 0) return false;
+  bool same = true;
+#pragma unroll
+  for (int tile = 0; tile < Tiles; tile += 8) {
+    const float4 four = reinterpret_cast<const float4*>(stage.weight_scales[tile])[lane_id()];
+    const float first = stage.weight_scales[tile][lane_id() / 2 % 2][0];
+    same &= (four.x == first) & (four.y == first) & (four.z == first) & (four.w == first);
+  }
+  return __all_sync(kAllLanes, same);
+}
+
 template <int Tiles, bool BlockScales>
-LANNER_DEVICE void multiply_stage(const Ring<Tiles>& ring, int at, int warp, bool is_last,
-                                  Sums<Tiles>& sums) {
-  const E4m3Stage<Tiles>& stage = ring.stages[at];
+LANNER_DEVICE void multiply_stage(const E4m3Stage<Tiles>& stage, int warp, Barrier& empty,
+                                  bool is_last, Sums<Tiles>& sums) {
   const int row = warp * 16 + lane_id() / 4;
   const float input_scales[2] = {stage.input_scales[row], stage.input_scales[row + 8]};
   const auto weight_scales = [&](int tile, int parity) {
@@ -123,6 +119,7 @@ LANNER_DEVICE void multiply_stage(const Ring<Tiles>& ring, int at, int warp, boo
   };
   const uint64_t inputs = describe_matrix(stage.inputs + warp / 4 * 64 * kE4m3Columns, 1024);
   const uint64_t weights = describe_narrow_matrix(stage.weights, kTileBytes);
+  bool few_scales = false;
   const bool reads_on = BlockScales || is_last;
 #pragma unroll
   for (int parity = 0; parity < 2; ++parity) {
@@ -135,15 +132,25 @@ LANNER_DEVICE void multiply_stage(const Ring<Tiles>& ring, int at, int warp, boo
                        weights + step / 2 * 64 + parity * 32 + step % 2 * 2);
     }
     commit_products();
+    if (BlockScales && parity == 0) few_scales = has_few_scales(stage);
     wait_for_products<0>();
     pin(part);
-    if (parity == 1 && !reads_on) ring.release(at);
+    if (parity == 1 && !reads_on && lane_id() == 0) empty.arrive();
+    const auto add_scaled = [&](auto weight_scale) {
 #pragma unroll
-    for (int i = 0; i < Tiles * 4; ++i) {
-      float scale = input_scales[i / 2 % 2];
-      if (BlockScales)
-        scale *= i % 2 ? weight_scales(i / 4, parity).y : weight_scales(i / 4, parity).x;
-      sums[parity][i] = fmaf(part[i], scale, sums[parity][i]);
+      for (int i = 0; i < Tiles * 4; ++i) {
+        const float scale = input_scales[i / 2 % 2] * weight_scale(i / 4, i % 2);
+        sums[parity][i] = fmaf(part[i], scale, sums[parity][i]);
+      }
+    };
+    if constexpr (!BlockScales) {
+      add_scaled([](int, int) { return 1.0F; });
+    } else if (few_scales) {
+      add_scaled([&](int tile, int) { return stage.weight_scales[tile / 8 * 8][parity][0]; });
+    } else {
+      add_scaled([&](int tile, int second) {
+        return second ? weight_scales(tile, parity).y : weight_scales(tile, parity).x;
+      });
     }
     pin(sums[parity]);
   }
@@ -157,7 +164,7 @@ LANNER_DEVICE void multiply_stage(const Ring<Tiles>& ring, int at, int warp, boo
     }
   }
   __syncwarp();
-  ring.release(at);
+  if (lane_id() == 0) empty.arrive();
 }
 
 template <int Tiles>
@@ -255,9 +262,10 @@ LANNER_DEVICE void consume(const Product& p, const Ring<Tiles>& ring, int warp, 
     for (int left = job.chunks; left > 0; left -= 2) {
       ring.full[at.stage].wait(at.parity);
       if (has_rows) {
-        multiply_stage<Tiles, BlockScales>(ring, at.stage, warp, left == 2, sums);
-      } else {
-        ring.release(at.stage);
+        multiply_stage<Tiles, BlockScales>(ring.stages[at.stage], warp, ring.empty[at.stage],
+                                           left == 2, sums);
+      } else if (lane_id() == 0) {
+        ring.empty[at.stage].arrive();
       }
       at.advance(kStages<Tiles>);
     }
@@ -274,27 +282,23 @@ LANNER_DEVICE void consume(const Product& p, const Ring<Tiles>& ring, int warp, 
 
 template <int Tiles, bool BlockScales>
 __global__ void __launch_bounds__((kWarpgroups + 1) * 128, 1)
-    wide_e4m3_kernel(const __grid_constant__ WideE4m3 arguments, Stamp stamp) {
+    wide_e4m3_kernel(const __grid_constant__ Product p, Stamp stamp) {
 #ifdef LANNER_HOPPER
-  const Product& p = arguments.product;
   extern __shared__ uint8_t memory[];
   __shared__ Barrier full[kStages<Tiles>], empty[kStages<Tiles>];
   const Ring<Tiles> ring{reinterpret_cast<E4m3Stage<Tiles>*>(align_for_swizzle(memory)), full,
-                         empty, arguments.paired};
+                         empty};
   if (threadIdx.x < kStages<Tiles>) {
     full[threadIdx.x].init(Tiles + 1);
-    empty[threadIdx.x].init(kWarpgroups * 4 * (1 + ring.paired));
+    empty[threadIdx.x].init(kWarpgroups * 4);
     fence_shared_writes();
   }
   const int warp = warp_id();
   __syncthreads();
-  if (ring.paired) meet_cluster();
   if (p.kind != Product::Kind::Plain) wait_for_inputs(stamp);  // the experts' jobs are an input
   if (warp < kWarpgroups * 4) {
     take_registers<232>();
-    consume<Tiles, BlockScales>(p, ring, warp, stamp);
-    if (ring.paired) meet_cluster();  // the other block still signals this one
-    return;
+    return consume<Tiles, BlockScales>(p, ring, warp, stamp);
   }
   give_up_registers<40>();
   if (const int own = warp - kWarpgroups * 4, tile = lane_id() * 3 + own; own == 3) {
@@ -310,15 +314,10 @@ void launch_shape(Queue& queue, const Product& p, const Work& work) {
   const bool block_scales = std::ranges::any_of(
       p.matrices(), [&](const Matrix& part) { return part.packing.blocks(p.chunks()) > 1; });
   const int jobs = p.row_tiles() * p.blocks(Tiles) * p.splits;
-  // WideJobs then gives neighbours the same weights.
-  const bool paired = p.kind == Product::Kind::Plain && p.splits == 1 && p.row_tiles() % 2 == 0;
-  const int cluster = paired ? 2 : 1;
   queue.launch(block_scales ? wide_e4m3_kernel<Tiles, true> : wide_e4m3_kernel<Tiles, false>,
-               {.blocks = dim3(std::min(jobs, queue.card().multiprocessors / cluster * cluster)),
-                .threads = (kWarpgroups + 1) * 128,
-                .shared_bytes = kStages<Tiles> * static_cast<int>(sizeof(E4m3Stage<Tiles>)) + 1024,
-                .cluster = cluster},
-               WideE4m3{p, paired}, work);
+               {dim3(std::min(jobs, queue.card().multiprocessors)), (kWarpgroups + 1) * 128,
+                kStages<Tiles> * static_cast<int>(sizeof(E4m3Stage<Tiles>)) + 1024},
+               p, work);
 }
 
 }  // namespace
