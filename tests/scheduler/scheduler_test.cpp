@@ -146,6 +146,17 @@ TEST(Scheduler, APromptTakesSmallerChunksBesideADecode) {
   EXPECT_EQ(harness.step_rows, (std::vector{1, 129, 129, 45, 1, 1}));
 }
 
+TEST(Scheduler, APromptTakesMoreBesideManyDecodes) {
+  SchedulerOptions options = roomy();
+  options.limits.sequences = options.limits.outputs = 40;
+  Harness harness(options);
+  for (int i = 0; i < 34; ++i) harness.add(request(1, 4, i));
+  harness.advance();
+  harness.add(request(300, 1, 50));
+  harness.finish();
+  EXPECT_EQ(harness.step_rows, (std::vector{34, 34 + 224, 34 + 76, 34}));
+}
+
 TEST(Scheduler, OnlyAShortPromptOvertakesALongOne) {
   for (const int prompt_tokens : {300, 600}) {
     Harness harness(roomy());
