@@ -47,7 +47,7 @@ INCLUDES = {
 MAX_FOLDER_ENTRIES = 30
 UNLIMITED_FOLDERS = ("kernels", "shaders")
 # The names of another program, a JSON file or a model on the Hub imply no knowledge of a family.
-NOT_A_FAMILY = re.compile(r"llama[._]cpp|\w+\.json|(?<![\w/-])[\w-]+/[\w.-]+(?![\w/.-])")
+NOT_A_FAMILY = re.compile(r"llama[._]cpp|GPTQ|\w+\.json|(?<![\w/-])[\w-]+/[\w.-]+(?![\w/.-])")
 # The operating system's headers, the files through which it answers questions, and the environment.
 SYSTEM_USE = re.compile(
     r"#include <(?:(?:sys|linux|asm|net|netinet|arpa)/.+|csignal|(?:dirent|dlfcn|fcntl|grp|ifaddrs"

@@ -14,7 +14,8 @@ def test_a_familys_name_belongs_to_models_and_text(line):
 
 
 @pytest.mark.parametrize(
-    "line", ["as llama.cpp does", "Ollama", "lanner run openai-community/gpt2", "a Hilbert curve"]
+    "line",
+    ["as llama.cpp does", "Ollama", "lanner run openai-community/gpt2", "a Hilbert curve", "GPTQ"],
 )
 def test_other_names_are_no_familys(line):
     assert not list(lint.family_faults("src/cli/run.cpp", line))

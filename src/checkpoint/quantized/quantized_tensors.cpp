@@ -304,7 +304,7 @@ bool holds_codes(std::string_view name, const StoredTensor& tensor) {
   return !tensor.float_format() && (name.ends_with(".weight") || name.ends_with("_proj"));
 }
 
-// gpt-oss has NAME_blocks, [..., groups, 16], and NAME_scales.
+// The method `mxfp4` has NAME_blocks, [..., groups, 16], and NAME_scales.
 void take_mxfp4_pairs(StoredTensors& stored, Tensors& weights) {
   constexpr std::string_view kBlocks = "_blocks";
   std::vector<std::string> taken;

@@ -26,7 +26,7 @@ struct Scheme {
   bool operator==(const Scheme&) const = default;
 };
 
-// Empty for a model that is not quantized, or only to gpt-oss's MXFP4. Refuses by name what lanner
+// Empty for a model that is not quantized, or whose method is `mxfp4`. Refuses by name what lanner
 // lacks. Reads no weights.
 std::vector<Scheme> read_schemes(const ModelFiles& folder);
 
