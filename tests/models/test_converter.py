@@ -13,17 +13,24 @@ from models.variants import WINDOW
 
 CHECKOUT = os.environ.get("LANNER_LLAMA_CPP")
 NAMES = ["deepseek_v2", "deepseek_v3", "glm4_moe_lite", "glm4_moe", "nemotron_h", "nemotron_h_moe"]
-NAMES += ["granite_hybrid", "granite_hybrid_moe", "qwen4_exp"]
+NAMES += ["granite_hybrid", "granite_hybrid_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp"]
 
 # The converter knows only published tokenizers, and needs a process of its own for its own `gguf`.
 CONVERT = """
-import sys
-import convert_hf_to_gguf
-from conversion.base import TextModel
+import json, sys
+import convert_hf_to_gguf, transformers
+from conversion.base import ModelBase, TextModel
 
 TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+transformers.AutoTokenizer.from_pretrained = transformers.PreTrainedTokenizerFast.from_pretrained
+TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
+# As for a published model with code of its own. It checks Mamba's heads against `d_head` alone.
+ModelBase.load_hparams = staticmethod(
+    lambda folder, *_, **__: json.loads((folder / "config.json").read_text()) | {"d_head": 16}
+)
 for folder in sys.argv[1:]:
     sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
+    sys.argv += ["--no-mtp"] * folder.split("/")[-1].startswith("qwen")
     convert_hf_to_gguf.main()
 """
 

@@ -101,6 +101,10 @@ void read_modernbert(GgufConfigReader& file) {
   }
   config["rope_parameters"][kSlidingLayer]["rope_theta"] =
       metadata.number(file.key("rope.freq_base_swa")).value_or(1e4);
+  // The converter files it with the RMS norms'.
+  if (const auto epsilon = metadata.number(file.key("attention.layer_norm_rms_epsilon"))) {
+    config["layer_norm_epsilon"] = *epsilon;
+  }
   config["norm_bias"] = file.has_any_tensor("norm.bias");
   config["classifier_bias"] = file.tensors.contains("cls.bias");
   config["classifier_pooling"] =

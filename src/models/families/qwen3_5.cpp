@@ -196,6 +196,8 @@ constexpr NamePair kQwen35Names[] = {
     {"blk.#.attn_gate", "layers.#.linear_attn.in_proj_z"},
     {"blk.#.ssm_alpha", "layers.#.linear_attn.in_proj_a"},
     {"blk.#.ssm_beta", "layers.#.linear_attn.in_proj_b"},
+    {"blk.#.attn_qkv_gate", "layers.#.linear_attn.qkv_gate"},
+    {"blk.#.ssm_beta_alpha", "layers.#.linear_attn.beta_alpha"},
     {"blk.#.ssm_in", "layers.#.linear_attn.in_proj_qkvz"},
     {"blk.#.ssm_ba", "layers.#.linear_attn.in_proj_ba"},
     {"blk.#.ssm_conv1d", "layers.#.linear_attn.conv1d"},
@@ -274,6 +276,27 @@ void qwen3_5_from_safetensors(Tensors& tensors, const Config& config) {
   standardize_hybrid_vectors(tensors, config);
   for (int layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
     tile_value_heads(tensors, delta_net_prefix(layer), DeltaNetShape(config));
+  }
+}
+
+void split_last_rows(Tensors& tensors, const std::string& prefix, const char* fused,
+                     const char* first, const char* second, int64_t rows) {
+  const std::optional<Weight> both = take(tensors, prefix + fused + ".weight");
+  if (!both) return;
+  if (both->rows <= rows) fail("{} has only {} rows", both->name, both->rows);
+  tensors[prefix + first + ".weight"] = labelled(slice_rows(*both, 0, both->rows - rows), first);
+  tensors[prefix + second + ".weight"] =
+      labelled(slice_rows(*both, both->rows - rows, rows), second);
+}
+
+// Newer converters join the matrices that read the same input.
+void qwen3_5_from_gguf(Tensors& tensors, const Config& config) {
+  const int64_t heads = config.size("linear_num_value_heads");
+  for (int layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
+    const std::string prefix = delta_net_prefix(layer);
+    split_last_rows(tensors, prefix, "qkv_gate", "in_proj_qkv", "in_proj_z",
+                    heads * config.size("linear_value_head_dim"));
+    split_last_rows(tensors, prefix, "beta_alpha", "in_proj_b", "in_proj_a", heads);
   }
 }
 

@@ -179,17 +179,6 @@ void complete_qwen4(const Config& given, Json& config) {
   complete_ngrams(given, config);
 }
 
-// Replaces a matrix by two, the second of which has its last `rows`.
-void split_last_rows(Tensors& tensors, const std::string& prefix, const char* fused,
-                     const char* first, const char* second, int64_t rows) {
-  const std::optional<Weight> both = take(tensors, prefix + fused + ".weight");
-  if (!both) return;
-  if (both->rows <= rows) fail("{} has only {} rows", both->name, both->rows);
-  tensors[prefix + first + ".weight"] = labelled(slice_rows(*both, 0, both->rows - rows), first);
-  tensors[prefix + second + ".weight"] =
-      labelled(slice_rows(*both, both->rows - rows, rows), second);
-}
-
 void qwen4_from_safetensors(Tensors& tensors, const Config& config) {
   std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with("mtp."); });
   qwen3_5_from_safetensors(tensors, config);
@@ -204,6 +193,7 @@ void qwen4_from_safetensors(Tensors& tensors, const Config& config) {
 }
 
 void qwen4_from_gguf(Tensors& tensors, const Config& config) {
+  qwen3_5_from_gguf(tensors, config);
   for (int layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
     for (const char* side : {"attn", "mlp"}) {
       split_last_rows(tensors, str("layers.{}.{}_hyper_connection.", layer, side), "down_inject",
