@@ -138,6 +138,13 @@ std::optional<std::string> choose_mmproj(const FileNames& files, std::string_vie
   });
 }
 
+std::string tokenizer_file(const FileNames& files) {
+  for (const char* name : {"tokenizer.json", "tekken.json", "tiktoken.model"}) {
+    if (files.contains(name)) return name;
+  }
+  return {};
+}
+
 std::vector<std::string> text_files(const FileNames& files) {
   std::vector<std::string> names = {"config.json",
                                     "generation_config.json",
@@ -149,11 +156,12 @@ std::vector<std::string> text_files(const FileNames& files) {
                                     "sentence_bert_config.json",
                                     "config_sentence_transformers.json"};
   for (const std::string& name : files) {
-    if (name.starts_with("additional_chat_templates/") || name.ends_with("Pooling/config.json")) {
+    if (name.starts_with("additional_chat_templates/") || name.ends_with("Pooling/config.json") ||
+        name.ends_with("Dense/config.json") || name.ends_with("LogitScore/config.json")) {
       names.push_back(name);
     }
   }
-  names.emplace_back("tokenizer.json");
+  names.push_back(tokenizer_file(files));
   std::erase_if(names, [&](const std::string& name) { return !files.contains(name); });
   return names;
 }

@@ -30,6 +30,8 @@ std::optional<std::string> choose_mmproj(const FileNames& files, std::string_vie
 
 // The configs, the templates and the tokenizer, which is last.
 std::vector<std::string> text_files(const FileNames& files);
+// Empty if lanner reads none of its tokenizers.
+std::string tokenizer_file(const FileNames& files);
 
 // Those at the top of the repository, for one with no index of shards.
 std::vector<std::string> unindexed_safetensors(const FileNames& files);

@@ -88,7 +88,7 @@ class Gatherer {
       obtain("config.json");
       standard_config({ModelFiles(folder_).read_json("config.json").json(), label("config.json")});
     }
-    if (!revision_.files.contains("tokenizer.json")) refuse_for_lack_of_tokenizer();
+    if (tokenizer_file(revision_.files).empty()) refuse_for_lack_of_tokenizer();
     for (const std::string& name : text_files(revision_.files)) obtain(name);
     if (fetch_ == Fetch::TextOnly) return folder_;
     for (const char* name : {"preprocessor_config.json", "processor_config.json"}) {
@@ -96,6 +96,9 @@ class Gatherer {
     }
 
     const ModelFiles files(folder_);
+    for (const std::string& name : revision_.files) {
+      if (name.ends_with("Dense/model.safetensors")) obtain(name);
+    }
     read_retrieval_config(files);  // to refuse it before the weights
     for (const char* name : kQuantizationFiles) {
       if (revision_.files.contains(name)) obtain(name);
@@ -173,7 +176,7 @@ class Gatherer {
   }
 
   [[noreturn]] void refuse_for_lack_of_tokenizer() const {
-    for (const char* other : {"tekken.json", "tokenizer.model", "tiktoken.model", "vocab.json"}) {
+    for (const char* other : {"tokenizer.model", "vocab.json"}) {
       if (!revision_.files.contains(other)) continue;
       fail("{} has no tokenizer.json, and lanner does not read its {}; use a GGUF of the model",
            repository_.id(), other);
