@@ -16,6 +16,7 @@ std::vector<Stream> Engine::submit(Request request, std::vector<std::vector<Toke
   std::vector<Stream> streams;
   streams.reserve(jobs.size());
   for (const auto& job : jobs) {
+    if (parts_->keeper) job->stored = parts_->keeper->fetch(job->generations.front().spec);
     streams.emplace_back(std::make_unique<Stream::Reader>(*parts_->loop, job));
   }
   parts_->loop->submit(jobs);

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "engine/engine.h"
 #include "engine/run/job_maker.h"
@@ -19,7 +20,10 @@ struct Engine::Parts {
   DeviceInfo device;
   std::unique_ptr<ModelText> text;
   std::unique_ptr<MemoryBudget> request_memory;
-  std::unique_ptr<JobMaker> job_maker;  // for a model that generates
+  std::unique_ptr<JobMaker> job_maker;    // for a model that generates
+  std::shared_ptr<PageStore> page_store;  // null unless the options ask for one
+  std::string files_stamp;
+  std::unique_ptr<PrefixKeeper> keeper;  // null unless it is of use to this model
   std::unique_ptr<Loop> loop;
   std::unique_ptr<Retriever> retriever;  // for any other
 };

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/option_name.h"
+#include "engine/load/tensor_parallel.h"
 
 namespace lanner {
 
@@ -16,6 +17,14 @@ void check_options(const EngineOptions& options) {
   }
   if (!options.mmproj.empty() && !std::filesystem::exists(options.mmproj)) {
     fail("{}: no such file", option_setting("mmproj", options.mmproj));
+  }
+  if (options.kv_disk_bytes > 0 && options.kv_disk.empty()) {
+    fail("{} needs {}", option_name("kv_disk_size"), option_name("kv_disk"));
+  }
+  if (options.kv_host_memory_bytes > 0 || !options.kv_disk.empty()) {
+    const std::string name = option_name(options.kv_disk.empty() ? "kv_host_memory" : "kv_disk");
+    if (uses_ranks(options)) fail("{} cannot go with {}", name, option_name("tensor_parallel"));
+    if (!options.prefix_cache) fail("{} cannot go with {}", name, option_name("no_prefix_cache"));
   }
   if (!options.chat_template_file.empty() && !std::filesystem::exists(options.chat_template_file)) {
     fail("{}: no such file", option_setting("chat_template", options.chat_template_file));

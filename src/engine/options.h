@@ -47,6 +47,10 @@ struct EngineOptions {
   bool vision = true;
   std::string mmproj;       // a tower's GGUF; by default, the one beside the model
   int image_tokens = 4096;  // a larger image is scaled down to about this many
+  // Prefixes are also kept in so much host memory and, if there is a folder, on disk.
+  int64_t kv_host_memory_bytes = 0;
+  std::string kv_disk;
+  int64_t kv_disk_bytes = 0;
   Workload workload = Workload::Many;
   int max_waiting = 4096;  // requests in the queue; past it, submit throws Overloaded
 

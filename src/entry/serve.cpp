@@ -40,9 +40,10 @@ NamedModel named_model(const std::string& word, EngineOptions options) {
 NamedModel configured_model(const Json& table, const std::string& source, EngineOptions options) {
   NamedModel model{.options = std::move(options)};
   std::vector<Option> own = loading_options(model.options);
-  std::erase_if(own, [](const Option& option) {  // all the models share one device
+  std::erase_if(own, [](const Option& option) {  // the models share a device and a store
     return option.name == "--device" || option.name == "--gpu-memory" ||
-           option.name == "--tensor-parallel";
+           option.name == "--tensor-parallel" || option.name == "--kv-host-memory" ||
+           option.name.starts_with("--kv-disk");
   });
   own.push_back({"--model", "", "", text(model.options.model)});
   own.push_back({"--name", "", "", text(model.name)});

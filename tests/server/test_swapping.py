@@ -1,5 +1,6 @@
-"""Sixteen clients, and memory for two of four models."""
+"""Sixteen clients, memory for two of four models, and their prefixes on disk."""
 
+import http.client
 import json
 import os
 import re
@@ -25,7 +26,7 @@ CHAT = "/v1/chat/completions"
 
 
 def request_for(model, seed):
-    messages = [{"role": "user", "content": "a shared start " * 4 + str(seed)}]
+    messages = [{"role": "user", "content": "a shared start " * 4 + str(seed) * 70}]
     return {"model": model, "messages": messages, "seed": seed, "max_tokens": 6, "logprobs": True}
 
 
@@ -41,8 +42,10 @@ def server(lanner, tmp_path_factory):
     with LiveServer(lanner, *models, *OPTIONS, "--kv-memory", "1M") as lean:
         lean.ollama.generate("a")
         limit = int(2.7 * lean.ollama.ps().models[0].size)
-    with LiveServer(lanner, *models, *OPTIONS, "--memory", limit) as server:
-        server.expected, server.limit = expected, limit
+    options = [*models, *OPTIONS, "--memory", limit, "--kv-host-memory", "200K"]
+    options += ["--kv-disk-size", "300K"]  # of which the cases need more
+    with LiveServer(lanner, *options, "--kv-disk", tmp_path_factory.mktemp("pages")) as server:
+        server.expected, server.limit, server.options = expected, limit, options
         server.at_rest = threads_and_files(server)
         yield server
 
@@ -109,6 +112,39 @@ def test_the_load_tool(server):
     assert summary["cached_share"] == round(64 / (72 + 80), 2)  # whole pages of the first prompt
     unknown = subprocess.run([*tool, "--model", "absent"], capture_output=True, text=True)
     assert unknown.returncode == 1 and "not found" in unknown.stderr
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(30, marks=pytest.mark.long)])
+def test_no_answer_is_wrong_after_a_kill(lanner, server, tmp_path, kills):
+    def send_until_killed(victim, random):
+        while True:
+            case = random.choice(list(server.expected))
+            try:
+                reply = victim.json(CHAT, request_for(*case))
+            except (OSError, http.client.HTTPException):
+                assert victim.is_doomed
+                return
+            assert reply["choices"] == server.expected[case]
+            victim.cached.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+
+    reused = 0
+    for kill in range(kills):
+        victim = LiveServer(lanner, *server.options, "--kv-disk", tmp_path).__enter__()
+        victim.cached, victim.is_doomed = [], False
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            seeds = range(kill * CLIENTS, (kill + 1) * CLIENTS)
+            clients = [pool.submit(send_until_killed, victim, Random(seed)) for seed in seeds]
+            try:
+                wait_for(lambda v=victim, c=clients: len(v.cached) > 40 or any(x.done() for x in c))
+            finally:
+                victim.is_doomed = True
+                victim.process.kill()
+        for client in clients:
+            client.result()
+        victim.process.wait()
+        assert "Sanitizer" not in victim.log, victim.log[-20000:]
+        reused += sum(victim.cached)
+    assert reused > 0 and sum(file.stat().st_size for file in tmp_path.glob("*/*")) <= 300 << 10
 
 
 @pytest.mark.long

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "engine/engine_parts.h"
 #include "engine/load/speculation.h"
+#include "engine/stored/keeper_loading.h"
 #include "hub/hub.h"
 #include "speculation/model_drafter.h"
 
@@ -102,6 +103,8 @@ void start_loop(Engine::Parts& parts, Executors executors) {
   const int max_waiting = parts.retrieval ? std::numeric_limits<int>::max() : options.max_waiting;
   const SchedulerOptions scheduler =
       scheduler_options(plan, plan.model.program, memory.pages, options);
+  parts.keeper = make_prefix_keeper(parts.page_store, parts.files_stamp, plan, options,
+                                    scheduler.cache, parts.held.first_kv());
   std::unique_ptr<Drafter> drafter;
   if (plan.draft) {
     drafter = make_model_drafter(
@@ -122,7 +125,8 @@ void start_loop(Engine::Parts& parts, Executors executors) {
       std::make_unique<Loop>(std::move(executors.model), std::move(speculator), std::move(encoder),
                              LoopOptions{.scheduler = scheduler,
                                          .max_waiting = max_waiting,
-                                         .overlap = !parts.device.host_memory && !memory.host});
+                                         .overlap = !parts.device.host_memory && !memory.host,
+                                         .keeper = parts.keeper.get()});
   if (parts.retrieval) {
     parts.retriever = std::make_unique<Retriever>(*parts.retrieval, plan, *parts.text, *parts.loop,
                                                   *parts.request_memory, options.max_waiting);
@@ -138,7 +142,10 @@ Engine::Engine(const EngineOptions& options, std::unique_ptr<Device> device)
 
 Engine::Engine(const EngineOptions& options, Placement devices)
     : parts_(std::make_unique<Parts>(ModelPlan{std::move(devices)}, options)) {
-  const ModelFiles files(locate_model(options.model));
+  parts_->page_store = PageStore::open(options);
+  const std::filesystem::path path = locate_model(options.model);
+  if (parts_->page_store) parts_->files_stamp = stamp_of_files(path, options);
+  const ModelFiles files(path);
   // The tokenizer loads on another thread, since a large one takes as long as a small model does.
   auto text = std::async(std::launch::async, [&] {
     return std::make_unique<ModelText>(files, options.chat_template_file);
@@ -168,6 +175,7 @@ void Engine::resize_cache(int64_t bytes) {
   const std::lock_guard lock(planning_mutex);
   parts_->retriever.reset();
   parts_->loop.reset();
+  parts_->keeper.reset();
   parts_->held.keep_only_weights();
   resize_planned_cache(parts_->plan.memory, bytes);
   start_loop(*parts_, load_executors(parts_->plan, parts_->held));

@@ -10,6 +10,7 @@
 #include "engine/load/model_text.h"
 #include "engine/run/generation.h"
 #include "engine/run/memory_budget.h"
+#include "engine/stored/prefix_keeper.h"
 
 namespace lanner {
 
@@ -59,6 +60,7 @@ struct Job : std::enable_shared_from_this<Job> {
 
   // The loop's own.
   std::vector<Generation> generations;
+  StoredPrefix stored;  // fetched before the loop sees it, and dropped once it is of no more use
   int unfinished = 0;
   bool started = false, is_in_inbox = false;
 

@@ -138,12 +138,14 @@ void Loop::run() {
     for (bool idle = true;;) {
       try {
         if (!read_inbox(idle)) break;
-        idle = !advance();
+        idle = !advance() && !(options_.keeper && options_.keeper->save_while_idle(scheduler_));
       } catch (const std::bad_alloc&) {
         start_afresh();
       }
     }
     while (steps_in_flight_ > 0) wait();
+    while (options_.keeper && options_.keeper->save_while_idle(scheduler_)) {
+    }
   } catch (const std::exception& error) {
     const std::string message = str("the device has failed: {}", error.what());
     log_error(message);
@@ -185,6 +187,7 @@ void Loop::start_afresh() {
   while (steps_in_flight_ > 0) wait();
   speculator_.reset();
   awaited_masks_.clear();
+  restorable_.clear();
   {
     const std::lock_guard lock(mutex_);
     fail_jobs(std::current_exception());
@@ -210,6 +213,7 @@ void Loop::update(Job& job) {
       generation.sequence = &scheduler_.add(std::move(generation.spec), &generation);
       if (options_.scheduler.prefix_cache) scores_.follow(generation);
     }
+    if (job.stored.pages > 0) restorable_.push_back(job.shared_from_this());
   }
   if (job.mailbox.state() != Mailbox::State::Open) abandon(job);
   for (Generation& generation : job.generations) {
@@ -220,6 +224,7 @@ void Loop::update(Job& job) {
 void Loop::end(Generation& generation) {
   if (speculator_) speculator_->forget(*generation.sequence);
   scores_.forget(generation);
+  if (options_.keeper) options_.keeper->note_end(*generation.sequence, scheduler_.cache());
   scheduler_.remove(*std::exchange(generation.sequence, nullptr));
   if (--generation.job->unfinished > 0) return;
   // The job must outlive this turn of the loop: the executor may be about to read its masks, and

@@ -26,6 +26,7 @@ struct LoopOptions {
   int max_waiting;  // requests that have nothing running
   // Keeps two steps in flight. Where the host itself computes, that would only delay each token.
   bool overlap;
+  PrefixKeeper* keeper = nullptr;  // it outlives the loop
 };
 
 // The one thread that drives the scheduler and the executor. Any thread may call any method.
@@ -71,6 +72,7 @@ class Loop {
 
   // loop_steps.cpp: running a step.
   bool advance();
+  void restore_prefixes();
   void speculate();
   void prepare_masks();
   Generation* masked_generation(const StepOutput& output) const;
@@ -101,6 +103,8 @@ class Loop {
   std::vector<TokenMask> masks_;
   std::vector<Generation*> awaited_masks_;
   std::vector<std::shared_ptr<Job>> ended_;
+  std::vector<std::shared_ptr<Job>>
+      restorable_;  // they have a stored prefix, and have yet to start
 
   // The loop holds this while it hands out tokens, so statistics never lag behind a stream.
   mutable std::mutex mutex_;

@@ -43,6 +43,7 @@ void LatencyHistogram::add(double seconds) {
 // the host. False if there was nothing to do.
 bool Loop::advance() {
   feed_images();
+  restore_prefixes();
   if (speculator_) speculate();
   prepare_masks();
   ended_.clear();
@@ -65,7 +66,40 @@ bool Loop::advance() {
   if (had_step) complete_step();
   if (masked) sample_with_masks(*step);
   if (step && (!options_.overlap || scheduler_.checks_drafts())) complete_step();
+  if (options_.keeper)
+    options_.keeper->save_beside_steps(scheduler_, steps_in_flight_ > 0 ? step : nullptr);
   return true;
+}
+
+// A stored prefix comes back just before its sequence can start. Any sooner, and the sequences
+// ahead of it would take its pages.
+void Loop::restore_prefixes() {
+  constexpr int kMostPassedOver = 4;
+  int free_slots = scheduler_.limits().sequences - scheduler_.running();
+  int promised_pages = 0, passed_over = 0;
+  std::erase_if(restorable_, [&](const std::shared_ptr<Job>& job) {
+    using enum Scheduler::Adoption;
+    const Sequence* const sequence = job->generations.front().sequence;
+    const auto judge = [&] {
+      return scheduler_.judge_adoption(*sequence, job->stored.pages, job->stored.places,
+                                       promised_pages);
+    };
+    if (sequence && sequence->cached_tokens < 0) {
+      if (free_slots <= 0 || passed_over == kMostPassedOver) return false;
+      // The step in flight may be using the state slots that it would get.
+      if (judge() == Possible && steps_in_flight_ > 0) complete_step();
+      const Scheduler::Adoption adoption = judge();
+      passed_over += adoption == LacksRoom;
+      if (adoption == LacksRoom) return false;
+      if (adoption == Possible) {
+        options_.keeper->restore(scheduler_, *sequence, job->stored);
+        promised_pages += sequence->known() / scheduler_.cache().page_tokens() + 1;
+        --free_slots;
+      }
+    }
+    job->stored = {};
+    return true;
+  });
 }
 
 // A draft follows the newest token, so the step in flight must end first. That is worth it only if

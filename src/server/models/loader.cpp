@@ -14,8 +14,9 @@ constexpr int64_t kHostBytesBeforePlanning = 48 << 20;
 }  // namespace
 
 ModelLoader::ModelLoader(const EngineOptions& options, int64_t limit_bytes, bool is_shared) {
-  if (limit_bytes == 0 && !is_shared) return;
   check_options(options);
+  page_store_ = PageStore::open(options);
+  if (limit_bytes == 0 && !is_shared) return;
   gauge_ = open_device(options.device, {.threads = 1});
   const DeviceInfo device = gauge_->info();
   if (limit_bytes > 0) limit_bytes_ = limit_bytes;

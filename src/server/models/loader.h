@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "engine/engine.h"
+#include "engine/stored/page_store.h"
 
 namespace lanner {
 
@@ -30,6 +31,7 @@ class ModelLoader {
  private:
   std::unique_ptr<Device> open(const EngineOptions& options) const;
 
+  std::shared_ptr<PageStore> page_store_;  // so that its memory outlasts the engines that share it
   // It says what is free. It is null if the engine is left to open its own devices.
   std::unique_ptr<Device> gauge_;
   int64_t limit_bytes_ = INT64_MAX, first_free_bytes_ = INT64_MAX;
