@@ -199,6 +199,39 @@ Case holding(Case whole, int first, int held) {
 }
 
 // Many rows choose none of those held, and must come out as zeros.
+// Scores that are their own weights, groups, no gate, and a shared expert that has no logit.
+void add_ranking_cases(Cases& cases) {
+  const auto as_scores = [](const InputRow& row) {
+    if (row.input != 1) return;
+    for (float& score : row.values) score = row.random.uniform(0.05F, 1);
+  };
+  for (const int groups : {1, 4}) {
+    const auto edit = [groups](Sketch& b, ExpertsSpec& spec) {
+      spec.renormalize = groups == 4;
+      spec.ranking = {false, b.vector(160, 0.3F), groups, (groups + 1) / 2, 2};
+    };
+    cases.push_back(experts_case(str("experts_ranked_in_{}", groups), kInvariance,
+                                 {Format::Q8_0, 64, 64, 160, 5}, edit, as_scores));
+  }
+  cases.push_back(experts_case("experts_ranked_by_best", 0, {Format::BF16, 64, 64, 24, 4},
+                               [](Sketch&, ExpertsSpec& spec) {
+                                 spec.renormalize = false;
+                                 spec.ranking = {.groups = 8, .kept_groups = 3};
+                               }));
+  cases.push_back(experts_case("experts_ungated", kInvariance, {Format::Q4_0, 128, 96, 6, 2, true},
+                               [](Sketch&, ExpertsSpec& spec) {
+                                 spec.up.reset();
+                                 spec.activation = {Activation::Kind::ReluSquared};
+                               }));
+  cases.push_back(simple_case(
+      "experts_plain_shared", kInvariance, Arithmetic::QuantizedProduct, 4, [](Sketch& b) {
+        const Value x = b.input("x", 96), logits = b.input("router", 8);
+        const Value shared = b.add(x, b.project(b.gated(x, Format::Q8_0, 64), Format::Q8_0, 96));
+        const ExpertsSpec spec = b.experts_spec(Format::Q4_0, 96, 64, 8, 3, false);
+        b.output("y", b.add(shared, b.experts(x, logits, spec)));
+      }));
+}
+
 void add_held_cases(Cases& cases) {
   cases.push_back(holding(
       experts_case("experts_held_first", kInvariance, {Format::MXFP4, 160, 96, 32, 4, true}), 0,
@@ -256,6 +289,7 @@ void add_linear_cases(Cases& cases) {
 
 void add_experts_cases(Cases& cases) {
   add_held_cases(cases);
+  add_ranking_cases(cases);
   for (const auto& [experts, count] : {std::pair{256, 8}, {6, 2}, {64, 17}}) {
     cases.push_back(simple_case(str("experts_{}_of_{}_and_shared", count, experts), kInvariance,
                                 Arithmetic::QuantizedProduct, 4, [experts, count](Sketch& b) {
