@@ -10,6 +10,7 @@
 #include "checkpoint/quantized/gguf_scales.h"
 #include "checkpoint/quantized/schemes.h"
 #include "checkpoint/safetensors.h"
+#include "models/drafters/drafters.h"
 #include "models/family.h"
 #include "models/files/retrieval_config.h"
 #include "models/files/standard_config.h"
@@ -28,7 +29,8 @@ bool inspect_gguf(std::string_view beginning, const std::string& source, Fetch f
   try {
     const GgufHeader header = parse_gguf_header(beginning, source);
     if (fetch == Fetch::TextOnly) return true;
-    if (header.metadata.integer("split.no").value_or(0) == 0) family_of(header.metadata);
+    const bool is_first_part = header.metadata.integer("split.no").value_or(0) == 0;
+    if (is_first_part && !is_draft_head(header.metadata)) family_of(header.metadata);
     for (const GgufTensorEntry& tensor : header.tensors) gguf_format(tensor, source);
     check_gguf_scales(header, source);
     return true;
@@ -84,6 +86,12 @@ class Gatherer {
 
   // Weights come last, so a snapshot that has them has everything.
   fs::path gather_folder() {
+    const bool needs_config =
+        fetch_ != Fetch::TextOnly || !revision_.files.contains("tokenizer.json");
+    if (needs_config && revision_.files.contains("config.json")) {
+      obtain("config.json");
+      if (is_draft_head(ModelFiles(folder_).read_json("config.json"))) return gather_head();
+    }
     if (fetch_ != Fetch::TextOnly) {
       obtain("config.json");
       standard_config({ModelFiles(folder_).read_json("config.json").json(), label("config.json")});
@@ -118,6 +126,16 @@ class Gatherer {
   }
 
  private:
+  // A draft head has no tokenizer of its own.
+  fs::path gather_head() {
+    if (fetch_ == Fetch::TextOnly) return folder_;
+    for (const std::string& name : weight_files()) {
+      obtain(name);
+      if (source_ == FileSource::Cache) require_whole_safetensors(folder_ / name);
+    }
+    return folder_;
+  }
+
   std::string label(std::string_view name) const { return str("{}/{}", repository_.id(), name); }
   bool trusts(const fs::path& path) const {
     return source_ != FileSource::HubForEachFile && fs::exists(path);
