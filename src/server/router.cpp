@@ -5,13 +5,13 @@
 
 #include "base/json.h"
 #include "engine/run/task_check.h"
-#include "server/call.h"
+#include "server/calls/call.h"
 #include "server/ollama/ollama.h"
 #include "server/openai/stored_responses.h"
 #include "server/openapi.h"
 #include "server/page/chat_page.h"
-#include "server/queries.h"
-#include "server/retrieval_routes.h"
+#include "server/routes/queries.h"
+#include "server/routes/retrieval_routes.h"
 
 namespace lanner {
 namespace {

@@ -4,10 +4,10 @@
 #include <memory>
 #include <string>
 
+#include "server/calls/metrics.h"
 #include "server/dialects.h"
 #include "server/http/access.h"
 #include "server/http/http.h"
-#include "server/metrics.h"
 #include "server/server_state.h"
 
 namespace lanner {

@@ -1,7 +1,7 @@
 # File by file: GCC limits inlining in a large unit, and these loops rely on it.
 set(CMAKE_UNITY_BUILD OFF)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp cache/*.cpp)
 add_library(lanner_cpu STATIC ${sources})
 target_link_libraries(lanner_cpu PUBLIC lanner_backends_common)
 

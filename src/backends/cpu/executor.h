@@ -3,9 +3,9 @@
 #include <memory>
 
 #include "backends/common/host_moves.h"
+#include "backends/cpu/cache/kv_cache.h"
+#include "backends/cpu/cache/state_slots.h"
 #include "backends/cpu/instruction_set.h"
-#include "backends/cpu/kv_cache.h"
-#include "backends/cpu/state_slots.h"
 #include "backends/cpu/weights.h"
 #include "program/page_copier.h"
 

@@ -7,10 +7,10 @@
 
 #include "backends/common/host_executor.h"
 #include "backends/common/host_moves.h"
+#include "backends/cpu/cache/kv_cache.h"
+#include "backends/cpu/cache/state_slots.h"
 #include "backends/cpu/costs.h"
 #include "backends/cpu/instruction_set.h"
-#include "backends/cpu/kv_cache.h"
-#include "backends/cpu/state_slots.h"
 #include "backends/cpu/weights.h"
 #include "base/sizes.h"
 #include "program/op_description.h"

@@ -9,11 +9,11 @@
 #include "api/request/fields.h"
 #include "base/json.h"
 #include "engine/run/prompt_length.h"
-#include "server/fill_in.h"
 #include "server/history.h"
 #include "server/http_fields.h"
 #include "server/ollama/ollama.h"
 #include "server/ollama/ollama_reply.h"
+#include "server/routes/fill_in.h"
 
 namespace lanner {
 namespace {

@@ -8,9 +8,9 @@
 #include "base/json.h"
 #include "engine/load/devices.h"
 #include "program/noise.h"
-#include "server/fill_in.h"
 #include "server/ollama/ollama.h"
-#include "server/queries.h"
+#include "server/routes/fill_in.h"
+#include "server/routes/queries.h"
 
 namespace lanner {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "server/dialects.h"
-#include "server/retrieval_routes.h"
+#include "server/routes/retrieval_routes.h"
 #include "server/server_state.h"
 
 // The routes of Ollama's API.

@@ -6,9 +6,9 @@
 #include "base/json.h"
 #include "engine/run/prompt_length.h"
 #include "server/dialects.h"
-#include "server/fill_in.h"
 #include "server/http_fields.h"
 #include "server/openai/chunked_reply.h"
+#include "server/routes/fill_in.h"
 #include "text/tokenizer/output/detokenizer.h"
 #include "text/tokenizer/utf8.h"
 

@@ -1,4 +1,4 @@
-#include "server/retrieval_routes.h"
+#include "server/routes/retrieval_routes.h"
 
 #include <algorithm>
 #include <bit>

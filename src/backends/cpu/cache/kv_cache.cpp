@@ -1,4 +1,4 @@
-#include "backends/cpu/kv_cache.h"
+#include "backends/cpu/cache/kv_cache.h"
 
 #include <numeric>
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "server/exchange.h"
-#include "server/metrics.h"
+#include "server/calls/exchange.h"
+#include "server/calls/metrics.h"
 #include "server/server_state.h"
 
 namespace lanner {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/line_editor.h"
+#include "cli/chat/line_editor.h"
 #include "engine/engine.h"
 
 namespace lanner {

@@ -1,4 +1,4 @@
-#include "server/exchange.h"
+#include "server/calls/exchange.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "server/metrics.h"
+#include "server/calls/metrics.h"
 
 #include <algorithm>
 #include <functional>

@@ -1,4 +1,4 @@
-#include "server/fill_in.h"
+#include "server/routes/fill_in.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "cli/terminal_chat.h"
+#include "cli/chat/terminal_chat.h"
 
 #include <algorithm>
 #include <atomic>
@@ -12,10 +12,10 @@
 #include "base/json.h"
 #include "base/os/process.h"
 #include "cli/answer.h"
+#include "cli/chat/saved_chat.h"
 #include "cli/input.h"
 #include "cli/options.h"
 #include "cli/output.h"
-#include "cli/saved_chat.h"
 #include "engine/run/prompt_length.h"
 
 namespace lanner {

@@ -6,8 +6,8 @@
 #include "api/request/fields.h"
 #include "base/json.h"
 #include "server/dialects.h"
-#include "server/fill_in.h"
 #include "server/http_fields.h"
+#include "server/routes/fill_in.h"
 
 namespace lanner {
 namespace {

@@ -1,4 +1,4 @@
-#include "cli/saved_chat.h"
+#include "cli/chat/saved_chat.h"
 
 #include <climits>
 #include <filesystem>

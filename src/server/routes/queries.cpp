@@ -1,4 +1,4 @@
-#include "server/queries.h"
+#include "server/routes/queries.h"
 
 #include "api/request/chat.h"
 #include "api/request/fields.h"

@@ -1,4 +1,4 @@
-#include "server/call.h"
+#include "server/calls/call.h"
 
 #include <algorithm>
 #include <cctype>
