@@ -15,7 +15,8 @@ include(${LANNER_ROOT}/cmake/targets.cmake)
 enable_testing()
 add_custom_target(unit_tests)
 set(base ${LANNER_ROOT}/src/base)
-add_library(lanner_base STATIC ${base}/error.cpp ${base}/log.cpp ${base}/option_name.cpp
+add_library(lanner_base STATIC ${base}/error.cpp ${base}/json.cpp ${base}/log.cpp
+  ${base}/option_name.cpp
   ${base}/progress.cpp ${base}/thread_pool.cpp ${base}/os/linux.cpp ${base}/os/posix.cpp)
 target_link_libraries(lanner_base PUBLIC ${CMAKE_DL_LIBS})
 target_include_directories(lanner_base PUBLIC ${LANNER_ROOT}/src)
