@@ -7,6 +7,7 @@
 #include <new>
 
 #include "base/ascii.h"
+#include "base/option_name.h"
 #include "base/progress.h"
 #include "hub/http.h"
 
@@ -63,8 +64,8 @@ std::string fetch_from_allowed_host(const std::string& url, const FetchLimits& l
   HttpClient client(anonymous);
   for (int redirects = 0; redirects <= kMaxFetchRedirects; ++redirects) {
     if (std::ranges::none_of(limits.hosts, [&](const auto& host) { return address.is_on(host); })) {
-      fail("{} {:.100}, which --allow-image-host does not name",
-           redirects > 0 ? "it redirects to" : "it is on", address.host_and_port());
+      fail("{} {:.100}, which {} does not name", redirects > 0 ? "it redirects to" : "it is on",
+           address.host_and_port(), option_name("allow_image_host"));
     }
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(
         limits.deadline - std::chrono::steady_clock::now());

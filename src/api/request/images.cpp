@@ -6,6 +6,7 @@
 #include "base/ascii.h"
 #include "base/base64.h"
 #include "base/json.h"
+#include "base/option_name.h"
 #include "hub/fetch.h"
 
 namespace lanner {
@@ -89,7 +90,8 @@ class ImageReader {
     if (!sources_.hosts || sources_.hosts->empty()) {
       fail<InvalidRequest>(
           "{} is a URL, which is not fetched; give the image itself{}", name,
-          sources_.hosts ? " in base64, or start the server with --allow-image-host" : "");
+          sources_.hosts ? " in base64, or start the server with " + option_name("allow_image_host")
+                         : "");
     }
     try {
       std::string bytes =
