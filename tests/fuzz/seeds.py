@@ -290,6 +290,13 @@ def request_seeds(scratch):
         "/v1/rerank": [
             {"query": "a", "documents": ["ab", text], "top_n": 1, "truncate_prompt_tokens": -1}
         ],
+        "/api/chat": [
+            {"messages": past_call, **TOOLS, "think": "low", "options": {"num_predict": 2}},
+            {"messages": [hello], "format": "json", "keep_alive": "1h30m", "logprobs": True},
+        ],
+        "/api/generate": [{"prompt": "a", "system": "b", "context": [1, 0x5B5D20]}],
+        "/api/embed": [{"input": ["ab"], "truncate": False}],
+        "/infill": [{"input_prefix": "a", "input_suffix": "b", "n_indent": 1}],
         "/tokenize": [{"prompt": "é", "add_special_tokens": False}, {"messages": [hello]}],
         "/detokenize": [{"tokens": [195, 256]}],
     }
