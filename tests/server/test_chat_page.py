@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -411,6 +412,31 @@ def test_files_are_chosen_pasted_and_dropped(open_tab):
     tab.button("Remove b.png").click()
     tab.ask("See?", "hm</think>One.")
     assert tab.sent() == [("user", text)]
+
+
+@pytest.mark.long
+def test_a_trained_model_sees_a_pasted_photograph(open_tab, lanner):
+    photo = (files("sklearn.datasets") / "images/flower.jpg").read_bytes()
+    question, data = "What is in this picture? Answer briefly.", base64.b64encode(photo).decode()
+    options = "--device cpu --context 1024 --image-tokens 64 --temperature 0".split()
+    with LiveServer(lanner, "HuggingFaceTB/SmolVLM-256M-Instruct", *options) as seeing:
+        tab = open_tab(seeing.url)
+        tab.page.unroute(CHAT)
+        give_file(tab, "paste", "flower.jpg", "image/jpeg", photo)
+        tab.ask(question, None)
+        answer = tab.last.locator(".answer").text_content()
+        assert "flower" in answer.lower()
+
+        def asking(image):
+            return [{"role": "user", "content": [image, {"type": "text", "text": question}]}]
+
+        image = {"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{data}"}}
+        completion = seeing.openai.chat.completions.create(model="m", messages=asking(image))
+        source = {"type": "base64", "media_type": "image/jpeg", "data": data}
+        messages = asking({"type": "image", "source": source})
+        message = seeing.anthropic.messages.create(model="m", messages=messages, max_tokens=200)
+        assert completion.choices[0].message.content == message.content[0].text
+        assert message.content[0].text.strip() == answer
 
 
 FORMULAS = """async (text) => {
