@@ -54,7 +54,7 @@ struct SequenceSpec {
 struct RequestQueue;
 
 // A sequence's progress. Its owner may set `horizon`, `awaits_mask`, `draft` and the floats of its
-// spans, and only the scheduler changes the rest.
+// spans, and raise `scored` before it first runs. Only the scheduler changes the rest.
 struct Sequence {
   SequenceSpec spec;  // its prompt has moved to `tokens`
   void* owner = nullptr;
