@@ -9,6 +9,9 @@ stories, so that minutes on one core are enough; the head then guesses other tex
 the answers are held out, and it prints how often the head guesses those right.
 """
 
+# Parts of torch and transformers have no types, or types that their own examples break.
+# mypy: allow-untyped-calls, disable-error-code="operator,arg-type,call-arg,union-attr,assignment"
+
 import argparse
 import itertools
 import json
@@ -16,6 +19,7 @@ import random
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -43,14 +47,12 @@ def story_prompts() -> list[str]:
 
 
 @torch.no_grad()
-def answer(
-    model: transformers.PreTrainedModel, prompts: Tensor, tokens: int, depths: list[int]
-) -> list[Answer]:
+def answer(model: Any, prompts: Tensor, tokens: int, depths: list[int]) -> list[Answer]:
     """Greedy replies to prompts of one length, with the hidden states that made them."""
     cache = transformers.DynamicCache(config=model.config)
     rows, streams, finals = [prompts], [], []
     for _ in range(tokens):
-        own = model.base_model(rows[-1], past_key_values=cache, output_hidden_states=True)
+        own = model.base_model(rows[-1], cache=cache, output_hidden_states=True)
         streams.append(torch.cat([own.hidden_states[depth] for depth in depths], -1).float())
         finals.append(own.last_hidden_state.float())
         rows.append(model.lm_head(own.last_hidden_state[:, -1:]).argmax(-1))
@@ -59,9 +61,9 @@ def answer(
 
 
 def collect(
-    model: transformers.PreTrainedModel, name: str, texts: list[str], tokens: int, depths: list[int]
+    model: Any, name: str, texts: list[str], tokens: int, depths: list[int]
 ) -> list[Answer]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     chats = [[{"role": "user", "content": text}] for text in texts]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     answers = []
@@ -98,7 +100,8 @@ class Head(nn.Module):
         both = torch.cat([layer.input_layernorm(embedded), layer.hidden_norm(before)], -1)
         turns = self.rotary(before, torch.arange(before.shape[1], device=before.device)[None])
         x = before + layer.self_attn(both, turns, None)[0]
-        return x + layer.mlp(layer.post_attention_layernorm(x))
+        after: Tensor = x + layer.mlp(layer.post_attention_layernorm(x))
+        return after
 
     def forward(self, embedded: Tensor, streams: Tensor) -> list[Tensor]:
         """The states of a draft's first guess at each row, of its second, and so on."""
@@ -159,7 +162,9 @@ def main() -> None:
     torch.manual_seed(0)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        arguments.model, dtype=torch.float32
+    )
     model = model.to(device).eval().requires_grad_(False)
     layers = model.config.num_hidden_layers
     depths = [layers // 2, 3 * layers // 4, layers - 1]

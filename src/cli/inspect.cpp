@@ -67,6 +67,7 @@ Json describe(const ModelPlan& plan, const WeightSummary& weights) {
           {"vocabulary_size", plan.model.vocabulary_size},
           {"context_length", plan.model.context_length},
           {"formats", formats},
+          {"draft_head", plan.model.head ? Json(plan.model.head->name) : Json()},
           {"device", plan.placement.info().name},
           {"on_cpu", describe_split(plan)},
           {"vision", describe_tower(plan)},
@@ -110,6 +111,7 @@ std::string tabulate(const ModelPlan& plan, const WeightSummary& weights) {
        {"parameters", count_of(weights.parameters)},
        {"vocabulary", str("{} tokens", plan.model.vocabulary_size)},
        {"made for", str("{} tokens of context", plan.model.context_length)},
+       {"draft head", plan.model.head ? plan.model.head->name : "none"},
        {"formats", formats},
        {"images", plan.tower ? str("a tower of {} on {}", format_bytes(plan.tower->bytes),
                                    plan.tower->device_name)

@@ -316,7 +316,8 @@ TEST(MemoryPlan, StateSlotsTakeHalfTheCacheAndBoundTheBatch) {
   };
   EXPECT_EQ(plan_with(60), std::tuple(30, 20, 3000));
   EXPECT_EQ(plan_with(60, {.max_batch = 50}), std::tuple(52, 50, 800));
-  EXPECT_EQ(plan_with(60, {.max_batch = 1}), std::tuple(9, 1, 5100));
+  EXPECT_EQ(plan_with(60, {.max_batch = 1, .draft = "none"}), std::tuple(9, 1, 5100));
+  EXPECT_EQ(plan_with(60, {.max_batch = 1}), std::tuple(16, 1, 4400));
   EXPECT_EQ(plan_with(60, {.draft = "small"}, &model), std::tuple(15, 10, 1500));
   EXPECT_SAYS(message_of([&] { plan_with(60, {.max_batch = 64}); }), "the most that fits is 57");
 }

@@ -40,10 +40,10 @@ def test_a_real_model_answers(command):
 
 @pytest.mark.parametrize("name, draft", [("qwen3_5", "llama"), ("mistral_window", "ngram")])
 def test_drafts_change_no_bit(name, draft, tiny, command):
-    line = ["run", tiny(name).saved, random_text(50), "--raw", "--device", "vulkan", "--json"]
+    line = ["run", tiny(name).saved, random_text(50), "--raw", "--device", "vulkan"]
     line += ["--deterministic", "--seed", 1, "--temperature", 2, "--top-p", 1, "--logprobs"]
     line += ["--max-tokens", 30, "--logit-bias", "70=100", "--logit-bias", "71=97"]
-    plain = command.run(*line)
-    drafted = command.run(*line, "--draft", draft if draft == "ngram" else tiny(draft).saved)
-    assert drafted.returncode == 0 and drafted.stdout == plain.stdout
-    assert "accepted" in drafted.stderr
+    plain = command.json(*line, "--draft", "none")
+    drafted = command.json(*line, "--draft", draft if draft == "ngram" else tiny(draft).saved)
+    assert (drafted["tokens"], drafted["logprobs"]) == (plain["tokens"], plain["logprobs"])
+    assert drafted["drafted_tokens"] > 0

@@ -73,7 +73,10 @@ def test_a_rejected_draft_restores_the_state(serve, tiny, tmp_path, model, draft
         with ThreadPoolExecutor() as pool:
             return [ask(0), ask(2), *pool.map(ask, (0, 0.5, 1))]
 
-    with serve(model=model) as plain, serve("--draft", draft, model=model) as server:
+    with (
+        serve("--draft", "none", model=model) as plain,
+        serve("--draft", draft, model=model) as server,
+    ):
         assert answers(server) == answers(plain)
         metrics = server.metrics()
     accepted, drafted = (

@@ -12,11 +12,15 @@ std::map<std::string, FormatTotals> total_by_format(const Program& program, cons
                                                     bool compact_weights) {
   std::vector<std::set<WeightRole>> roles(program.weights.size());
   for (const Op& op : program.ops) {
-    for (const WeightUse& use : describe_op(op).weights) roles[use.id].insert(use.role);
+    const OpDescription description = describe_op(op);
+    // A draft head's ops come last, and its weights are not counted as the model's.
+    if (description.written && program.buffers[description.written->buffer].in_head) break;
+    for (const WeightUse& use : description.weights) roles[use.id].insert(use.role);
   }
   std::map<std::string, FormatTotals> totals;
   std::map<std::string, Builder> users;
   for (size_t i = 0; i < roles.size(); ++i) {
+    if (roles[i].empty()) continue;
     const Weight& weight = program.weights[i];
     const std::string name = weight.encoding().name();
     FormatTotals& total = totals[name];

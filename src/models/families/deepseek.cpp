@@ -198,20 +198,6 @@ void split_latent_projections(Tensors& tensors, const Config& config) {
   }
 }
 
-void drop_predictors(Tensors& tensors, const Config& config) {
-  const int layers = config.size("num_hidden_layers");
-  const int end = layers + config.size("num_nextn_predict_layers", 0);
-  std::erase_if(tensors, [&](const auto& entry) {
-    const int layer = layer_of(entry.first).value_or(0);
-    return layer >= layers && layer < end;
-  });
-}
-
-void deepseek_from_safetensors(Tensors& tensors, const Config& config) {
-  drop_predictors(tensors, config);
-  split_latent_projections(tensors, config);
-}
-
 constexpr NamePair kLatentNames[] = {
     {"blk.#.attn_q_a", "layers.#.self_attn.q_a_proj"},
     {"blk.#.attn_q_a_norm", "layers.#.self_attn.q_a_layernorm"},
@@ -293,7 +279,7 @@ Family latent_family(std::vector<std::string_view> model_types, std::string_view
           .defaults = defaults,
           .aliases = {{"n_routed_experts", "num_experts"}},
           .complete_config = complete_deepseek,
-          .from_safetensors = deepseek_from_safetensors,
+          .from_safetensors = split_latent_projections,
           .gguf = {.architecture = "deepseek2",
                    .names = {kLatentNames, kRoutedNames, kDecoderNames},
                    .keys = {{"attention.q_lora_rank", "q_lora_rank"},
@@ -302,7 +288,8 @@ Family latent_family(std::vector<std::string_view> model_types, std::string_view
                    .read = read_deepseek,
                    .arrange = split_latent_projections,
                    .write = write_deepseek},
-          .build = deepseek};
+          .build = deepseek,
+          .predictor_layer = deepseek_layer};
 }
 
 }  // namespace
@@ -342,13 +329,13 @@ extern const Family kGlm4Moe{
                     "topk_group": 1, "norm_topk_prob": true})",
     .aliases = {{"n_routed_experts", "num_experts"}},
     .complete_config = complete_glm4_moe,
-    .from_safetensors = drop_predictors,
     .gguf = {.architecture = "glm4moe",
              .names = {kGlm4MoeNames, kRoutedNames, kDecoderNames},
              .unkeyed = kDeepseekUnkeyed,
              .read = read_glm4_moe,
              .write = write_deepseek_mlps},
     .build = deepseek,
+    .predictor_layer = deepseek_layer,
 };
 
 }  // namespace lanner::models

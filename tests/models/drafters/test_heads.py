@@ -17,6 +17,7 @@ from models.variants import VOCABULARY
 GUESSES = 4
 ABSENT = -1e29  # logits under this are of tokens that a pass does not score
 ROUNDING = 0.03  # of the logits' deviation: what 16-bit arithmetic leaves of three quarters of them
+QUANTIZING = 0.3  # the same for 8-bit weights; a miswired head has about 1
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def rehearse(bin_dir, files, device, frequent=False):
 
 
 @torch.no_grad()
-def check_logits(own, rounds, device, scored=None):
+def check_logits(own, rounds, device, scored=None, limit=ROUNDING):
     errors = []
     for tokens, one in rounds:
         got, wanted = np.array(one["logits"]), own.logits(tokens, one["guesses"]).numpy()
@@ -55,7 +56,7 @@ def check_logits(own, rounds, device, scored=None):
     print(f"{device}: upper quartile {np.quantile(errors, 0.75):.2g}, worst {errors.max():.2g}")
     if device == "reference":
         assert errors.max() < REFERENCE_LIMIT
-    assert np.quantile(errors, 0.75) < ROUNDING
+    assert np.quantile(errors, 0.75) < limit
 
 
 @pytest.mark.parametrize("name", HEADS)
@@ -64,7 +65,7 @@ def test_logits_match_through_rejections_and_a_prefix_hit(bin_dir, head, name, d
     check_logits(own, rehearse(bin_dir, own.files("safetensors"), device), device)
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", [name for name in HEADS if hasattr(HEADS[name][0], "gguf")])
 def test_a_gguf_has_the_same_head(bin_dir, head, name):
     own = head(name)
     check_logits(own, rehearse(bin_dir, own.files("gguf"), "reference"), "reference")
@@ -116,8 +117,9 @@ def test_a_head_changes_no_bit(command, head, name, device):
             continue
         reply, drafted, accepted = answer(command, model, draft, "--device", device, *options)
         assert reply == answer(command, model, "none", "--device", device, *options)[0]
-        assert drafted > 0 or "--regex" in options
-        if options == PENALIZED and name.startswith(("mtp", "assistant")):
+        # At this size these two cost more than they could save, so only their upkeep runs here.
+        assert drafted > 0 or "--regex" in options or name in ("dflash2", "assistant")
+        if options == PENALIZED and name.startswith("mtp"):
             assert accepted > 20
 
 
@@ -153,10 +155,12 @@ def test_by_default_the_head_in_or_beside_the_model_runs(command, head, bin_dir,
     check_logits(own, rehearse(bin_dir, (model, "auto"), "reference"), "reference")
 
 
-def test_quantizing_keeps_the_head(command, head, tmp_path):
-    model = head("mtp").files("safetensors")[0]
+@pytest.mark.parametrize("name", ["mtp", "mtp_glm"])
+def test_quantizing_keeps_the_head(command, bin_dir, head, name, tmp_path):
+    model = head(name).files("safetensors")[0]
     assert command.run("quantize", model, tmp_path / "q.gguf", "--to", "q8_0").returncode == 0
-    assert answer(command, tmp_path / "q.gguf", "mtp", *HOT)[2] > 20
+    rounds = rehearse(bin_dir, (tmp_path / "q.gguf", "mtp"), "cpu")
+    check_logits(head(name), rounds, "cpu", limit=QUANTIZING)
     assert answer(command, model, "mtp", "--quantize", "q8_0", *HOT)[2] > 20
 
 
@@ -164,7 +168,7 @@ def test_a_head_for_another_model_is_refused_by_name(command, head, tiny, tmp_pa
     shallow = tiny("llama").saved
     for name, why in [
         ("eagle3", "it reads the input of layer -1"),
-        ("dflash", "it expects a layer count of 8, and the model's is 2"),
+        ("dflash", "it expects a layer count of 14, and the model's is 2"),
         ("assistant", "the model is of the family llama"),
     ]:
         draft = head(name).files("safetensors")[1]

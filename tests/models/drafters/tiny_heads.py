@@ -19,11 +19,12 @@ from dflash.model import DFlash2DraftModel, DFlashDraftModel
 from models.tiny_models import TinyModel, edit_tensors, random_weight
 from models.variants import FULL, LONG_VARIANTS, SLIDING, VARIANTS, VOCABULARY
 from safetensors.torch import save_file
+from transformers.modeling_layers import MtpLayer
 from transformers.models.llama import modeling_llama
 
 from models import tiny_gguf
 
-LAYERS = 8
+LAYERS = 14
 NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 16)
 
 
@@ -182,6 +183,31 @@ class Mtp(Head):
         return self.chain(self.run_model(tokens).last_hidden_state[0], tokens, guesses)
 
 
+class LayerAfterLast(Head):
+    """Transformers' MtpLayer, as DeepSeek and GLM store it."""
+
+    def build(self):
+        kinds = type(self.text.layers[0]), type(self.text.norm)
+        self.own = randomize(MtpLayer(self.text.config, *kinds, LAYERS - 1), self.tiny.variant)
+
+    @cached_property
+    def safetensors(self):
+        own = {"embed_tokens.weight": self.text.embed_tokens.weight.detach()}
+        for name, weight in self.own.state_dict().items():
+            own[name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")] = weight
+        own = {f"model.layers.{LAYERS}.{name}": one.bfloat16() for name, one in own.items()}
+        edit_tensors(self.tiny.saved, lambda saved: saved.update(own))
+        return self.tiny.saved, "mtp"
+
+    def step(self, tokens, states):
+        positions = torch.arange(states.shape[1])[None]
+        turns, mask = self.text.rotary_emb(states, positions), causal_mask(states.shape[1])
+        x = self.own(self.text.embed_tokens(tokens), states, turns, mask, positions, None)
+        return x, self.model.lm_head(x)
+
+    logits = Mtp.logits
+
+
 class Eagle3(Head):
     """Transformers' Llama layer, with an attention that reads twice the width."""
 
@@ -210,7 +236,9 @@ class Eagle3(Head):
         self.own = randomize(torch.nn.ModuleDict(modules), VARIANTS["llama"])
         self.tokens = torch.randperm(VOCABULARY)[: self.TOKENS].sort().values
         self.rotary = modeling_llama.LlamaRotaryEmbedding(config)
-        self.depths = self.settings.get("eagle_aux_hidden_state_layer_ids", [2, 4, 5])
+        self.depths = self.settings.get(
+            "eagle_aux_hidden_state_layer_ids", [2, LAYERS // 2, LAYERS - 3]
+        )
 
     @cached_property
     def safetensors(self):
@@ -367,6 +395,8 @@ NORMED = {"norm_before_residual": True, "norm_before_fc": True}
 HEADS = {
     "mtp": (Mtp, "qwen3_5_multimodal", {}),
     "mtp_experts": (Mtp, "qwen3_5_moe", {}),
+    "mtp_deepseek": (LayerAfterLast, "deepseek_v3", {}),
+    "mtp_glm": (LayerAfterLast, "glm4_moe", {}),
     "eagle3": (Eagle3, "llama", {}),
     "eagle3_normed": (Eagle3, "qwen3", NORMED | {"eagle_aux_hidden_state_layer_ids": [1, 3, 7]}),
     "dflash": (DFlash, "qwen3_5", {}),
