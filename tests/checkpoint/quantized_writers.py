@@ -119,7 +119,7 @@ def round_in_groups(weight: torch.Tensor, bits: int, groups: torch.Tensor) -> li
     members = [columns[groups == g] for g in range(int(groups.max()) + 1)]
     low, high = (torch.stack([f(part, 0) for part in members]) for f in (torch.amin, torch.amax))
     scales = ((high - low) / top).half()
-    zeros = (-low / scales).round().clamp(1, top)
+    zeros = (-low / scales).round().clamp(0, top)
     return [(columns / scales[groups] + zeros[groups]).round().clamp(0, top), zeros, scales]
 
 
@@ -154,9 +154,11 @@ def gptq(
             generator = torch.Generator().manual_seed(seed_of(name))
             groups = groups[torch.randperm(inputs, generator=generator)]
         codes, zeros, scales = round_in_groups(weight, bits, groups)
+        # GPTQModel makes v1 by subtracting from whole words.
+        bias = pack(torch.full_like(zeros, int(layout == "gptq")), bits, 1)
         tensors = {
             "qweight": pack(codes, bits, 0),
-            "qzeros": pack(zeros - int(layout == "gptq"), bits, 1),
+            "qzeros": pack(zeros, bits, 1) - bias,
             "scales": scales,
             "g_idx": groups.int(),
         }

@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 import torch
 from checkpoint.model_writers import EMBEDDING, normal, random_blocks, write_folder, write_gguf
-from checkpoint.quantized_writers import METHODS, compressed, gptq, quantize_folder, scheme_of
+from checkpoint.quantized_writers import (
+    METHODS,
+    Method,
+    compressed,
+    gptq,
+    quantize_folder,
+    scheme_of,
+)
 from gguf import GGMLQuantizationType as Type
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file, save_file
@@ -77,6 +84,27 @@ def test_a_width_that_no_kernel_takes_is_widened(name, quantize, driver):
     loaded = driver.load(folder)
     assert set(loaded["formats"].values()) == {"f32"} and "held as f32" in driver.log
     check_values(loaded, decoded)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gptq_v1_with_zero_points_of_0(bits, quantize, driver):
+    usual = gptq(bits, 32)
+
+    def encode(name, weight):
+        weight = weight.clone()
+        weight[::3] = weight[::3].abs()
+        return usual.encode(name, weight)
+
+    folder, decoded = quantize(Method(usual.config, encode), {f"{Q}.weight": (200, 192)})
+    check_values(driver.load(folder), decoded)
+
+
+def test_awqs_scaled_activation_is_refused(quantize, driver):
+    folder, _ = quantize(METHODS["awq"], {f"{Q}.weight": (200, 192)})
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    tensors["model.layers.0.mlp.gelu_impl.scales"] = torch.ones(96)
+    save_file(tensors, folder / "model.safetensors")
+    assert "gelu_impl.scales belongs to" in driver.load_error(folder)
 
 
 def test_stacked_experts_have_tiles_of_their_own(quantize, driver):

@@ -66,6 +66,10 @@ bool has_scale_shape(const StoredTensor& tensor, const QuantizedMatrix& m) {
   return shape == tensor.shape;
 }
 
+[[noreturn]] void refuse_tensor(const StoredTensor& tensor) {
+  fail("{} belongs to a kind of quantization that lanner lacks", tensor.region.description());
+}
+
 // Finds and checks the tensors of one matrix.
 class MatrixFinder {
  public:
@@ -279,10 +283,6 @@ class MatrixFinder {
     refuse_shape(*m_.zeros, m_.zeros->dtype == "I32" ? packed_zero_shape(m_) : scale_shape(m_));
   }
 
-  [[noreturn]] static void refuse_tensor(const StoredTensor& tensor) {
-    fail("{} belongs to a kind of quantization that lanner lacks", tensor.region.description());
-  }
-
   // Such as the scales by which some quantizers smooth a matrix's inputs.
   void refuse_the_rest() const {
     const std::string prefix = module();
@@ -357,6 +357,10 @@ Tensors take_quantized(StoredTensors& stored, std::span<const Scheme> schemes, C
       widened.push_back(matrix.codes.region.description());
     }
     weights[finder.name()] = std::move(weight);
+  }
+  // AWQ divides the output of some activations, such as BLOOM's, by scales of their own.
+  for (const auto& [name, tensor] : stored) {
+    if (name.ends_with(".scales")) refuse_tensor(tensor);
   }
   if (!widened.empty() && contents == Contents::Present) {
     log_info(

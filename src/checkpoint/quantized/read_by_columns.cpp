@@ -168,6 +168,9 @@ class ColumnReader {
       m_.zeros->read(g * m_.zeros->region.cols + first / in_a_word_,
                      std::as_writable_bytes(std::span(zeros).subspan(g * words, words)));
     }
+    // GPTQ's v1 subtracts from whole words, so a zero of 0 borrows from the field above it.
+    const uint32_t ones = bits == 4 ? 0x11111111 : 0x01010101;
+    for (uint32_t& word : zeros) word += ones * m_.scheme.zero_bias;
     for (int64_t o = 0; o < count; ++o) {
       std::byte* row = rows + (first + o) * planes_.row_bytes;
       write_scales(planes_, &scales[o], groups, count, row);
@@ -175,7 +178,7 @@ class ColumnReader {
       const int64_t shift = field_of(o) * bits;
       for (int64_t g = 0; g < groups; ++g) {
         const uint32_t zero = word[g * words] >> shift & ((1 << bits) - 1);
-        row[planes_.zeros_at + g] = static_cast<std::byte>(zero + m_.scheme.zero_bias);
+        row[planes_.zeros_at + g] = static_cast<std::byte>(zero);
       }
     }
   }

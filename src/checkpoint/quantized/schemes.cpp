@@ -17,6 +17,16 @@ std::string in_lower_case(std::string text) {
   return text;
 }
 
+// There may be one for each matrix of each expert, too many to look up by name.
+std::vector<Config> sections_in(const Config& config) {
+  std::vector<Config> sections;
+  for (const auto& entry : config.json().items()) {
+    if (!entry.value().is_object()) continue;
+    sections.emplace_back(entry.value(), str("{}: {:.200}", config.source(), entry.key()));
+  }
+  return sections;
+}
+
 class SchemeReader {
  public:
   explicit SchemeReader(const ModelFiles& folder) : folder_(folder) {}
@@ -107,7 +117,7 @@ class SchemeReader {
     if (config.string("quant_algo", "") != "MIXED_PRECISION") return read_algorithm(config);
     const Config layers = config.section("quantized_layers");
     if (layers.json().empty()) config.reject("quantized_layers", "is missing");
-    for (const auto& layer : layers.json().items()) read_algorithm(layers.section(layer.key()));
+    for (const Config& layer : sections_in(layers)) read_algorithm(layer);
   }
 
   void read_algorithm(const Config& config) {
@@ -161,19 +171,14 @@ class SchemeReader {
            .zero_bias = layout == "gptq"});
     };
     add_own(config);
-    const Config overrides = config.section("dynamic");
-    for (const auto& [pattern, own] : overrides.json().items()) {
-      if (own.is_object()) add_own(overrides.section(pattern));
-    }
+    for (const Config& own : sections_in(config.section("dynamic"))) add_own(own);
   }
 
   void read_compressed(const Config& config) {
     const std::string sparsity = config.section("sparsity_config").string("format", "dense");
     if (sparsity != "dense") refuse(config, sparsity);
     refuse_rotated_inputs(config.section("transform_config").section("config_groups"));
-    const Config groups = config.section("config_groups");
-    for (const auto& entry : groups.json().items()) {
-      const Config group = groups.section(entry.key());
+    for (const Config& group : sections_in(config.section("config_groups"))) {
       if (!group.has("weights")) continue;
       const std::string format = group.string("format", config.string("format", "dense"));
       if (!format.ends_with("-quantized") && format != "mixed-precision") {
@@ -185,8 +190,7 @@ class SchemeReader {
 
   // A rotation that was folded into the weights needs nothing more.
   static void refuse_rotated_inputs(const Config& transforms) {
-    for (const auto& entry : transforms.json().items()) {
-      const Config transform = transforms.section(entry.key());
+    for (const Config& transform : sections_in(transforms)) {
       for (const Json& use : transform.json().value("apply", Json::array())) {
         if (Config(use, transform.source()).string("location").starts_with("weight_")) continue;
         refuse(transform, str("a {} transform of activations", transform.string("type", "stored")));
