@@ -177,6 +177,7 @@ def test_experts_with_orders_of_their_own_are_refused(quantize, driver):
         ("w4", "pre_quant_scale", lambda _: torch.ones(192), "pre_quant_scale belongs to"),
         ("awq", "qzeros", None, "q_proj.qzeros, which is missing"),
         ("awq", "scales", lambda s: s[:3], "implies [6, 200]"),
+        ("awq", "scales", lambda s: s[:, None, :, None], "shape [6, 1, 200, 1], but"),
         ("gptq_desc_act", "g_idx", None, "q_proj.g_idx, which is missing"),
         ("gptq_desc_act", "g_idx", lambda g: g + 1, "g_idx does not divide the inputs"),
         ("gptq_desc_act", "g_idx", lambda g: g // 2, "g_idx does not divide the inputs"),

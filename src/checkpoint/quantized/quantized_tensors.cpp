@@ -61,6 +61,7 @@ Shape scale_shape(const QuantizedMatrix& m) {
 // Writers leave out the last extents where they are 1, and ModelOpt puts a 1 after each.
 bool has_scale_shape(const StoredTensor& tensor, const QuantizedMatrix& m) {
   Shape shape = scale_shape(m);
+  if (is_by_columns(m.scheme)) return tensor.shape == shape;
   if (shape.size() == 2 && tensor.shape == Shape{shape[0], 1, shape[1], 1}) return true;
   while (shape != tensor.shape && !shape.empty() && shape.back() == 1) shape.pop_back();
   return shape == tensor.shape;
