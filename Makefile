@@ -38,7 +38,9 @@ install: $(BUILD)/build.ninja
 	@cmake --build $(BUILD) -j $(JOBS) --target launcher
 	@cmake --install $(BUILD) --prefix "$(patsubst ~/%,$(HOME)/%,$(PREFIX))" --strip
 
-test: lint test-unit test-python test-sanitize
+# The Python tests mostly use one core, so the sanitizers' build takes the rest.
+test: lint test-unit
+	@$(MAKE) --no-print-directory -j2 --output-sync=recurse test-python test-sanitize
 
 test-unit: $(BUILD)/build.ninja
 	@cmake --build $(BUILD) -j $(JOBS) --target unit_tests
@@ -49,8 +51,8 @@ test-python: $(BUILD)/build.ninja $(ORACLES) $(PROXY_ENV)
 	@$(PYTHON) -m pytest -m "not long"
 
 test-sanitize:
-	@$(MAKE) --no-print-directory PRESET=sanitize test-unit
-	@$(MAKE) --no-print-directory PRESET=sanitize run-fuzzers LENGTH="--runs 600"
+	@nice $(MAKE) --no-print-directory PRESET=sanitize test-unit
+	@nice $(MAKE) --no-print-directory PRESET=sanitize run-fuzzers LENGTH="--runs 600"
 
 # make fuzz FUZZERS="gguf jinja" FUZZ_SECONDS=60 narrows it.
 fuzz:

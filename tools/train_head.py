@@ -57,7 +57,7 @@ def answer(model: Any, prompts: Tensor, tokens: int, depths: list[int]) -> list[
         finals.append(own.last_hidden_state.float())
         rows.append(model.lm_head(own.last_hidden_state[:, -1:]).argmax(-1))
     parts = (torch.cat(part, 1) for part in (rows[:-1], streams, finals))
-    return [Answer(*one, start=prompts.shape[1]) for one in zip(*parts, strict=True)]
+    return [Answer(a, b, c, prompts.shape[1]) for a, b, c in zip(*parts, strict=True)]
 
 
 def collect(

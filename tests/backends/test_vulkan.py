@@ -13,9 +13,8 @@ import pytest
 
 SHADERS = Path(__file__).parents[2] / "src/backends/vulkan/shaders"
 
-# Nearly all of the time goes on compiling pipelines, which cases share only within a process. They
-# are dearest at 8 lanes, with cooperative matrices, so there `make test` takes the other cache
-# types through two cases of attention instead of all.
+# Nearly all of the time goes on compiling pipelines, which cases share only within a process. So
+# `make test` takes the other cache types through every case only at 4 lanes.
 OTHER_CACHES = "*_kv_f32:*_kv_bf16:*_kv_q8:*_kv_fp8"
 ATTENTION = "attend_*:model_*"
 SAME_BITS = (
@@ -28,13 +27,15 @@ RARE_FORMATS = "iq1 iq2 iq3 q1_0 q2_0 tq1 tq2 nvfp4 f8 int4 int8".split()
 PRODUCTS = ["linear*", "experts", "embed_tied"]
 RARE = ":".join(f"{case}_{name}*" for case in PRODUCTS for name in RARE_FORMATS)
 LIKE_OTHERS = "*_w8a8:*_int4_g128:*_int4_row:linear_large_f8*:linear_large_iq3*"
+# A crowd takes minutes on an emulated device.
+CROWDS = "attend_crowd*"
 # Lanes, backend, cases and exceptions; the longest first.
 RUNS = [
-    (4, "vulkan", "*", LIKE_OTHERS),
-    (16, "vulkan_plain", ATTENTION, ""),
+    (4, "vulkan", "*", f"{LIKE_OTHERS}:{CROWDS}"),
+    (16, "vulkan_plain", ATTENTION, f"{OTHER_CACHES}:{CROWDS}"),
     (16, "vulkan_plain", "*", f"{ATTENTION}:{RARE}"),
     (8, "vulkan", "*", f"{ATTENTION}:{RARE}"),
-    (8, "vulkan", ATTENTION, OTHER_CACHES),
+    (8, "vulkan", ATTENTION, f"{OTHER_CACHES}:{CROWDS}"),
     (8, "vulkan_deterministic", SAME_BITS, ""),
     (8, "vulkan", "attend_plain_*:attend_head_25_13_*", "*_kv_f16"),
     (8, "vulkan", "linear_f8_g32:linear_int4_g128z:linear_iq3_s", ""),

@@ -359,7 +359,7 @@ Tensors take_quantized(StoredTensors& stored, std::span<const Scheme> schemes, C
     }
     weights[finder.name()] = std::move(weight);
   }
-  // AWQ divides the output of some activations, such as BLOOM's, by scales of their own.
+  // AWQ divides the output of some activations by scales of their own.
   for (const auto& [name, tensor] : stored) {
     if (name.ends_with(".scales")) refuse_tensor(tensor);
   }

@@ -119,7 +119,11 @@ Query tile_query(uint index) {
   query.row += row;
   query.position += int(row);
   if (p.window != 0) query.first_key = max(0, query.position - int(p.window) + 1);
-  if (p.causal != 0) query.end_key = max(query.end_key, query.position + 1);
+  if (p.causal != 0) {
+    query.end_key = max(query.end_key, query.position + 1);
+  } else if (p.window != 0) {
+    query.end_key = query_of(query.row).end_key;
+  }
   return query;
 }
 
