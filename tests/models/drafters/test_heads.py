@@ -25,6 +25,16 @@ def head(tmp_path_factory):
     return functools.cache(lambda name: make_head(name, tmp_path_factory.mktemp(name)))
 
 
+@pytest.fixture(scope="module")
+def drafting(tmp_path_factory):
+    """The files of a model and a head that the engine's costs say is worth running."""
+
+    def files(name):
+        return make_head(name, tmp_path_factory.mktemp(name), for_engine=True).files("safetensors")
+
+    return functools.cache(files)
+
+
 def texts():
     """Two at once, which cross a page's edge; then one whose newest token starts a new page."""
     first, second = (random.Random(seed).choices(range(VOCABULARY), k=76) for seed in (1, 2))
@@ -110,29 +120,29 @@ PENALIZED = (*HOT, "--presence-penalty", 2, "--frequency-penalty", 2, "--repetit
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_a_head_changes_no_bit(command, head, name, device):
-    model, draft = head(name).files("safetensors")
+def test_a_head_changes_no_bit(command, drafting, name, device):
+    model, draft = drafting(name)
     for options in [("--temperature", 0), PENALIZED, (*HOT, "--regex", "[a-zA-Z0-9 ]{50}")]:
         if "--regex" in options and name != "mtp":
             continue
         reply, drafted, accepted = answer(command, model, draft, "--device", device, *options)
         assert reply == answer(command, model, "none", "--device", device, *options)[0]
-        # At this size these two cost more than they could save, so only their upkeep runs here.
-        assert drafted > 0 or "--regex" in options or name in ("dflash2", "assistant")
-        if options == PENALIZED and name.startswith("mtp"):
+        assert drafted > 0 or "--regex" in options
+        # EAGLE-3 and the selector guess among a part of the vocabulary, and so mostly miss.
+        if options == PENALIZED and not name.startswith(("eagle3", "dflash2")):
             assert accepted > 20
 
 
-def test_a_head_that_fails_is_seldom_run(command, head):
-    model, draft = head("mtp").files("safetensors")
+def test_a_head_that_fails_is_seldom_run(command, drafting):
+    model, draft = drafting("mtp")
     line = ["run", model, "one", "--raw", "--max-tokens", 400, "--ignore-eos", "--temperature", 0]
     usage = command.json(*line, "--draft", draft, "--presence-penalty", 1)
     assert 0 < usage["drafted_tokens"] - usage["accepted_tokens"] < 25
 
 
 @pytest.mark.parametrize("name", ["mtp", "dflash2"])
-def test_ranks_draft_with_a_head(command, head, name):
-    model, draft = head(name).files("safetensors")
+def test_ranks_draft_with_a_head(command, drafting, name):
+    model, draft = drafting(name)
     options = ("--device", "cpu", "--tensor-parallel", 2, *PENALIZED)
     reply, drafted, _ = answer(command, model, draft, *options)
     assert drafted > 0 and reply == answer(command, model, "none", *options)[0]
@@ -155,13 +165,13 @@ def test_by_default_the_head_in_or_beside_the_model_runs(command, head, bin_dir,
     check_logits(own, rehearse(bin_dir, (model, "auto"), "reference"), "reference")
 
 
-@pytest.mark.parametrize("name", ["mtp", "mtp_glm"])
-def test_quantizing_keeps_the_head(command, bin_dir, head, name, tmp_path):
+@pytest.mark.parametrize("name", ["mtp", "mtp_deepseek", "mtp_glm"])
+def test_quantizing_keeps_the_head(command, bin_dir, head, drafting, name, tmp_path):
     model = head(name).files("safetensors")[0]
     assert command.run("quantize", model, tmp_path / "q.gguf", "--to", "q8_0").returncode == 0
     rounds = rehearse(bin_dir, (tmp_path / "q.gguf", "mtp"), "cpu")
     check_logits(head(name), rounds, "cpu", limit=QUANTIZING)
-    assert answer(command, model, "mtp", "--quantize", "q8_0", *HOT)[2] > 20
+    assert answer(command, *drafting(name), "--quantize", "q8_0", *HOT)[2] > 20
 
 
 def test_a_head_for_another_model_is_refused_by_name(command, head, tiny, tmp_path):

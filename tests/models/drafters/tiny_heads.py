@@ -24,18 +24,28 @@ from transformers.models.llama import modeling_llama
 
 from models import tiny_gguf
 
-LAYERS = 14
+LAYERS = 14  # enough for a head to read three of them, and to be cheaper than the model
+# Checking a guess is cheap only where the weights outweigh the cache, as they do in real models.
+SMALL_CACHE = {"num_key_value_heads": 1, "intermediate_size": 320}
+SMALL_CACHES = {
+    "llama": SMALL_CACHE,
+    "qwen3": SMALL_CACHE | {"head_dim": 32},
+    "gemma4_donors": SMALL_CACHE | {"head_dim": 32, "global_head_dim": 64},
+}
 NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 16)
 
 
-def deep_model(name, root):
-    """Deep enough for a head to read three layers, and to be cheaper than the model."""
+def target_model(name, root, for_engine):
+    """One whose logits are compared, or one for which the engine finds that drafts pay."""
     variant = VARIANTS[name]
-    changes = {"num_hidden_layers": LAYERS}
+    # Rounding flips a choice of experts now and then, and each flip causes more in later layers.
+    # After 14, half of the tokens have one, also between Transformers' bfloat16 and float32.
+    layers = 2 if variant.chooses and not for_engine else LAYERS
+    changes = {"num_hidden_layers": layers} | (SMALL_CACHES.get(name, {}) if for_engine else {})
     if types := variant.text_config.get("layer_types"):
-        changes["layer_types"] = types[:2] * (LAYERS // 2)
-    deep = dataclasses.replace(variant, config=variant.config_with(changes))
-    with mock.patch.dict(LONG_VARIANTS, {name: deep}):
+        changes["layer_types"] = types[:2] * (layers // 2)
+    changed = dataclasses.replace(variant, config=variant.config_with(changes))
+    with mock.patch.dict(LONG_VARIANTS, {name: changed}):
         return TinyModel(name, root)
 
 
@@ -89,21 +99,27 @@ def causal_mask(rows):
 class Head:
     """`files` gives the model and the `--draft` to run, from safetensors or from GGUF."""
 
-    def __init__(self, target, root, **settings):
+    def __init__(self, tiny, root, **settings):
         self.root = Path(root)
-        self.tiny = deep_model(target, root)
+        self.tiny = tiny
         self.config = self.tiny.variant.text_config
+        self.layers = self.config["num_hidden_layers"]
         self.width = self.config["hidden_size"]
         self.settings = settings
         self.model = self.tiny.model()
         self.text = getattr(self.model.model, "language_model", self.model.model)
+        self.outputs = {}  # of the model, by its tokens: every device and container asks again
         self.build()
 
     def files(self, container):
         return self.safetensors if container == "safetensors" else self.gguf
 
     def run_model(self, tokens, **options):
-        return self.text(torch.tensor([tokens[:-1]]), output_hidden_states=True, **options)
+        known = tuple(tokens[:-1])
+        if known not in self.outputs:
+            options |= {"output_hidden_states": True, "use_cache": False}
+            self.outputs[known] = self.text(torch.tensor([known]), **options)
+        return self.outputs[known]
 
     def chain(self, states, tokens, guesses):
         """Row p joins token p to state p - 1, with zeros before the first."""
@@ -147,9 +163,9 @@ class Mtp(Head):
         }
         for key, weight in self.own.state_dict().items():
             if module := own.get(key.removesuffix(".weight")):
-                yield f"blk.{LAYERS}.nextn.{module}.weight", weight + (weight.dim() == 1)
+                yield f"blk.{self.layers}.nextn.{module}.weight", weight + (weight.dim() == 1)
                 continue
-            key = key.replace("layers.0.", f"model.layers.{LAYERS}.")
+            key = key.replace("layers.0.", f"model.layers.{self.layers}.")
             for name, tensor in tiny_gguf.laid_out(arch, self.tiny.variant, key, weight):
                 yield names.get_name(name, try_suffixes=(".weight",)), tensor
 
@@ -160,7 +176,7 @@ class Mtp(Head):
             own = dict(itertools.chain(named(*arguments), self.gguf_tensors()))
             return [(name, tensor) for name, tensor in own.items() if keeps(name)]
 
-        keys = {"block_count": LAYERS + 1, "nextn_predict_layers": 1}
+        keys = {"block_count": self.layers + 1, "nextn_predict_layers": 1}
         with mock.patch.object(tiny_gguf, "named_tensors", with_head):
             return self.tiny.write_gguf(path, keys=keys, matrix_type=tiny_gguf.Type.F32)
 
@@ -169,7 +185,7 @@ class Mtp(Head):
         return self.write_gguf(self.root / "whole.gguf", lambda name: True), "mtp"
 
     def write_lone_gguf(self, path):
-        return self.write_gguf(path, lambda name: "blk." not in name or f".{LAYERS}." in name)
+        return self.write_gguf(path, lambda name: "blk." not in name or f".{self.layers}." in name)
 
     def step(self, tokens, states):
         own = self.own
@@ -188,14 +204,14 @@ class LayerAfterLast(Head):
 
     def build(self):
         kinds = type(self.text.layers[0]), type(self.text.norm)
-        self.own = randomize(MtpLayer(self.text.config, *kinds, LAYERS - 1), self.tiny.variant)
+        self.own = randomize(MtpLayer(self.text.config, *kinds, self.layers - 1), self.tiny.variant)
 
     @cached_property
     def safetensors(self):
         own = {"embed_tokens.weight": self.text.embed_tokens.weight.detach()}
         for name, weight in self.own.state_dict().items():
             own[name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")] = weight
-        own = {f"model.layers.{LAYERS}.{name}": one.bfloat16() for name, one in own.items()}
+        own = {f"model.layers.{self.layers}.{name}": one.bfloat16() for name, one in own.items()}
         edit_tensors(self.tiny.saved, lambda saved: saved.update(own))
         return self.tiny.saved, "mtp"
 
@@ -377,7 +393,7 @@ class Assistant(Head):
         return self.tiny.gguf, save_gguf(self.root / "head.gguf", "gemma4-assistant", keys, tensors)
 
     def logits(self, tokens, guesses):
-        output = self.run_model(tokens, return_shared_kv_states=True, use_cache=False)
+        output = self.run_model(tokens, return_shared_kv_states=True)
         caches = dict(output.shared_kv_states)
         caches[SLIDING] = [part[:, :, -self.config["sliding_window"] :] for part in caches[SLIDING]]
         state, rows = output.last_hidden_state[:, -1:], []
@@ -405,7 +421,7 @@ HEADS = {
 }
 
 
-def make_head(name, root):
+def make_head(name, root, for_engine=False):
     kind, target, settings = HEADS[name]
     with torch.no_grad():
-        return kind(target, root, **settings)
+        return kind(target_model(target, root, for_engine), root, **settings)
