@@ -40,7 +40,7 @@ install: $(BUILD)/build.ninja
 
 # The Python tests mostly use one core, so the sanitizers' build takes the rest.
 test: lint test-unit
-	@$(MAKE) --no-print-directory -j2 --output-sync=recurse test-python test-sanitize
+	@$(MAKE) --no-print-directory -j2 test-python test-sanitize
 
 test-unit: $(BUILD)/build.ninja
 	@cmake --build $(BUILD) -j $(JOBS) --target unit_tests

@@ -302,7 +302,7 @@ TEST_P(OnDevice, ScoringReusesAScoredContext) {
         std::ranges::equal(scored, expected, {}, &ScoredToken::logprob, &ScoredToken::logprob));
     return stream.usage().cached_tokens;
   };
-  Request request{.prompt = random_tokens(145, 1), .max_tokens = 0, .prompt_logprobs = 2};
+  Request request{.prompt = random_tokens(140, 1), .max_tokens = 0, .prompt_logprobs = 2};
   EXPECT_EQ(cached_tokens(request), 0);
   EXPECT_EQ(cached_tokens(request), 128);
   request.prompt[129] ^= 1;

@@ -131,14 +131,16 @@ def test_compact_weights_take_what_the_file_does(device, command, tmp_path, monk
         tensors |= {f"blk.{layer}.{part}_norm.weight": normal(2048) for part in ("attn", "ffn")}
         for part in "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down".split():
             kind = next(kinds)
-            tensors[f"blk.{layer}.{part}.weight"] = (random_blocks(kind, 2048, 2048), kind)
+            shape = {"ffn_gate": (4096, 2048), "ffn_up": (4096, 2048), "ffn_down": (2048, 4096)}
+            blocks = random_blocks(kind, *shape.get(part, (2048, 2048)))
+            tensors[f"blk.{layer}.{part}.weight"] = (blocks, kind)
 
     def add_keys(writer):
         writer.kv_data[0].clear()
         writer.add_architecture()
         writer.add_block_count(4)
         writer.add_embedding_length(2048)
-        writer.add_feed_forward_length(2048)
+        writer.add_feed_forward_length(4096)
         writer.add_head_count(16)
 
     path = write_gguf(tmp_path / "m.gguf", tensors, add_keys=add_keys)

@@ -101,9 +101,9 @@ Work multiply(const Pass& pass, std::span<Product> products) {
   Work work;
   for (const Product& product : products) {
     const PackedMatrix& weight = *product.weight;
-    const int64_t weights = int64_t{weight.rows()} * weight.columns() * (product.up ? 2 : 1);
-    work.bytes += static_cast<double>(weights / weight.columns() * weight.row_bytes());
-    work.operations += 2.0 * static_cast<double>(weights) * product.rows;
+    const double rows = weight.rows() * (product.up ? 2.0 : 1.0);
+    work.bytes += rows * static_cast<double>(weight.row_bytes());
+    work.operations += 2 * rows * weight.columns() * product.rows;
   }
   return work;
 }
