@@ -158,7 +158,7 @@ TEST(Generation, EachOfManyStreamsGetsItsOwnMasks) {
 }
 
 TEST(Generation, WithoutAGrammarTheDeviceNeverWaitsForTheHost) {
-  Scripted model({.draft = "none"});
+  Scripted model({}, {.draft = "none"});
   model.answer({.max_tokens = 10});
   EXPECT_EQ(model.script.overlapped_steps, 9);
 }
