@@ -220,7 +220,7 @@ void encode_fp8_row(std::span<const float> values, uint8_t* __restrict bytes) {
 #ifdef __x86_64__
 // The same code, inlined whole and so compiled again with wider vectors.
 template <class Work>
-[[gnu::target("avx2"), gnu::flatten]] auto with_avx2(const Work& work) {
+[[gnu::target("avx2"), gnu::flatten]] auto run_with_avx2(const Work& work) {
   return work();
 }
 #endif
@@ -228,7 +228,7 @@ template <class Work>
 template <class Work>
 auto with_widest_vectors(const Work& work) {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return with_avx2(work);
+  if (__builtin_cpu_supports("avx2")) return run_with_avx2(work);
 #endif
   return work();
 }

@@ -44,6 +44,6 @@ def test_the_keywords_of_a_request_are_the_fields(tables):
 
 @pytest.mark.parametrize("command", ["run", "serve", "embed", "bench", "eval", "inspect"])
 def test_each_option_is_a_flag(tables, lanner, command):
-    listed = run(lanner, command, "--help").split("LOADING:")[1].split("Examples:")[0]
+    listed = run(lanner, command, "--help").split("LOADING:")[1].split("\n\n")[0]
     flags = re.findall(r"^ {1,12}--([\w-]+)", listed, re.MULTILINE)
     assert flags == [name.replace("_", "-") for name in tables["options"]]

@@ -242,7 +242,7 @@ def test_help_and_version(cli):
 
 @pytest.mark.parametrize(
     "words, offers",
-    [("t", "tokenize"), ("run m --top", "--top-k --top-p"), ("serve m --kv-type f", "f32 f16")],
+    [("t", "tokenize"), ("run m --top", "--top-k --top-p"), ("serve m --kv-type f", "f32 f16 fp8")],
 )
 def test_bash_completion(cli, words, offers):
     typed = f"COMP_WORDS=(lanner {words}); COMP_CWORD={len(words.split())}"

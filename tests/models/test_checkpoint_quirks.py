@@ -180,7 +180,7 @@ def rope(**scaling):
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
         ("llama", {"head_dim": 1024}, "head_dim"),
         ("llama", {"num_attention_heads": 64, "num_key_value_heads": 32}, "head_dim"),
-        ("llama", {"hidden_act": "relu2"}, "relu2"),
+        ("llama", {"hidden_act": "mish"}, "mish"),
         ("llama", {"rms_norm_eps": -1}, "rms_norm_eps"),
         ("llama", {"rms_norm_eps": 1e300}, "rms_norm_eps"),
         ("llama", {"is_causal": False}, "is_causal"),

@@ -62,6 +62,8 @@ def test_answers_as_the_command_does(llm, toy, lanner):
     expected = json.loads(run(lanner, "run", toy, "hi", *options, "--json", "--logprobs"))
     output = llm.chat(HI, seed=3, max_tokens=20, logprobs=True)
     assert [entry.logprob for entry in output.logprobs] == expected.pop("logprobs")
+    for name in ("drafted_tokens", "accepted_tokens"):
+        assert getattr(output.usage, name) == expected.pop(name)
     assert {name: getattr(output, name) for name in expected} == expected
     assert llm.chat("hi", seed=3, max_tokens=20, logprobs=True) == output
     assert pickle.loads(pickle.dumps(output)) == output

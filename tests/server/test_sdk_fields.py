@@ -296,4 +296,5 @@ def test_every_other_type_of_part_in_a_new_message_is_refused_by_name(mirror, pa
     assert taken < kinds
     for kind in sorted(kinds - taken):
         message = {"role": "user", "content": [{"type": kind}]}
-        assert kind in refusal(mirror, path, **{key: [message]})
+        name = "is an image" if "image" in kind else kind
+        assert name in refusal(mirror, path, **{key: [message]})

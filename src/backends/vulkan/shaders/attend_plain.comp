@@ -38,7 +38,7 @@ void share_run(Address pages, int first, int end) {
     const uint at = is_key ? i : i - kRunKeys * kKeyLine;
     const uint line = is_key ? at / kKeyLine : at / kValueLine;
     const uint piece = is_key ? at % kKeyLine : gl_WorkGroupID.z * kOwnPieces + at % kValueLine;
-    const uint key = min(first + int(line * kSlices), end - 1);
+    const uint key = min(first + int(line * kSlices), last_before(end));
     const uint pieces = is_key ? kKeyPieces : kValuePieces;
     const Address page = head_in_page(pages, p.cache, kv_head, key);
     Piece x = kZeros;

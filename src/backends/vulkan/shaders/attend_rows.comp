@@ -123,7 +123,7 @@ void main() {
     if (first >= end) return;
     for (int start = first; start < end; start += int(kTileKeys)) {
       // Keys past the end repeat the last, so that loads need no guard.
-      const int wanted = start + int(THREAD / 4), key = int(position_of(query, min(wanted, end - 1)));
+      const int wanted = start + int(THREAD / 4), key = int(position_of(query, min(wanted, last_before(end))));
       const Address page = head_in_page(pages, p.cache, first_head / (p.heads / p.kv_heads), key);
       barrier();
       if (THREAD % 4 == 0) values[THREAD / 4] = value_at(page, key);

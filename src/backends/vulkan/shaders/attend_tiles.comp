@@ -264,7 +264,7 @@ void main() {
   const bool has_queries = own_index(0) < query_count;
   ROLLED for (int start = first; start < end; start += int(kTileKeys)) {
     const int stop = start + int(kTileKeys);
-    const Address next_page = head_in_page(pages, p.cache, kv_head, min(stop, end - 1));
+    const Address next_page = head_in_page(pages, p.cache, kv_head, min(stop, last_before(end)));
     barrier();
     share_tile();
     barrier();

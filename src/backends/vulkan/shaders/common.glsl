@@ -112,6 +112,10 @@ float largest_magnitude(Piece piece) {
   return max(max(four.x, four.y), max(four.z, four.w));
 }
 
+// Lavapipe makes a load that all lanes share even when none of them is active, as in a loop with no
+// turns. So its index must be in range then too.
+int last_before(int end) { return max(end - 1, 0); }
+
 const float kLargestF16 = 65504;
 
 uvec4 to_f16(Piece x) {

@@ -158,9 +158,9 @@ void main() {
     SampledOutputs(p.results).at[OUTPUT].logprob = 0;
     if (samples) Words(p.last_sampled).at[INFO.slot] = token;
   }
-  if (samples && !failed && INFO.penalized != 0 && INFO.provisional == 0) {
-    if (THREAD == 0) atomicAdd(own_counts().at[token], 1);
-    if (THREAD < INFO.uncounted) atomicAdd(own_counts().at[uncounted_token(THREAD)], 1);
+  if (THREAD == 0 && samples && !failed && INFO.penalized != 0 && INFO.provisional == 0) {
+    own_counts().at[token] += 1;
+    ROLLED for (uint i = 0; i < INFO.uncounted; ++i) own_counts().at[uncounted_token(i)] += 1;
   }
   if (!failed && (!samples || INFO.top_logprobs >= 0)) report_logprobs(token);
 }

@@ -75,7 +75,7 @@ void main() {
     for (uint i = 0; i < kEach; ++i) {
       expert = min(expert, keys[i] == best ? i * kLanes + LANE : kExperts);
     }
-    expert = subgroupMin(expert);
+    expert = min(subgroupMin(expert), kExperts - 1);  // see last_before
     for (uint i = 0; i < kEach; ++i) keys[i] = expert == i * kLanes + LANE ? 0 : keys[i];
     if (rank == 0) largest = logit_of(best);
     const float mass = p.softmax != 0 ? exp(logit_of(best) - largest) : logit_at(expert);
