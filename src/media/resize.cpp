@@ -102,8 +102,8 @@ constexpr size_t kRunBytes = 64;
 
 #if defined(__x86_64__)
 // The baseline instruction set cannot multiply vectors of 32-bit integers.
-[[gnu::target("avx2")]] void blend_lines_avx2(const uint8_t* source, size_t line_bytes,
-                                              std::span<const Blend> blends, uint8_t* out) {
+[[gnu::target("avx2")]] void blend_lines_with_avx2(const uint8_t* source, size_t line_bytes,
+                                                   std::span<const Blend> blends, uint8_t* out) {
   blend_lines_portable(source, line_bytes, blends, out);
 }
 #endif
@@ -111,7 +111,7 @@ constexpr size_t kRunBytes = 64;
 void blend_lines(const uint8_t* source, size_t line_bytes, std::span<const Blend> blends,
                  uint8_t* out) {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2")) return blend_lines_avx2(source, line_bytes, blends, out);
+  if (__builtin_cpu_supports("avx2")) return blend_lines_with_avx2(source, line_bytes, blends, out);
 #endif
   blend_lines_portable(source, line_bytes, blends, out);
 }
