@@ -29,13 +29,15 @@ RARE = ":".join(f"{case}_{name}*" for case in PRODUCTS for name in RARE_FORMATS)
 LIKE_OTHERS = "*_w8a8:*_int4_g128:*_int4_row:linear_large_f8*:linear_large_iq3*"
 # A crowd takes minutes on an emulated device.
 CROWDS = "attend_crowd*"
+# The large cases of latents and blocks have the same shader in every run.
+RUN_ONCE = f"{OTHER_CACHES}:{CROWDS}:attend_latent_?0x*:attend_blocks_80x4:attend_blocks_2x16"
 # Lanes, backend, cases and exceptions; the longest first.
 RUNS = [
     (4, "vulkan", "*", f"{LIKE_OTHERS}:{CROWDS}"),
-    (16, "vulkan_plain", ATTENTION, f"{OTHER_CACHES}:{CROWDS}"),
+    (16, "vulkan_plain", ATTENTION, RUN_ONCE),
     (16, "vulkan_plain", "*", f"{ATTENTION}:{RARE}"),
     (8, "vulkan", "*", f"{ATTENTION}:{RARE}"),
-    (8, "vulkan", ATTENTION, f"{OTHER_CACHES}:{CROWDS}"),
+    (8, "vulkan", ATTENTION, RUN_ONCE),
     (8, "vulkan_deterministic", SAME_BITS, ""),
     (8, "vulkan", "attend_plain_*:attend_head_25_13_*", "*_kv_f16"),
     (8, "vulkan", "linear_f8_g32:linear_int4_g128z:linear_iq3_s", ""),
