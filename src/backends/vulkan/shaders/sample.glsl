@@ -16,7 +16,10 @@ RunSummaries own_runs() { return RunSummaries(row_at(p.runs, OUTPUT, 4 * run_cou
 Floats raw_logits() { return Floats(row_at(p.logits, OUTPUT, p.vocabulary)); }
 Floats adjusted_logits() { return Floats(row_at(p.adjusted, OUTPUT, p.vocabulary)); }
 Words own_counts() { return Words(row_at(p.counts, INFO.slot, p.vocabulary)); }
-uint uncounted_token(uint i) { return WordPairs(INFO.biases).at[INFO.bias_count + i].x; }
+// In range even past the last; see last_before.
+uint uncounted_token(uint i) {
+  return min(WordPairs(INFO.biases).at[INFO.bias_count + i].x, p.vocabulary - 1);
+}
 
 float gumbel_noise(uint64_t key, uint token) {
   uint64_t x = key + token;
