@@ -19,15 +19,13 @@ constexpr T round_up(T value, std::type_identity_t<T> multiple) {
 
 // For sizes that come from a file or a request. `what` names the size in the error.
 inline int64_t checked_mul(int64_t a, int64_t b, std::string_view what) {
-  int64_t product = 0;
-  if (a < 0 || b < 0 || __builtin_mul_overflow(a, b, &product)) fail("{} is too large", what);
-  return product;
+  if (a < 0 || b < 0 || (b != 0 && a > INT64_MAX / b)) fail("{} is too large", what);
+  return a * b;
 }
 
 inline int64_t checked_add(int64_t a, int64_t b, std::string_view what) {
-  int64_t sum = 0;
-  if (a < 0 || b < 0 || __builtin_add_overflow(a, b, &sum)) fail("{} is too large", what);
-  return sum;
+  if (a < 0 || b < 0 || a > INT64_MAX - b) fail("{} is too large", what);
+  return a + b;
 }
 
 }  // namespace lanner

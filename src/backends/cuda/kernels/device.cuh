@@ -3,6 +3,7 @@
 #include <cuda_bf16.h>
 
 #include <cstdint>
+#include <limits>
 
 #include "backends/cuda/kernels/queue.h"
 #include "base/sizes.h"
@@ -15,7 +16,7 @@ namespace lanner::cuda {
 
 inline constexpr unsigned kAllLanes = 0xffffffff;
 inline constexpr float kLog2E = 1.4426950409F;
-inline constexpr float kInfinity = __builtin_inff();
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 LANNER_DEVICE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the lanes agree.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 
 #include "program/ops.h"
@@ -72,7 +73,7 @@ struct Curve {
   };
   Kind kind = Kind::None;
   float linear = 0, cubic = 0;  // a clamp is from `linear` to `limit`
-  float limit = __builtin_inff();
+  float limit = std::numeric_limits<float>::infinity();
   float up_shift = 0;
 };
 
