@@ -11,7 +11,7 @@ accuracy. Needs numpy only. Prints the bytes that one decoded token must read.
 import argparse
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 import numpy as np
@@ -24,6 +24,7 @@ POOL_BLOCKS = 262_147  # prime, so that rows cut from the pool differ from each 
 TYPES = {
     "f32": (0, 1, 4),
     "q4_0": (2, 32, 18),
+    "q5_0": (6, 32, 22),
     "q8_0": (8, 32, 34),
     "q4_k": (12, 256, 144),
     "q6_k": (14, 256, 210),
@@ -31,6 +32,11 @@ TYPES = {
     "mxfp4": (39, 32, 17),
 }
 FILE_TYPES = {"bf16": 32, "q8_0": 7, "q4_0": 2, "q4_k_m": 15, "mxfp4": 38}
+SMALL_BLOCKS = {"q4_k": "q5_0", "q6_k": "q8_0"}  # for rows that are no multiple of 256
+UNQUANTIZED = {"gate_inp": "f32", "conv1d": "f32", "norm": "f32", "ssm_a": "f32", "ssm_d": "f32"}
+UNQUANTIZED |= {"indexer.q_proj": "bf16", "indexer.k_proj": "bf16"}
+
+Roles = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,12 @@ SHAPES = {
     "qwen3.5-35b-a3b": Shape(
         "qwen35moe", 40, 2048, 512, 16, 2, 256, 248320, 1e7, False, 256, 8, 32
     ),
+    "glm-4.7-flash": Shape("deepseek2", 47, 2048, 1536, 20, 1, 256, 154880, 1e6, False, 64, 4),
+    "nemotron-3-nano": Shape(
+        "nemotron_h_moe", 52, 2688, 1856, 32, 2, 128, 131072, 1e4, False, 128, 6
+    ),
+    # No published model: Qwen3.5 35B with Qwen4's additions, and a small n-gram table.
+    "qwen4-35b-a3b": Shape("qwen4exp", 40, 2048, 512, 16, 2, 256, 248320, 1e7, False, 256, 8, 32),
 }
 DELTA_KEY_HEADS = 16
 DELTA_HEAD_DIM = 128
@@ -71,6 +83,14 @@ DELTA_PERIOD = 4  # the last of each so many layers attends
 GEMMA_SLIDING_HEAD_DIM = 256
 GEMMA_PER_LAYER_WIDTH = 256
 GEMMA_SHARED_LAYERS = 18
+GLM_QUERY_RANK, GLM_LATENT, GLM_ROPED, GLM_DENSE_FFN = 768, 512, 64, 10240
+NEMOTRON_LAYERS = (
+    "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"  # Mamba, experts, attention
+)
+MAMBA_HEADS, MAMBA_INNER, MAMBA_GROUPS, MAMBA_STATE, MAMBA_TAPS = 64, 4096, 8, 128, 4
+STREAMS, STREAM_RANK = 4, 320
+INDEX_HEADS, INDEX_DIM = 4, 128
+NGRAM_LAYER, NGRAM_HEADS, NGRAM_ROWS, NGRAM_TAPS = 1, 16, 100_003, 4
 
 
 @dataclass(frozen=True)
@@ -99,6 +119,36 @@ def matrix_type(mix: str, role: str, layer: int, layers: int) -> str:
     return "q6_k" if wide else "q4_k"
 
 
+def layer_tensors(s: Shape, mix: str, layer: int | None, roles: Roles) -> Iterator[Tensor]:
+    for role, dims in roles.items():
+        kind = matrix_type(mix, role, layer or 0, s.layers)
+        if dims[0] % 256:
+            kind = SMALL_BLOCKS.get(kind, kind)
+        kind = next((own for end, own in UNQUANTIZED.items() if role.endswith(end)), kind)
+        name = role if role.endswith((".bias", "ssm_a", "ssm_d")) else f"{role}.weight"
+        prefix = "" if layer is None else f"blk.{layer}."
+        yield Tensor(prefix + name, dims, "f32" if len(dims) == 1 or ".bias" in role else kind)
+
+
+def mlp(s: Shape, inner: int, suffix: str = "") -> Roles:
+    stack = (s.experts,) if suffix == "_exps" else ()
+    inputs = ("up",) if s.arch == "nemotron_h_moe" else ("gate", "up")
+    roles: Roles = {f"ffn_{role}{suffix}": (s.width, inner, *stack) for role in inputs}
+    return roles | {f"ffn_down{suffix}": (inner, s.width, *stack)}
+
+
+def experts(s: Shape, shared: int) -> Roles:
+    router: Roles = {"ffn_gate_inp": (s.width, s.experts)}
+    router |= {"ffn_gate_inp_shexp": (s.width,)} if s.delta_heads else {}
+    router |= {} if s.delta_heads else {"exp_probs_b.bias": (s.experts,)}
+    return router | mlp(s, s.ffn, "_exps") | mlp(s, shared, "_shexp")
+
+
+def plain_attention(s: Shape) -> Roles:
+    q, kv = s.heads * s.head_dim, (s.width, s.kv_heads * s.head_dim)
+    return {"attn_q": (s.width, q), "attn_k": kv, "attn_v": kv, "attn_output": (q, s.width)}
+
+
 def gemma_slides(layer: int) -> bool:
     return layer % 6 != 5
 
@@ -112,7 +162,7 @@ def gemma_tensors(s: Shape, mix: str) -> Iterator[Tensor]:
     for layer in range(s.layers):
         dim = GEMMA_SLIDING_HEAD_DIM if gemma_slides(layer) else s.head_dim
         norms = ("attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm", "post_norm")
-        roles: dict[str, tuple[int, ...]] = {norm: (s.width,) for norm in norms} | {
+        roles: Roles = {norm: (s.width,) for norm in norms} | {
             "attn_q_norm": (dim,),
             "layer_output_scale": (1,),
             "attn_q": (s.width, s.heads * dim),
@@ -126,15 +176,16 @@ def gemma_tensors(s: Shape, mix: str) -> Iterator[Tensor]:
         if layer < s.layers - GEMMA_SHARED_LAYERS:
             kv = (s.width, s.kv_heads * dim)
             roles |= {"attn_k_norm": (dim,), "attn_k": kv, "attn_v": kv}
-        for role, dims in roles.items():
-            kind = "f32" if len(dims) == 1 else matrix_type(mix, role, layer, s.layers)
-            yield Tensor(f"blk.{layer}.{role}.weight", dims, kind)
+        yield from layer_tensors(s, mix, layer, roles)
 
 
-def qwen35_tensors(s: Shape, mix: str) -> Iterator[Tensor]:
-    q, kv, values = s.heads * s.head_dim, s.kv_heads * s.head_dim, s.delta_heads * DELTA_HEAD_DIM
+def qwen35_mixer(s: Shape, layer: int) -> Roles:
+    if (layer + 1) % DELTA_PERIOD == 0:
+        norms: Roles = {"attn_q_norm": (s.head_dim,), "attn_k_norm": (s.head_dim,)}
+        return plain_attention(s) | norms | {"attn_q": (s.width, 2 * s.heads * s.head_dim)}
+    values = s.delta_heads * DELTA_HEAD_DIM
     channels = 2 * DELTA_KEY_HEADS * DELTA_HEAD_DIM + values
-    recurrent = {
+    return {
         "attn_qkv": (s.width, channels),
         "attn_gate": (s.width, values),
         "ssm_alpha": (s.width, s.delta_heads),
@@ -142,74 +193,110 @@ def qwen35_tensors(s: Shape, mix: str) -> Iterator[Tensor]:
         "ssm_conv1d": (DELTA_TAPS, channels),
         "ssm_norm": (DELTA_HEAD_DIM,),
         "ssm_out": (values, s.width),
+        "ssm_a": (s.delta_heads,),
+        "ssm_dt.bias": (s.delta_heads,),
     }
-    attention = {
-        "attn_q": (s.width, 2 * q),
-        "attn_k": (s.width, kv),
-        "attn_v": (s.width, kv),
-        "attn_q_norm": (s.head_dim,),
-        "attn_k_norm": (s.head_dim,),
-        "attn_output": (q, s.width),
+
+
+def qwen35_layer(s: Shape, layer: int) -> Roles:
+    norms: Roles = {"attn_norm": (s.width,), "post_attention_norm": (s.width,)}
+    return qwen35_mixer(s, layer) | norms | (experts(s, s.ffn) if s.experts else mlp(s, s.ffn))
+
+
+def stream_mixer(s: Shape, name: str, down: str = "down", gates: int = 0) -> Roles:
+    wide = STREAMS * s.width
+    return {
+        f"{name}_norm": (wide,),
+        f"{name}_{down}": (wide, STREAM_RANK + gates),
+        f"{name}_up": (STREAM_RANK, wide),
     }
-    mlp = {"ffn_gate": (s.width, s.ffn), "ffn_up": (s.width, s.ffn), "ffn_down": (s.ffn, s.width)}
-    common: dict[str, tuple[int, ...]] = {
+
+
+def qwen4_layer(s: Shape, layer: int) -> Roles:
+    roles, wide = qwen35_mixer(s, layer) | experts(s, s.ffn), STREAMS * s.width
+    for name in ("hc_attn", "hc_ffn"):
+        roles |= stream_mixer(s, name, "down_inject", STREAMS)
+    if "attn_q" in roles:
+        roles |= {"indexer.q_proj": (s.width, INDEX_HEADS * INDEX_DIM)}
+        roles |= {"indexer.k_proj": (s.width, INDEX_DIM)}
+        roles |= {"indexer.q_norm": (INDEX_DIM,), "indexer.k_norm": (INDEX_DIM,)}
+    else:  # llama.cpp's converter joins the matrices that read the same input
+        roles["attn_qkv_gate"] = (s.width, roles.pop("attn_qkv")[1] + roles.pop("attn_gate")[1])
+        roles["ssm_beta_alpha"] = (s.width, roles.pop("ssm_beta")[1] + roles.pop("ssm_alpha")[1])
+    if layer == NGRAM_LAYER:
+        roles |= {"ple_key": (s.width, wide), "ple_value": (s.width, s.width)}
+        roles |= {"ple_conv1d": (NGRAM_TAPS, wide)}
+        roles |= {f"ple_norm_{part}": (wide,) for part in ("key", "query", "conv")}
+    return roles
+
+
+def glm_layer(s: Shape, layer: int) -> Roles:
+    roles: Roles = {
         "attn_norm": (s.width,),
-        "post_attention_norm": (s.width,),
+        "attn_q_a": (s.width, GLM_QUERY_RANK),
+        "attn_q_a_norm": (GLM_QUERY_RANK,),
+        "attn_q_b": (GLM_QUERY_RANK, s.heads * s.head_dim),
+        "attn_kv_a_mqa": (s.width, GLM_LATENT + GLM_ROPED),
+        "attn_kv_a_norm": (GLM_LATENT,),
+        "attn_k_b": (s.head_dim - GLM_ROPED, GLM_LATENT, s.heads),
+        "attn_v_b": (GLM_LATENT, s.head_dim, s.heads),
+        "attn_output": (s.heads * s.head_dim, s.width),
+        "ffn_norm": (s.width,),
     }
+    return roles | (experts(s, s.ffn) if layer else mlp(s, GLM_DENSE_FFN))
+
+
+def nemotron_layer(s: Shape, layer: int) -> Roles:
+    channels = MAMBA_INNER + 2 * MAMBA_GROUPS * MAMBA_STATE
+    mamba: Roles = {
+        "ssm_in": (s.width, MAMBA_INNER + channels + MAMBA_HEADS),
+        "ssm_conv1d": (MAMBA_TAPS, channels),
+        "ssm_conv1d.bias": (channels,),
+        "ssm_dt.bias": (MAMBA_HEADS,),
+        "ssm_a": (1, MAMBA_HEADS),
+        "ssm_d": (1, MAMBA_HEADS),
+        "ssm_norm": (MAMBA_INNER // MAMBA_GROUPS, MAMBA_GROUPS),
+        "ssm_out": (MAMBA_INNER, s.width),
+    }
+    mixers = {"M": mamba, "E": experts(s, 2 * s.ffn), "*": plain_attention(s)}
+    return {"attn_norm": (s.width,), **mixers[NEMOTRON_LAYERS[layer]]}
+
+
+def plain_layer(s: Shape, _: int) -> Roles:
+    oss = s.arch == "gpt-oss"
+    roles = plain_attention(s) | mlp(s, s.ffn, "_exps" if s.experts else "")
     if s.experts:
-        common |= {"ffn_gate_inp": (s.width, s.experts), "ffn_gate_inp_shexp": (s.width,)}
-        common |= {f"{role}_exps": (*dims, s.experts) for role, dims in mlp.items()}
-    common |= {f"{role}_shexp" if s.experts else role: dims for role, dims in mlp.items()}
-    for layer in range(s.layers):
-        attends = (layer + 1) % DELTA_PERIOD == 0
-        for role, dims in ((attention if attends else recurrent) | common).items():
-            plain = len(dims) == 1 or role in ("ssm_conv1d", "ffn_gate_inp")
-            kind = "f32" if plain else matrix_type(mix, role, layer, s.layers)
-            yield Tensor(f"blk.{layer}.{role}.weight", dims, kind)
-        for name in () if attends else ("ssm_a", "ssm_dt.bias"):
-            yield Tensor(f"blk.{layer}.{name}", (s.delta_heads,), "f32")
+        roles["ffn_gate_inp"] = (s.width, s.experts)
+    if oss:
+        roles |= {f"{role}.bias": dims[1:] for role, dims in roles.items()}
+        roles["attn_sinks"] = (s.heads,)
+    if s.arch.startswith("qwen3"):
+        roles |= {"attn_q_norm": (s.head_dim,), "attn_k_norm": (s.head_dim,)}
+    second_norm = "post_attention_norm" if oss else "ffn_norm"
+    return {"attn_norm": (s.width,), second_norm: (s.width,), **roles}
+
+
+LAYERS = {"qwen35": qwen35_layer, "qwen35moe": qwen35_layer, "qwen4exp": qwen4_layer}
+LAYERS |= {"deepseek2": glm_layer, "nemotron_h_moe": nemotron_layer}
 
 
 def tensors(s: Shape, mix: str) -> Iterator[Tensor]:
-    q, kv, oss = s.heads * s.head_dim, s.kv_heads * s.head_dim, s.arch == "gpt-oss"
     head_type = matrix_type(mix, "output", 0, s.layers)
-    embedding_type = head_type if s.tied else matrix_type(mix, "token_embd", 0, s.layers)
-    yield Tensor("token_embd.weight", (s.width, s.vocab), embedding_type)
-    yield Tensor("output_norm.weight", (s.width,), "f32")
-    if not s.tied:
-        yield Tensor("output.weight", (s.width, s.vocab), head_type)
+    roles: Roles = {"token_embd": (s.width, s.vocab), "output_norm": (s.width,)}
+    if s.tied:
+        yield Tensor("token_embd.weight", roles.pop("token_embd"), head_type)
+    else:
+        roles["output"] = (s.width, s.vocab)
+    if s.arch == "qwen4exp":
+        del roles["output_norm"]
+        roles |= stream_mixer(s, "output_hc")
+        roles["per_layer_token_embd"] = (s.width // NGRAM_HEADS, NGRAM_HEADS * NGRAM_ROWS)
+    yield from layer_tensors(s, mix, None, roles)
     if s.arch == "gemma4":
         yield from gemma_tensors(s, mix)
         return
-    if s.delta_heads:
-        yield from qwen35_tensors(s, mix)
-        return
-
-    vectors = {"attn_norm": s.width, "post_attention_norm" if oss else "ffn_norm": s.width}
-    if s.arch.startswith("qwen3"):
-        vectors |= {"attn_q_norm": s.head_dim, "attn_k_norm": s.head_dim}
-    if oss:
-        vectors["attn_sinks"] = s.heads
-    suffix, stack = ("_exps", (s.experts,)) if s.experts else ("", ())
-    matrices = {
-        "attn_q": (s.width, q),
-        "attn_k": (s.width, kv),
-        "attn_v": (s.width, kv),
-        "attn_output": (q, s.width),
-        f"ffn_gate{suffix}": (s.width, s.ffn, *stack),
-        f"ffn_up{suffix}": (s.width, s.ffn, *stack),
-        f"ffn_down{suffix}": (s.ffn, s.width, *stack),
-    }
-    if s.experts:
-        matrices["ffn_gate_inp"] = (s.width, s.experts)
     for layer in range(s.layers):
-        for role, length in vectors.items():
-            yield Tensor(f"blk.{layer}.{role}.weight", (length,), "f32")
-        for role, dims in matrices.items():
-            kind = "f32" if role == "ffn_gate_inp" else matrix_type(mix, role, layer, s.layers)
-            yield Tensor(f"blk.{layer}.{role}.weight", dims, kind)
-            if oss:
-                yield Tensor(f"blk.{layer}.{role}.bias", dims[1:], "f32")
+        yield from layer_tensors(s, mix, layer, LAYERS.get(s.arch, plain_layer)(s, layer))
 
 
 def block_pool(kind: str, rng: np.random.Generator) -> bytes:
@@ -228,6 +315,8 @@ def block_pool(kind: str, rng: np.random.Generator) -> bytes:
         blocks[:, :2] = half(signed / 74)
     elif kind == "q4_0":
         blocks[:, :2] = half(signed / 4.6)
+    elif kind == "q5_0":
+        blocks[:, :2] = half(signed / 9.2)
     elif kind == "q4_k":  # each sub-block's minimum equals its scale, which centres it
         blocks[:, :2], blocks[:, 2:4] = half(scale / 168), half(scale / 168 * 7.5)
         blocks[:, 8:12] = blocks[:, 4:8]
@@ -259,6 +348,66 @@ def vocabulary(size: int) -> dict[str, object]:
             "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
         ),
     }
+
+
+def glm_keys(s: Shape) -> dict[str, object]:
+    return {
+        "feed_forward_length": GLM_DENSE_FFN,
+        "leading_dense_block_count": 1,
+        "attention.key_length": GLM_LATENT + GLM_ROPED,
+        "attention.value_length": GLM_LATENT,
+        "attention.key_length_mla": s.head_dim,
+        "attention.value_length_mla": s.head_dim,
+        "attention.q_lora_rank": GLM_QUERY_RANK,
+        "attention.kv_lora_rank": GLM_LATENT,
+        "rope.dimension_count": GLM_ROPED,
+        "expert_shared_count": 1,
+        "expert_weights_scale": 1.8,
+        "expert_weights_norm": True,
+        "expert_gating_func": 2,
+    }
+
+
+def nemotron_keys(s: Shape) -> dict[str, object]:
+    kinds = NEMOTRON_LAYERS[: s.layers]
+    return {
+        "feed_forward_length": [s.ffn * (kind == "E") for kind in kinds],
+        "attention.head_count_kv": [s.kv_heads * (kind == "*") for kind in kinds],
+        "attention.layer_norm_epsilon": 1e-5,
+        "rope.scaling.finetuned": False,
+        "ssm.conv_kernel": MAMBA_TAPS,
+        "ssm.state_size": MAMBA_STATE,
+        "ssm.group_count": MAMBA_GROUPS,
+        "ssm.inner_size": MAMBA_INNER,
+        "ssm.time_step_rank": MAMBA_HEADS,
+        "expert_shared_count": 1,
+        "expert_shared_feed_forward_length": 2 * s.ffn,
+        "expert_weights_scale": 2.5,
+        "expert_weights_norm": True,
+    }
+
+
+def qwen4_keys(s: Shape) -> dict[str, object]:
+    return {
+        "hyper_connection.count": STREAMS,
+        "hyper_connection.low_rank": STREAM_RANK,
+        "attention.indexer.head_count": INDEX_HEADS,
+        "attention.indexer.key_length": INDEX_DIM,
+        "attention.indexer.top_k": 2048,
+        "attention.compress_ratios": [4 * ((i + 1) % DELTA_PERIOD == 0) for i in range(s.layers)],
+        "embedding_length_per_layer_input": s.width // NGRAM_HEADS,
+        "ple.layers": [NGRAM_LAYER],
+        "ple.ngram_size": 3,
+        "ple.heads_per_ngram": NGRAM_HEADS // 2,
+        "ple.conv_kernel": NGRAM_TAPS,
+        "ple.eos_token_id": s.vocab - 1,
+        "ple.layer_multipliers": np.array([23703573157769, 20109073645365, 8052911324071], "<u8"),
+        "ple.head_offsets": np.arange(NGRAM_HEADS, dtype="<u8") * NGRAM_ROWS,
+        "ple.head_vocab_sizes": np.full(NGRAM_HEADS, NGRAM_ROWS, "<u8"),
+    }
+
+
+OWN_KEYS = {"deepseek2": glm_keys, "nemotron_h_moe": nemotron_keys, "qwen4exp": qwen4_keys}
 
 
 def metadata(name: str, s: Shape, mix: str) -> dict[str, object]:
@@ -310,8 +459,10 @@ def metadata(name: str, s: Shape, mix: str) -> dict[str, object]:
             "rope.dimension_count": s.head_dim // 4,
             "rope.dimension_sections": [11, 11, 10, 0],
         }
-    if s.arch == "qwen35moe":
+    if s.delta_heads and s.experts:
         keys["expert_shared_feed_forward_length"] = s.ffn
+    if s.arch in OWN_KEYS:
+        keys |= OWN_KEYS[s.arch](s)
     general = {
         "general.architecture": s.arch,
         "general.name": f"synthetic {name}",
@@ -328,6 +479,8 @@ def text(value: str) -> bytes:
 def typed(value: object) -> bytes:
     if isinstance(value, str):
         return struct.pack("<I", 8) + text(value)
+    if isinstance(value, np.ndarray):  # of 64-bit integers
+        return struct.pack("<IIQ", 9, 10, len(value)) + value.tobytes()
     if isinstance(value, list):
         if isinstance(value[0], str):
             return struct.pack("<IIQ", 9, 8, len(value)) + b"".join(map(text, value))
@@ -355,7 +508,7 @@ def write(out: BinaryIO, keys: dict[str, object], table: list[Tensor]) -> None:
             out.write(np.where(np.arange(t.dims[0]) < t.dims[0] // 4, 1, 1e30).astype("<f4").data)
         elif t.name.endswith("ssm_a"):  # rates of decay
             out.write(rng.uniform(-1, -0.01, t.dims).astype("<f4").data)
-        elif "conv" in t.name:
+        elif "conv1d" in t.name:
             out.write(rng.normal(0, 0.5, t.dims).astype("<f4").tobytes())
         elif any(part in t.name for part in ("norm", "scale", ".ln", "_ln")):
             out.write(rng.uniform(0.8, 1.2, t.dims).astype("<f4").tobytes())
@@ -410,8 +563,13 @@ def main() -> None:
     parser.add_argument("mix", choices=FILE_TYPES)
     parser.add_argument("path")
     parser.add_argument("--mmproj", help="also write a vision tower of Qwen3.5's size there")
+    parser.add_argument("--layers", type=int, help="write only so many, for a quick look")
     args = parser.parse_args()
     shape = SHAPES[args.shape]
+    if args.layers is not None:
+        if not 1 <= args.layers <= shape.layers:
+            parser.error(f"--layers must be from 1 to {shape.layers}")
+        shape = replace(shape, layers=args.layers)
     table = list(tensors(shape, args.mix))
     with open(args.path, "wb") as out:
         write(out, metadata(args.shape, shape, args.mix), table)
