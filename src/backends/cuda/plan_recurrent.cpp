@@ -40,6 +40,24 @@ struct DeltaStage {
   }
 };
 
+struct ScanStage {
+  Scan planned;
+  uint8_t* prepared;
+
+  void operator()(Queue& queue, const Frame& frame, int rows) const {
+    Scan scan = planned;
+    scan.rows = frame.all.info;
+    const DeltaRuns& runs = frame.delta;
+    const int chunked = can_go_in_chunks(scan) ? runs.chunked : 0;
+    if (chunked > 0) {
+      launch_scan_chunks(queue, {scan, runs.runs, runs.chunks, prepared}, chunked,
+                         runs.chunk_count);
+      rows -= runs.chunked_rows;
+    }
+    if (rows > 0) launch_scan_rows(queue, {scan, runs.runs + chunked}, runs.count - chunked, rows);
+  }
+};
+
 }  // namespace
 
 StatePool Plan::place_state(int64_t floats) {
@@ -82,12 +100,9 @@ void Plan::add(const SelectiveScan& op) {
                .step_biases = weights_.vector(op.step_biases),
                .skips = weights_.vector(op.skips)};
   planned.states = place_state(planned.state_floats());
-  stages.push_back({Rows::All, [=](Queue& queue, const Frame& frame, int rows) {
-                      Scan scan = planned;
-                      scan.rows = frame.all.info;
-                      scan.runs = frame.delta.runs;
-                      launch_scan(queue, scan, frame.delta.count, rows);
-                    }});
+  auto* prepared = scratch_.temporary<uint8_t>(limits_.rows / kLeastDeltaChunkRows *
+                                               prepared_chunk_bytes(planned));
+  stages.push_back({Rows::All, ScanStage{planned, prepared}});
 }
 
 HeadGate Plan::head_gate(const GatedNorm& op) {

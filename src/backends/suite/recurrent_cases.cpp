@@ -114,18 +114,18 @@ void add_delta_rule_cases(Cases& cases) {
 }
 
 void add_scan_cases(Cases& cases) {
-  const auto add = [&](const Heads& heads, int traits, int longest) {
+  const auto add = [&](const Heads& heads, int traits, int longest, int offset = 0) {
     const auto make = [=] {
       Sketch b;
-      const Value x = b.input("qkv", qkv_width(heads) + 1);
+      const Value x = b.input("qkv", qkv_width(heads) + offset).columns(offset, qkv_width(heads));
       const int keys = heads.keys * heads.key_size;
       std::vector<float> rates(heads.values);
       for (int h = 0; h < heads.values; ++h)
         rates[h] = -16 * std::pow(0.1F, static_cast<float>(h % 6));
       b.output("y",
-               b.selective_scan({.queries = x.columns(1, keys),
-                                 .keys = x.columns(1 + keys, keys),
-                                 .values = x.columns(1 + 2 * keys, heads.values * heads.value_size),
+               b.selective_scan({.queries = x.columns(0, keys),
+                                 .keys = x.columns(keys, keys),
+                                 .values = x.columns(2 * keys, heads.values * heads.value_size),
                                  .steps = b.input("steps", heads.values),
                                  .groups = heads.keys,
                                  .rates = b.floats(rates),
@@ -135,7 +135,8 @@ void add_scan_cases(Cases& cases) {
     };
     cases.push_back({str("selective_scan_{}x{}", heads.key_size, heads.value_size), traits, make});
   };
-  add({3, 19, 6, 21}, kInvariance, 150);
+  add({3, 19, 6, 21}, kInvariance, 150, 1);
+  add({2, 100, 18, 12}, 0, 200);
   add({2, 128, 8, 64}, kLarge, 70);
   add({1, kMaxDeltaHeadSize, 2, 80}, kLarge, 70);
 }

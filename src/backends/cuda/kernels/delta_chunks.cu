@@ -13,6 +13,7 @@
 // Operands are f16: keys lean one way, so their sums nearly cancel, and bf16 left errors of 2%.
 
 #include "backends/cuda/kernels/delta.cuh"
+#include "backends/cuda/kernels/strip.cuh"
 
 namespace lanner::cuda {
 namespace {
@@ -20,19 +21,8 @@ namespace {
 constexpr int kRows = kDeltaChunkRows, kSize = kChunkedKeySize;
 constexpr int kPreparingWarps = 4, kScanThreads = kDeltaBlockColumns / 16 * 32, kStages = 3;
 
-// As mma(), in f16.
-LANNER_DEVICE void mma_f16(float* sum, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
-      "{%0,%1,%2,%3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-LANNER_DEVICE uint32_t to_f16_pair(float low, float high) {
-  uint32_t pair;
-  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
+using State = Strip<F16, kSize>;
+using ByRow = Strip<F16, kRows>;
 
 // In f16. Rows are padded so that eight of them lie in different banks.
 struct alignas(16) PreparedChunk {
@@ -63,8 +53,8 @@ LANNER_DEVICE void normalize(const Delta& p, const Floats& in, DeltaChunk chunk,
     const float factor = factor_of(warp_sum<4>(squares));
 #pragma unroll
     for (int j = 0; j < kSize / 16; ++j) {
-      vectors[i][j] = {to_f16_pair(x[j].x * factor, x[j].y * factor),
-                       to_f16_pair(x[j].z * factor, x[j].w * factor)};
+      vectors[i][j] = {F16::pair(x[j].x * factor, x[j].y * factor),
+                       F16::pair(x[j].z * factor, x[j].w * factor)};
       *reinterpret_cast<uint2*>(&copy[row][j * 16 + own]) = vectors[i][j];
     }
   }
@@ -80,8 +70,8 @@ LANNER_DEVICE void decayed_products(const Vectors& a, const Vectors& keys, const
     float sums[4] = {};
 #pragma unroll
     for (int k = 0; k < kSize / 16 && n <= m + 1; ++k) {
-      mma_f16(sums, {a[m][k].x, a[m + 1][k].x, a[m][k].y, a[m + 1][k].y}, keys[n][k].x,
-              keys[n][k].y);
+      F16::mma(sums, {a[m][k].x, a[m + 1][k].x, a[m][k].y, a[m + 1][k].y}, keys[n][k].x,
+               keys[n][k].y);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -123,7 +113,7 @@ __global__ void __launch_bounds__(kPreparingWarps * 32)
   normalize(
       p, p.queries, chunk, head, [&](float s) { return query_factor(p, s); }, queries, out.queries);
   decayed_products(queries, keys, own.logs, [&](int i, int j, float2 x) {
-    *reinterpret_cast<uint32_t*>(&out.scores[i][j]) = to_f16_pair(x.x, x.y);
+    *reinterpret_cast<uint32_t*>(&out.scores[i][j]) = F16::pair(x.x, x.y);
   });
   decayed_products(keys, keys, own.logs, [&](int i, int j, float2 x) {
     *reinterpret_cast<float2*>(&own.system[i][j]) = {x.x * own.strengths[i],
@@ -137,53 +127,13 @@ __global__ void __launch_bounds__(kPreparingWarps * 32)
     column[i] = i == lane ? strength : 0;
 #pragma unroll
     for (int j = 0; j < i; ++j) column[i] = fmaf(-own.system[i][j], column[j], column[i]);
-    out.solve[i][lane] = to_f16_pair(column[i], 0);
+    out.solve[i][lane] = F16::pair(column[i], 0);
   }
 }
 
-// A warp's 16 columns by `Width` rows or keys, as the sums of products.
-template <int Width>
-struct Strip {
-  float sums[Width / 8][4] = {};
-
-  // As the left operand of another product, for the 16 from step * 16.
-  LANNER_DEVICE void round(int step, uint32_t (&a)[4]) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float* two = sums[step * 2 + i / 2] + i % 2 * 2;
-      a[i] = to_f16_pair(two[0], two[1]);
-    }
-  }
-
-  // Adds a * (the 16 columns of `matrix` from step * 16)', from its row first_tile * 16 on.
-  template <int Pitch>
-  LANNER_DEVICE void add(const uint32_t (&a)[4], const uint16_t (*matrix)[Pitch], int step,
-                         int first_tile = 0) {
-#pragma unroll
-    for (int tile = first_tile; tile < Width / 16; ++tile) {
-      uint32_t b[4];
-      load_matrices(b, shared_address(&matrix[tile * 16 + lane_id() / 16 * 8 + lane_id() % 8]
-                                             [step * 16 + lane_id() / 8 % 2 * 8]));
-      mma_f16(sums[2 * tile], a, b[0], b[1]);
-      mma_f16(sums[2 * tile + 1], a, b[2], b[3]);
-    }
-  }
-
-  // Calls visit(a sum, its place in the width, its column among the 16).
-  template <class Visit>
-  LANNER_DEVICE void for_each(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < Width / 2; ++i) {
-      visit(sums[i / 4][i % 4], i / 4 * 8 + lane_id() % 4 * 2 + i % 2,
-            lane_id() / 4 + i / 2 % 2 * 8);
-    }
-  }
-};
-
 // Takes the state past one chunk, and returns the outputs.
-LANNER_DEVICE Strip<kRows> advance(Strip<kSize>& state, const PreparedChunk& chunk,
-                                   const Strip<kRows>& values) {
-  Strip<kRows> errors, changes, out;
+LANNER_DEVICE ByRow advance(State& state, const PreparedChunk& chunk, const ByRow& values) {
+  ByRow errors, changes, out;
   uint32_t a[4];
 #pragma unroll
   for (int step = 0; step < kSize / 16; ++step) {
@@ -211,15 +161,7 @@ LANNER_DEVICE Strip<kRows> advance(Strip<kSize>& state, const PreparedChunk& chu
 #pragma unroll
   for (int step = 0; step < kRows / 16; ++step) {
     changes.round(step, a);
-#pragma unroll
-    for (int tile = 0; tile < kSize / 16; ++tile) {
-      uint32_t b[4];
-      load_matrices_transposed(
-          b,
-          shared_address(&chunk.keys[step * 16 + lane_id() % 16][tile * 16 + lane_id() / 16 * 8]));
-      mma_f16(state.sums[2 * tile], a, b[0], b[1]);
-      mma_f16(state.sums[2 * tile + 1], a, b[2], b[3]);
-    }
+    state.add_rows(a, chunk.keys, step);
   }
   return out;
 }
@@ -249,7 +191,7 @@ __global__ void __launch_bounds__(kScanThreads)
     return index < run.chunks ? task.chunks[run.first_chunk + index] : DeltaChunk{};
   };
   const auto load_values = [&](DeltaChunk chunk) {
-    Strip<kRows> values;
+    ByRow values;
     values.for_each([&](float& x, int row, int column) {
       if (row < chunk.rows && column < columns) {
         x = row_of(p.values, chunk.first_row + row)[offset + column];
@@ -258,7 +200,7 @@ __global__ void __launch_bounds__(kScanThreads)
     return values;
   };
 
-  Strip<kSize> state;
+  State state;
   if (const int slot = p.rows[run.first_row].state; slot != kNoState) {
     const float* from = state_column(p, slot, head, first_column);
     state.for_each([&](float& x, int key, int column) { x = from[column * kSize + key]; });
@@ -268,11 +210,11 @@ __global__ void __launch_bounds__(kScanThreads)
   for (int index = 0; index < kStages - 1; ++index) start_copy(index);
   // Each load is asked for a chunk before it is needed.
   DeltaChunk chunk = chunk_at(0), next = chunk_at(1);
-  Strip<kRows> values = load_values(chunk);
+  ByRow values = load_values(chunk);
 #pragma unroll 1
   for (int index = 0; index < run.chunks; ++index) {
     const DeltaChunk after_next = chunk_at(index + 2);
-    const Strip<kRows> next_values = load_values(next);
+    const ByRow next_values = load_values(next);
     const int slot = p.rows[chunk.first_row + chunk.rows - 1].save;
     wait_for_copies<kStages - 2>();
     __syncthreads();
@@ -293,10 +235,7 @@ __global__ void __launch_bounds__(kScanThreads)
 }  // namespace
 
 bool can_go_in_chunks(const Delta& p) {
-  const auto aligned = [](const Floats& x) {
-    return reinterpret_cast<uintptr_t>(x.data) % 16 == 0;
-  };
-  return p.key_size <= kSize && p.key_size % 4 == 0 && aligned(p.queries) && aligned(p.keys);
+  return p.key_size <= kSize && p.key_size % 4 == 0 && is_aligned(p.queries) && is_aligned(p.keys);
 }
 
 int prepared_chunk_bytes() { return sizeof(PreparedChunk); }

@@ -14,6 +14,11 @@ struct StatePool {
   int64_t stride;
 };
 
+// Whether each row can be read in fours.
+inline bool is_aligned(const Floats& floats) {
+  return reinterpret_cast<uintptr_t>(floats.data) % 16 == 0;
+}
+
 // The state is [taps - 1][width], oldest first.
 struct Convolution {
   const RowInfo* rows;

@@ -7,7 +7,6 @@ namespace lanner::cuda {
 // A SelectiveScan op. The state is [head][column][key], both padded with zeros.
 struct Scan {
   const RowInfo* rows;
-  const DeltaRun* runs;  // one for each sequence
   Floats queries, keys, values, steps, out;
   int groups, heads, key_size, value_size;
   const float *rates, *step_biases, *skips;
@@ -20,7 +19,28 @@ struct Scan {
   constexpr int64_t state_floats() const {
     return int64_t{heads} * column_blocks() * kDeltaBlockColumns * padded_key_size();
   }
+  constexpr float* state_column(int slot, int head, int column) const {
+    return states.data + slot * states.stride +
+           (int64_t{head} * column_blocks() * kDeltaBlockColumns + column) * padded_key_size();
+  }
 };
-void launch_scan(Queue& queue, const Scan& scan, int runs, int rows);
+
+// Row by row in float32: for decode, and for any row that must not depend on its batch.
+struct ScanRows {
+  Scan scan;
+  const DeltaRun* runs;
+};
+void launch_scan_rows(Queue& queue, const ScanRows& task, int runs, int rows);
+
+// A chunk at a time on the tensor cores: for prefill.
+struct ScanChunks {
+  Scan scan;
+  const DeltaRun* runs;
+  const DeltaChunk* chunks;
+  uint8_t* prepared;  // prepared_chunk_bytes() for each chunk
+};
+bool can_go_in_chunks(const Scan& scan);
+int64_t prepared_chunk_bytes(const Scan& scan);
+void launch_scan_chunks(Queue& queue, const ScanChunks& task, int runs, int chunks);
 
 }  // namespace lanner::cuda

@@ -2,9 +2,7 @@
 // reads and writes the state once, and is bound by that; a prompt, by three operations an element.
 //
 // Eight lanes keep one column of a head's state in registers. No row waits for another's sum.
-#include "backends/cuda/kernels/scan.h"
-#include "backends/cuda/kernels/values.cuh"
-#include "program/step.h"
+#include "backends/cuda/kernels/scan.cuh"
 
 namespace lanner::cuda {
 namespace {
@@ -36,8 +34,7 @@ struct alignas(16) StagedRows {
           column < p.value_size ? row_of(p.values, row)[head * p.value_size + column] : 0;
     }
     if (const int i = threadIdx.x; i < count) {
-      const float x = row_of(p.steps, first + i)[head] + p.step_biases[head];
-      steps[i] = fmaxf(x, 0) + log1pf(expf(-fabsf(x)));
+      steps[i] = step_of(p, first + i, head);
       keeps[i] = expf(p.rates[head] * steps[i]);
       saves[i] = p.rows[first + i].save;
     }
@@ -46,17 +43,17 @@ struct alignas(16) StagedRows {
 
 template <int Size>
 __global__ void __launch_bounds__(kThreads)
-    scan_kernel(const __grid_constant__ Scan p, Stamp stamp) {
+    scan_kernel(const __grid_constant__ ScanRows task, Stamp stamp) {
+  const Scan& p = task.scan;
   constexpr int kFours = Size / 4 / kColumnLanes;
   __shared__ StagedRows<Size> staged;
   let_next_kernel_start();
-  const DeltaRun run = p.runs[blockIdx.z];
+  const DeltaRun run = task.runs[blockIdx.z];
   const int head = blockIdx.y, first_column = blockIdx.x * kDeltaBlockColumns;
   const int own = threadIdx.x / kColumnLanes, share = threadIdx.x % kColumnLanes;
   const int column = first_column + own;
   const auto in_slot = [&](int slot) {
-    const int64_t at = (int64_t{head} * gridDim.x * kDeltaBlockColumns + column) * Size;
-    return reinterpret_cast<float4*>(p.states.data + slot * p.states.stride + at) + share;
+    return reinterpret_cast<float4*>(p.state_column(slot, head, column)) + share;
   };
   float4 state[kFours] = {};
   if (const int slot = p.rows[run.first_row].state; slot != kNoState) {
@@ -101,11 +98,12 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_scan(Queue& queue, const Scan& p, int runs, int rows) {
+void launch_scan_rows(Queue& queue, const ScanRows& task, int runs, int rows) {
+  const Scan& p = task.scan;
   const auto floats = static_cast<double>(p.state_floats());
   queue.launch(p.padded_key_size() == 128 ? scan_kernel<128> : scan_kernel<kMaxDeltaHeadSize>,
-               {dim3(p.column_blocks(), p.heads, runs), kThreads}, p,
-               {"selective scan", 8 * floats * runs, 5 * floats * rows});
+               {dim3(p.column_blocks(), p.heads, runs), kThreads}, task,
+               {"selective scan by row", 8 * floats * runs, 5 * floats * rows});
 }
 
 }  // namespace lanner::cuda
