@@ -8,6 +8,7 @@
 #include "program/fusion.h"
 #include "program/limits.h"
 #include "program/program.h"
+#include "quant/strips.h"
 
 // What a backend provides: a Device, and the four owners of memory that a Device makes.
 //
@@ -53,7 +54,11 @@ struct SizedProgram {
 };
 
 // A program's weights, in the layout of the backend's kernels. Executors only read them.
-class WeightSet : public MemoryOwner {};
+class WeightSet : public MemoryOwner {
+ public:
+  // Only for the CPU's weights, whose experts a GPU may stream.
+  virtual std::optional<HostMatrix> host_matrix(WeightId) const { return std::nullopt; }
+};
 
 // A program's cache pages and state slots: all that its sequences keep from step to step.
 class KvStore : public MemoryOwner {};
@@ -110,6 +115,8 @@ class Device {
   virtual Ceilings measure_ceilings() = 0;
   // What the system says is free, less what this process has reserved and not yet touched.
   virtual int64_t system_free_bytes() const = 0;
+  // Whether it takes Experts::hosted with a matrix in this encoding.
+  virtual bool can_stream(const Encoding&) const { return false; }
 
   DeviceBudget& budget() { return budget_; }
   // What is free, as far as the budget allows.

@@ -203,7 +203,7 @@ void fuse_residuals(Program& program) {
         break;
       }
       if (const auto* experts = graph.private_writer<Experts>(branch);
-          experts && !experts->residual) {
+          experts && !experts->residual && !experts->hosted) {
         op = with_residual(*experts, residual, sum->out);
         break;
       }
@@ -286,7 +286,7 @@ void fuse_norms(Program& program) {
     };
     for (Op& op : program.ops) {
       offer(std::get_if<Linear>(&op));
-      offer(std::get_if<Experts>(&op));
+      if (auto* experts = std::get_if<Experts>(&op); experts && !experts->hosted) offer(experts);
     }
   };
   std::vector<int> takers(program.buffers.size());

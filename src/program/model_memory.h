@@ -33,6 +33,8 @@ class ModelMemory {
   // Of the program that was loaded first.
   KvStore& first_kv() const { return *first_kv_; }
 
+  const WeightSet& last_weights() const { return *weights_[used_weights_ - 1]; }
+
   // Frees all but the weights, once the executors are gone. The same programs must then be loaded
   // in the same order, and each gets its weights back unread.
   void keep_only_weights() {

@@ -122,6 +122,7 @@ class Describer {
       if (stack) read(*stack, op.experts, chosen / op.experts);
     }
     reads(op.residual, op.shared);
+    if (op.hosted) reads(op.hosted->in);
     made_by(&Fusions::norm, op.norm.has_value());
     made_by(&Fusions::residual, op.residual.has_value());
     made_by(&Fusions::shared_expert, op.shared.has_value());

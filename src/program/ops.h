@@ -264,6 +264,15 @@ struct SharedExpert {
   std::optional<Value> logit;  // one column
 };
 
+class ExpertHost;
+
+// Of experts whose matrices stay in host memory. A GPU streams them for a step of many rows, and
+// otherwise hands `in`, which covers the op's input and its Route's logits, to the host.
+struct Hosted {
+  std::vector<Value> in;
+  std::shared_ptr<ExpertHost> host;
+};
+
 // out = residual + the sum over a row's experts, best first, of
 // weight * down(activation(gate(x), up(x))), with x = norm(in). Matrices are stacks of
 // [experts * outputs, inputs], and biases [experts, outputs]. Gate and up have one format.
@@ -278,6 +287,7 @@ struct Experts {
   Activation activation;
   std::optional<Value> residual;       // set by fusion
   std::optional<SharedExpert> shared;  // set by fusion
+  std::optional<Hosted> hosted;        // set by offload; the op is then never fused
   Value out;
 };
 

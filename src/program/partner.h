@@ -4,6 +4,7 @@
 #include <string>
 
 #include "program/step.h"
+#include "quant/strips.h"
 
 namespace lanner {
 
@@ -23,6 +24,15 @@ class Partner {
   // queues the work on a cudaStream_t. `count` may then be rounded up, alike on every rank.
   virtual bool on_device() const { return false; }
   virtual void enqueue(const float* /*in*/, float* /*out*/, int64_t /*count*/, void* /*stream*/) {}
+};
+
+// A partner that runs a layer's experts, and lets a GPU read its copy of their weights.
+class ExpertHost : public Partner {
+ public:
+  enum Part : uint8_t { kGate, kUp, kDown };
+
+  // Valid from before the GPU's executor is made until after it is destroyed.
+  virtual HostMatrix matrix(int part) const = 0;
 };
 
 }  // namespace lanner

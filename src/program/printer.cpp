@@ -168,7 +168,8 @@ class Printer {
     return list({text(op.in), field("norm", op.norm), "routes=" + text(op.routes),
                  number("experts", op.experts), text(op.gate), op.up ? text(*op.up) : "",
                  text(op.down), text(op.activation), field("residual", op.residual),
-                 field("shared", op.shared)});
+                 field("shared", op.shared),
+                 op.hosted ? op.hosted->host->name() + ", or streamed" : ""});
   }
   std::string operands(const PickRows& op) const { return text(op.in); }
   std::string operands(const Pool& op) const { return text(op.in); }

@@ -3,15 +3,13 @@
 #include <span>
 
 #include "backends/cpu/kernels.h"
+#include "quant/strips.h"
 #include "quant/weight.h"
 
 namespace lanner::cpu {
 
-// A weight with its bytes permuted so that a vector's lanes are rows. A strip is as many rows as
-// there are lanes, or for floats, a whole panel. Each GGUF block is cut into fields, which are its
-// 16- or 8-bit scales and otherwise four bytes each, and a strip holds each field of all its rows
-// side by side, and after them likewise any scales and zeros. Zeros pad a row to whole groups, and
-// each expert to whole panels.
+// A weight in the strips of quant/strips.h, so that a vector's lanes are rows. For floats a strip
+// is a whole panel. Zeros pad each expert to whole panels.
 class PackedMatrix {
  public:
   PackedMatrix(const Weight& weight, int experts, const Kernels& kernels);
@@ -32,6 +30,9 @@ class PackedMatrix {
   void pack(const Weight& weight, int first, int end, std::vector<std::byte>& scratch) const;
 
   Strips strips(int expert, int first_strip) const;
+  HostMatrix within(std::span<const std::byte> allocation) const {
+    return {allocation, data_, lanes_, expert_strips_ * lanes_};
+  }
   // For an embedding that shares the head's weight.
   void decode_row(int row, std::span<float> out) const;
 
@@ -43,7 +44,7 @@ class PackedMatrix {
   Encoding encoding_;
   int lanes_, panel_strips_, experts_, rows_, columns_;
   int expert_strips_;
-  Planes planes_;  // of a padded row
+  StripLayout layout_;
   int64_t strip_bytes_;
   std::byte* data_ = nullptr;
 };

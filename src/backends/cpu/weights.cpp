@@ -10,6 +10,8 @@ namespace {
 
 // What a thread reads at a time stays in its second cache until it has been permuted.
 constexpr int64_t kPackBytes = 384 << 10;
+// A GPU pins whole pages, and no system has larger ones than this by default.
+constexpr int64_t kLargestPageBytes = 64 << 10;
 
 }  // namespace
 
@@ -43,7 +45,7 @@ void Weights::load(ThreadPool& pool) {
     int first_strip = 0, end_strip = 0;  // none for floats
   };
   std::vector<Piece> pieces;
-  std::byte* data = memory_.emplace(bytes_).data();
+  std::byte* data = memory_.emplace(round_up(bytes_, kLargestPageBytes)).data();
   for (Entry& entry : entries_) {
     if (entry.matrix) {
       entry.matrix->place(data + entry.matrix_at);
@@ -70,6 +72,11 @@ void Weights::load(ThreadPool& pool) {
     if (entry.as_table && !entry.matrix) continue;
     entry.source.read = nullptr;
   }
+}
+
+std::optional<HostMatrix> Weights::host_matrix(WeightId id) const {
+  return matrix(id).within(
+      {memory_->data(), static_cast<size_t>(round_up(bytes_, kLargestPageBytes))});
 }
 
 void Weights::look_up(WeightId table, int row, std::span<float> out) const {

@@ -22,6 +22,7 @@ class Weights final : public WeightSet {
   void load(ThreadPool& pool);
 
   const PackedMatrix& matrix(WeightId id) const { return *entries_[id].matrix; }
+  std::optional<HostMatrix> host_matrix(WeightId id) const override;
   float* floats(std::optional<WeightId> id) const { return id ? entries_[*id].floats : nullptr; }
   int rows(WeightId id) const { return static_cast<int>(entries_[id].source.rows); }
   int columns(WeightId id) const { return static_cast<int>(entries_[id].source.cols); }
