@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/common/hosted_experts.h"
 #include "backends/common/switches.h"
 #include "backends/cuda/costs.h"
 #include "backends/cuda/executor.h"
@@ -90,6 +91,11 @@ class CudaDevice final : public Device {
     size_t free = 0, total = 0;
     check(cudaMemGetInfo(&free, &total), "asking for the free memory");
     return static_cast<int64_t>(free);
+  }
+
+  // The CPU and the card round differently, so with streaming a row's bits depend on its step.
+  bool can_stream(const Encoding&) const override {
+    return !deterministic_ && may_stream_experts();
   }
 
   Ceilings measure_ceilings() override {

@@ -5,6 +5,7 @@
 #include "backends/common/flights.h"
 #include "backends/common/replay_cache.h"
 #include "backends/cuda/kernels/probes.h"
+#include "backends/cuda/offload/expert_stream.h"
 #include "backends/cuda/plan.h"
 #include "backends/cuda/sampler.h"
 
@@ -46,6 +47,7 @@ class CudaExecutor final : public Executor {
     const BufferPlan values = sizes.place_scratch();
     if (sizes.pinned_floats)
       pinned_ = allocate_pinned(int64_t{sizeof(float)} * sizes.pinned_floats);
+    if (!hosted_stacks(program).empty()) expert_stream_.emplace(program, limits_);
 
     Plan plan(program, limits_,
               {.weights = weights.memory.get(),
@@ -54,6 +56,7 @@ class CudaExecutor final : public Executor {
                .states = kv.states.get(),
                .kept = reinterpret_cast<float*>(kv.kept.get()),
                .pinned = reinterpret_cast<float*>(pinned_.get()),
+               .expert_stream = expert_stream_ ? &*expert_stream_ : nullptr,
                .last_sampled = sampler_.last_sampled(),
                .scratch_offsets = values.offsets,
                .pages = kv.pages});
@@ -87,6 +90,7 @@ class CudaExecutor final : public Executor {
     flight.frame = flight.data.upload(step, queue_.deterministic(), upload_stream_.get());
     check(cudaEventRecord(flight.uploaded.get(), upload_stream_.get()), "starting a step");
     check(cudaStreamWaitEvent(stream_.get(), flight.uploaded.get()), "starting a step");
+    if (expert_stream_) expert_stream_->start(flight.frame);
     for (size_t i = 0; i < inputs_.size(); ++i) write(inputs_[i], flight.frame, step.inputs[i]);
 
     if (is_worth_a_graph(flight.frame)) {
@@ -204,6 +208,7 @@ class CudaExecutor final : public Executor {
   Flights<Flight> flights_;
 
   PinnedMemory pinned_;
+  std::optional<ExpertStream> expert_stream_;
   std::vector<Stage> stages_;
   std::vector<Port> inputs_, outputs_;
   std::vector<Plan::Pass> passes_;

@@ -1,5 +1,6 @@
 #include "backends/cuda/owners.h"
 
+#include "backends/cuda/offload/expert_stream.h"
 #include "backends/cuda/plan.h"
 #include "backends/cuda/sampler.h"
 
@@ -55,7 +56,8 @@ Footprint footprint_of(const Program& program, const Limits& limits) {
       .weight_bytes = plan.weights().bytes(),
       .scratch = {{plan.place_scratch().bytes, Sampler::working_bytes(limits, vocabulary),
                    Sampler::count_bytes(limits, vocabulary)}},
-      .executor_bytes = 2 * StepData::capacity(program, limits) + kBytesForGraphsAndCode,
+      .executor_bytes = 2 * StepData::capacity(program, limits) + kBytesForGraphsAndCode +
+                        ExpertStream::device_bytes(program, limits),
       .page_bytes = std::vector<int64_t>(program.groups.size()),
       .state_bytes = plan.state_bytes};
   for (const Cache& cache : program.caches) {

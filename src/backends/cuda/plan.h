@@ -10,11 +10,14 @@
 
 namespace lanner::cuda {
 
+class ExpertStream;
+
 // The device's allocations, and how the scratch is divided.
 struct Allocations {
   uint8_t *weights, *scratch, *kv, *states;
   float* kept;
   float* pinned;  // for values on their way to a partner on the host
+  ExpertStream* expert_stream;
   Token* last_sampled;
   std::span<const int64_t> scratch_offsets;
   std::span<const int> pages;
@@ -104,8 +107,10 @@ class Plan {
   void add(const Recall& op);
   void add(const PickColumns& op);
 
-  // In plan_handoff.cpp.
+  // In offload/plan_handoff.cpp.
   void add(const Handoff& op);
+  // `streamed` runs the op for the steps that its host does not.
+  void add_hosted(const Experts& op, Stage streamed);
 
   const Program& program_;
   Limits limits_;

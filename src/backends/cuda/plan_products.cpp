@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "backends/cuda/costs.h"
+#include "backends/cuda/offload/expert_stream.h"
 #include "backends/cuda/plan.h"
 #include "base/sizes.h"
 
@@ -183,6 +184,7 @@ struct ExpertsStage {
   Operand gathered;
   Floats hidden;  // where a wide product leaves ungated experts' sums, for a row kernel to activate
   RowMap combine;
+  ExpertStream* stream;  // if the weights are on the host
 
   void operator()(Queue& queue, const Frame&, int rows) const {
     const Routing& routing = in.routing;
@@ -195,7 +197,7 @@ struct ExpertsStage {
                       (!in.gated || in.curve.kind == Curve::Kind::Sigmoid);
     // Sorting takes a launch. Then rows share the experts that they have in common, and no block
     // has to route.
-    const bool sorted = wide || (rows > 1 && assignments >= kCosts.sorted_choices);
+    const bool sorted = wide || stream || (rows > 1 && assignments >= kCosts.sorted_choices);
     const int slots = sorted ? assignments + 8 * routing.places() : assignments;
 
     Product first = in, second = out;
@@ -228,10 +230,13 @@ struct ExpertsStage {
       launch_expert_sort(queue, sort);
       if (wide) first.in = sort.gathered;
     }
-    const auto launch = wide ? launch_wide : launch_skinny;
+    const auto launch = [&](const Product& product, const Work& work) {
+      const auto multiply = wide ? launch_wide : launch_skinny;
+      stream ? stream->multiply(queue, multiply, product, work) : multiply(queue, product, work);
+    };
     const bool activates_apart = wide && !in.gated;
     if (activates_apart) first.out = {.floats = hidden};
-    launch(queue, first, work_of(first, in_name, experts_read(rows)));
+    launch(first, work_of(first, in_name, experts_read(rows)));
     if (activates_apart) {
       launch_row_map(
           queue,
@@ -249,7 +254,7 @@ struct ExpertsStage {
       return launch_skinny(queue, second, work);
     }
     second.sums_in_bf16 = map.in_is_bf16 = e4m3 && can_read_bf16(map);
-    launch(queue, second, work);
+    launch(second, work);
     launch_row_map(queue, map, rows, "combine experts");
   }
 
@@ -341,7 +346,13 @@ void Plan::add(const Experts& op) {
 
   const int assignments = scratch_.most_rows(op.out) * routing.per_row();
   const int slots = assignments + 8 * routing.places(), stride = round_up(op.out.width, 4);
-  const Matrix gate = weights_.matrix(op.gate, op.up ? &*op.up : nullptr, op.experts);
+  const auto stack = [&](const Projection& first, const Projection* up) {
+    return op.hosted ? weights_.hosted_matrix(first, up, op.experts)
+                     : weights_.matrix(first, up, op.experts);
+  };
+  const Matrix gate = stack(op.gate, op.up ? &*op.up : nullptr);
+  // A host answers in floats alone.
+  const auto writes = op.hosted ? Scratch::Writes::Floats : Scratch::Writes::AnyOperandWithSquares;
   const int hidden = op.up ? gate.rows / 2 : gate.rows, hidden_stride = round_up(hidden, 4);
   const auto both_take_e4m3 = [&](const Projection& in, const Projection& out, int count) {
     return takes_e4m3_inputs(program_.weights[in.weight], count) &&
@@ -367,7 +378,7 @@ void Plan::add(const Experts& op) {
               .out = {.floats = results},
               .among_experts = true,
               .routing = routing,
-              .parts = {weights_.matrix(op.down, nullptr, op.experts)}},
+              .parts = {stack(op.down, nullptr)}},
       .order = {scratch_.temporary<int>(1), scratch_.temporary<ExpertTile>(assignments),
                 scratch_.temporary<int>(slots), scratch_.temporary<int>(assignments)},
       .place_of = scratch_.temporary<int>(assignments),
@@ -380,11 +391,13 @@ void Plan::add(const Experts& op) {
                   .term_stride = stride,
                   .routing = routing,
                   .residual = scratch_.floats(op.residual),
-                  .out = scratch_.target(op.out, Scratch::Writes::AnyOperandWithSquares, true)}};
+                  .out = scratch_.target(op.out, writes, true)},
+      .stream = op.hosted ? memory_.expert_stream : nullptr};
   if (op.shared) {
     stage.in.parts[1] = weights_.matrix(op.shared->gate, &op.shared->up);
     stage.out.parts[1] = weights_.matrix(op.shared->down);
   }
+  if (op.hosted) return add_hosted(op, {scratch_.rows_of(op.out), std::move(stage)});
   stages.push_back({scratch_.rows_of(op.out), std::move(stage)});
 }
 

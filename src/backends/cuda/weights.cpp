@@ -18,11 +18,21 @@ constexpr int kMaxLanes = 12;
 // The skinny product may read a chunk too many, which has to decode to finite numbers.
 constexpr int kReadPastEnd = layout_info(Layout::Dense).chunk_bytes();
 
-int chunks_of(const Weight& weight) {
-  return static_cast<int>(ceil_div(weight.cols, kChunkColumns));
-}
-
 }  // namespace
+
+PackedSize::PackedSize(const Packing& packed_as, int sources, int rows, int64_t columns, int count)
+    : packing(packed_as),
+      experts(count),
+      tiles(sources * round_up(rows, kChunkColumns) / kTileRows),
+      chunks(static_cast<int>(ceil_div(columns, kChunkColumns))) {}
+
+int64_t PackedSize::data_bytes() const { return experts * expert_bytes() + kReadPastEnd; }
+
+// A chunk past the end may lie in one more block.
+int64_t PackedSize::block_scales_bytes() const {
+  return 4 * ((experts - 1) * expert_scale_words() +
+              int64_t{packing.blocks(chunks + chunks % 2)} * block_stride());
+}
 
 bool takes_e4m3_inputs(const Weight& weight, int experts) {
   return packing_for(weight.encoding(), false).takes_e4m3_inputs &&
@@ -48,7 +58,7 @@ class WeightStore::Lane {
     const PlacedMatrix& matrix = *piece.matrix;
     const Weight& first = program.weights[matrix.first];
     const int sources = matrix.up ? 2 : 1, rows_in_tile = kTileRows / sources;
-    const int64_t expert_rows = first.rows / matrix.experts;
+    const int64_t expert_rows = first.rows / matrix.size.experts;
     const int64_t first_row = int64_t{piece.first_tile} * rows_in_tile;
     const int64_t rows =
         std::clamp<int64_t>(expert_rows - first_row, 0, int64_t{piece.tiles} * rows_in_tile);
@@ -62,22 +72,23 @@ class WeightStore::Lane {
     check(cudaMemcpyAsync(device_.get(), host_.get(), sources * bytes, cudaMemcpyHostToDevice,
                           stream_.get()),
           "copying weights");
-    const int64_t first_tile = int64_t{piece.expert} * matrix.tiles + piece.first_tile;
-    const Packing& packing = matrix.packing;
-    const int chunks = chunks_of(first);
-    launch_pack(queue_, {.format = first.format,
-                         .planes = first.encoding().planes(first.cols),
-                         .sources = {device_.get(), matrix.up ? device_.get() + bytes : nullptr},
-                         .rows = static_cast<int>(rows) * sources,
-                         .columns = static_cast<int>(first.cols),
-                         .tiles = piece.tiles,
-                         .chunks = chunks,
-                         .packing = packing,
-                         .out = matrix.data + first_tile * chunks * packing.chunk_bytes,
-                         .block_scales =
-                             matrix.block_scales + piece.first_tile * 8 * packing.block_words +
-                             int64_t{piece.expert} * packing.blocks(chunks) * matrix.block_stride(),
-                         .block_stride = matrix.block_stride()});
+    const PackedSize& size = matrix.size;
+    const int64_t first_tile = int64_t{piece.expert} * size.tiles + piece.first_tile;
+    const Packing& packing = size.packing;
+    const int chunks = size.chunks;
+    launch_pack(queue_,
+                {.format = first.format,
+                 .planes = first.encoding().planes(first.cols),
+                 .sources = {device_.get(), matrix.up ? device_.get() + bytes : nullptr},
+                 .rows = static_cast<int>(rows) * sources,
+                 .columns = static_cast<int>(first.cols),
+                 .tiles = piece.tiles,
+                 .chunks = chunks,
+                 .packing = packing,
+                 .out = matrix.data + first_tile * chunks * packing.chunk_bytes,
+                 .block_scales = matrix.block_scales + piece.first_tile * 8 * packing.block_words +
+                                 piece.expert * size.expert_scale_words(),
+                 .block_stride = size.block_stride()});
     check(cudaStreamSynchronize(stream_.get()), "packing weights");
   }
 
@@ -94,41 +105,50 @@ uint8_t* WeightStore::reserve(int64_t bytes) {
   return place;
 }
 
-Matrix WeightStore::matrix(const Projection& first, const Projection* up, int experts) {
+PackedSize WeightStore::size_of(const Projection& first, bool has_up, int experts,
+                                bool compact) const {
   const Weight& weight = program_.weights[first.weight];
-  const int sources = up ? 2 : 1, outputs = static_cast<int>(weight.rows / experts);
-  const int tiles = sources * round_up(outputs, kChunkColumns) / kTileRows;
+  return {packing_for(weight.encoding(), compact), has_up ? 2 : 1,
+          static_cast<int>(weight.rows / experts), weight.cols, experts};
+}
+
+Matrix WeightStore::matrix(const Projection& first, const Projection* up, int experts) {
   const auto up_weight = up ? std::optional(up->weight) : std::nullopt;
   auto placed = std::ranges::find_if(matrices_, [&](const PlacedMatrix& other) {
-    return other.first == first.weight && other.up == up_weight && other.experts == experts;
+    return other.first == first.weight && other.up == up_weight && other.size.experts == experts;
   });
   if (placed == matrices_.end()) {
-    PlacedMatrix added{first.weight, up_weight, experts, tiles,
-                       packing_for(weight.encoding(), compact_)};
-    const int chunks = chunks_of(weight);
-    added.data =
-        reserve(int64_t{experts} * tiles * chunks * added.packing.chunk_bytes + kReadPastEnd);
-    // A chunk past the end may lie in one more block.
-    const int blocks = added.packing.blocks(chunks);
-    const int64_t all_blocks =
-        int64_t{experts - 1} * blocks + added.packing.blocks(chunks + chunks % 2);
-    added.block_scales =
-        reinterpret_cast<uint32_t*>(reserve(4 * all_blocks * added.block_stride()));
-    placed = matrices_.insert(placed, added);
+    const PackedSize size = size_of(first, up != nullptr, experts, compact_);
+    placed =
+        matrices_.insert(placed, {first.weight, up_weight, size, reserve(size.data_bytes()),
+                                  reinterpret_cast<uint32_t*>(reserve(size.block_scales_bytes()))});
   }
+  Matrix matrix = without_data(first, up, placed->size);
+  matrix.data = placed->data;
+  matrix.block_scales = placed->block_scales;
+  return matrix;
+}
+
+// Only a piece is packed at a time, so the faster layout costs nothing.
+Matrix WeightStore::hosted_matrix(const Projection& first, const Projection* up, int experts) {
+  return without_data(first, up, size_of(first, up != nullptr, experts, false));
+}
+
+Matrix WeightStore::without_data(const Projection& first, const Projection* up,
+                                 const PackedSize& size) {
+  const int stride = size.tiles * kTileRows;
   float* bias = nullptr;
   if (first.bias || (up && up->bias)) {
-    bias = reinterpret_cast<float*>(reserve(int64_t{4} * experts * tiles * kTileRows));
-    vectors_.push_back({first.bias, up ? up->bias : std::nullopt, up != nullptr, experts,
-                        tiles * kTileRows, bias});
+    bias = reinterpret_cast<float*>(reserve(int64_t{4} * size.experts * stride));
+    vectors_.push_back(
+        {first.bias, up ? up->bias : std::nullopt, up != nullptr, size.experts, stride, bias});
   }
-  return {.data = placed->data,
-          .bias = bias,
-          .rows = sources * outputs,
-          .tiles = tiles,
-          .packing = placed->packing,
-          .block_scales = placed->block_scales,
-          .grid = grid(placed->packing)};
+  return {
+      .bias = bias,
+      .rows = (up ? 2 : 1) * static_cast<int>(program_.weights[first.weight].rows / size.experts),
+      .tiles = size.tiles,
+      .packing = size.packing,
+      .grid = grid(size.packing)};
 }
 
 const uint32_t* WeightStore::grid(const Packing& packing) {
@@ -201,12 +221,12 @@ void WeightStore::upload(const Card& card) const {
   int64_t largest = 0;
   for (const PlacedMatrix& matrix : matrices_) {
     const int64_t stored_tile_bytes = kTileRows * program_.weights[matrix.first].row_bytes();
-    const auto most =
-        static_cast<int>(std::clamp<int64_t>(kPieceBytes / stored_tile_bytes, 1, matrix.tiles));
+    const auto most = static_cast<int>(
+        std::clamp<int64_t>(kPieceBytes / stored_tile_bytes, 1, matrix.size.tiles));
     largest = std::max(largest, most * stored_tile_bytes);
-    for (int expert = 0; expert < matrix.experts; ++expert) {
-      for (int tile = 0; tile < matrix.tiles; tile += most) {
-        pieces.push_back({&matrix, expert, tile, std::min(most, matrix.tiles - tile)});
+    for (int expert = 0; expert < matrix.size.experts; ++expert) {
+      for (int tile = 0; tile < matrix.size.tiles; tile += most) {
+        pieces.push_back({&matrix, expert, tile, std::min(most, matrix.size.tiles - tile)});
       }
     }
   }

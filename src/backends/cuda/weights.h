@@ -9,6 +9,21 @@
 
 namespace lanner::cuda {
 
+// What a stack of experts takes once it is packed. With two sources, their rows alternate.
+struct PackedSize {
+  PackedSize(const Packing& packed_as, int sources, int rows, int64_t columns, int count);
+
+  int block_stride() const { return tiles * 8 * packing.block_words; }  // in words
+  int64_t expert_bytes() const { return int64_t{tiles} * chunks * packing.chunk_bytes; }
+  int64_t expert_scale_words() const { return int64_t{packing.blocks(chunks)} * block_stride(); }
+  // Each with what a product may read past its end.
+  int64_t data_bytes() const;
+  int64_t block_scales_bytes() const;
+
+  Packing packing;
+  int experts, tiles, chunks;
+};
+
 // Gives each weight that a plan asks for a place in one allocation, and then fills those places.
 class WeightStore {
  public:
@@ -17,6 +32,8 @@ class WeightStore {
 
   // With `up`, its rows alternate with those of `first`.
   Matrix matrix(const Projection& first, const Projection* up = nullptr, int experts = 1);
+  // The same with only its bias here, for weights that are streamed.
+  Matrix hosted_matrix(const Projection& first, const Projection* up, int experts);
   // Padded with zeros to whole chunks. Null for no weight.
   const float* vector(std::optional<WeightId> weight);
 
@@ -30,12 +47,9 @@ class WeightStore {
   struct PlacedMatrix {
     WeightId first;
     std::optional<WeightId> up;
-    int experts, tiles;
-    Packing packing;
+    PackedSize size;
     uint8_t* data;
     uint32_t* block_scales;
-
-    int block_stride() const { return tiles * 8 * packing.block_words; }
   };
   // Rows of `length` values, `stride` apart, with `first` and `up` alternating if there are both.
   struct PlacedVector {
@@ -57,6 +71,8 @@ class WeightStore {
   };
   class Lane;
 
+  Matrix without_data(const Projection& first, const Projection* up, const PackedSize& size);
+  PackedSize size_of(const Projection& first, bool has_up, int experts, bool compact) const;
   uint8_t* reserve(int64_t bytes);
   const uint32_t* grid(const Packing& packing);
   void upload_vectors() const;

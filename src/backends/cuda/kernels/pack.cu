@@ -1,11 +1,13 @@
-// Rearranges a checkpoint's rows into chunks, a warp to a chunk. It runs once, at load, behind a
-// far slower copy from the host, so it reads one weight at a time through the format's traits.
+// Rearranges a checkpoint's rows into chunks, a warp to a chunk. It runs behind a far slower copy
+// from the host, so it reads one weight at a time through the format's traits.
 
 #include <cuda_fp16.h>
 
 #include "backends/cuda/kernels/grid_codes.cuh"
 #include "backends/cuda/kernels/pack.h"
+#include "backends/cuda/kernels/packings.h"
 #include "quant/grid_traits.h"
+#include "quant/strips.h"
 
 namespace lanner::cuda {
 namespace {
@@ -27,8 +29,9 @@ struct Draft {
   LANNER_DEVICE const uint8_t* source(int row_in_tile, int column) const {
     const int row = tile * kTileRows + row_in_tile;
     if (row >= p.rows || column >= p.columns) return nullptr;
-    if (!p.sources[1]) return p.sources[0] + row * p.planes.row_bytes;
-    return (row % 2 ? p.sources[1] : p.sources[0]) + row / 2 * p.planes.row_bytes;
+    const int64_t expert_at = blockIdx.y * p.expert_bytes;
+    if (!p.sources[1]) return p.sources[0] + expert_at + row * p.planes.row_bytes;
+    return (row % 2 ? p.sources[1] : p.sources[0]) + expert_at + row / 2 * p.planes.row_bytes;
   }
 
   LANNER_DEVICE void put(int bit, uint32_t value) const {
@@ -83,26 +86,58 @@ LANNER_DEVICE void put_floats(const Draft& draft) {
   }
 }
 
-__device__ __noinline__ void put_code(const Draft& draft, int j, int half, uint32_t code) {
-  const Codes codes = draft.p.packing.codes;
+// A lane builds its own words of codes in registers. Streamed experts pass here in every long step.
+template <class Tag>
+LANNER_DEVICE void put_codes(const Draft& draft) {
+  using T = Traits<Tag::kFormat>;
+  constexpr Codes kCodes = packing_for(Tag::kFormat, true).codes;
+  constexpr int kLowBits = planes_of(kCodes).low_bits, kHighBits = planes_of(kCodes).high_bits;
   const int lane = lane_id();
-  const auto put_plane = [&](int first_word, int bits, uint32_t value) {
-    const int word = first_word + word_index(bits, 32, lane, j * bits / 16);
-    draft.put(word * 32 + j * bits % 16 + 16 * half, value & ((1 << bits) - 1));
-  };
-  const int word_of_four = word_index(4, 32, lane, j / 4) * 32;
-  if (codes == Codes::E4m3) {
-    draft.put((e4m3_bytes_at(lane, j % 2) + j / 2 * 2 + half) * 8, code);
-  } else if (codes == Codes::Table4) {
-    draft.put(word_of_four + 4 * table4_nibble(j % 4, half), code ^ 8);
-  } else if (codes == Codes::Fp4) {
-    for (int bit = 0; bit < 4; ++bit) {
-      draft.put(word_of_four + fp4_bit_position(j % 4, bit) + 16 * half, code >> bit & 1);
+  const bool is_spread = spreads_codes(Tag::kFormat) && draft.p.from_strips;
+  uint32_t low[kLowBits] = {}, high[kHighBits + 1] = {};
+#pragma unroll
+  for (int run = 0; run < 4; ++run) {
+    // 32 columns of a row, which are in one block, and are all padding or none.
+    const int row = run % 2, side = run / 2;
+    const Source<Tag> source(draft, draft.row(row), draft.first_column + side * 32);
+    const unsigned first = (source.index() & -32) + lane % 4 * 2;
+    uint32_t codes[8] = {};
+    if (source) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int index = static_cast<int>((first + i / 2 * 8 + i % 2) % Tag::kBlockWeights);
+        codes[i] = T::code(source.block(), is_spread ? spread_index(T::kBits, index) : index);
+      }
     }
-  } else {
-    const auto [low_bits, high_bits] = planes_of(codes);
-    put_plane(0, low_bits, codes == Codes::Int8 ? code ^ 128 : code);  // two's complement
-    if (high_bits > 0) put_plane(32 * low_bits, high_bits, code >> low_bits);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int j = side * 8 + i / 2 * 2 + row, half = i % 2;
+      const uint32_t code = kCodes == Codes::Int8 ? codes[i] ^ 128 : codes[i];  // two's complement
+      if constexpr (kCodes == Codes::E4m3) {
+        low[row * 4 + j / 4] |= code << (j / 2 % 2 * 2 + half) * 8;
+      } else if constexpr (kCodes == Codes::Table4) {
+        low[j / 4] |= (code ^ 8) << 4 * table4_nibble(j % 4, half);
+      } else if constexpr (kCodes == Codes::Fp4) {
+#pragma unroll
+        for (int bit = 0; bit < 4; ++bit) {
+          low[j / 4] |= (code >> bit & 1) << (fp4_bit_position(j % 4, bit) + 16 * half);
+        }
+      } else {
+        low[j * kLowBits / 16] |= (code & ((1 << kLowBits) - 1)) << (j * kLowBits % 16 + 16 * half);
+        high[j * kHighBits / 16] |= code >> kLowBits << (j * kHighBits % 16 + 16 * half);
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kLowBits; ++i) {
+    draft.words[kCodes == Codes::E4m3 ? e4m3_bytes_at(lane, i / 4) / 4 + i % 4
+                                      : word_index(kLowBits, 32, lane, i)] = low[i];
+  }
+  if constexpr (kHighBits > 0) {
+#pragma unroll
+    for (int i = 0; i < kHighBits; ++i) {
+      draft.words[32 * kLowBits + word_index(kHighBits, 32, lane, i)] = high[i];
+    }
   }
 }
 
@@ -236,8 +271,10 @@ LANNER_DEVICE void write_block_scales(const Draft& draft) {
       first = Source<Tag>::kIsScaled ? source.plane_scale() : source.scale();
     }
   }
-  uint32_t* out = draft.p.block_scales + (column >> packing.block_shift) * draft.p.block_stride +
-                  draft.tile * 8 * packing.block_words;
+  const int64_t block =
+      int64_t{blockIdx.y} * packing.blocks(draft.p.chunks) + (column >> packing.block_shift);
+  uint32_t* out =
+      draft.p.block_scales + block * draft.p.block_stride + draft.tile * 8 * packing.block_words;
   if (packing.block_type == Format::F32) {
     out[row % 2 * 8 + row / 2] = __float_as_uint(first);
   } else if (packing.block_type == Format::BF16) {
@@ -252,17 +289,13 @@ template <class Tag>
 LANNER_DEVICE void put_blocks(const Draft& draft) {
   if constexpr (uses_grid(Tag::kFormat)) {
     put_indices<Tag>(draft);
-  } else {
-    const auto code = [&](int j, int half) {
+  } else if constexpr (Tag::kFormat == Format::TQ1_0) {
+    put_trits(draft, [&](int j, int half) {
       const Source<Tag> source(draft, draft.row(j), draft.column(j) + half);
       return source ? Traits<Tag::kFormat>::code(source.block(), source.index()) : 0;
-    };
-    if constexpr (Tag::kFormat == Format::TQ1_0) {
-      put_trits(draft, code);
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < 32; ++i) put_code(draft, i / 2, i % 2, code(i / 2, i % 2));
-    }
+    });
+  } else {
+    put_codes<Tag>(draft);
   }
   put_fields<Tag>(draft);
   write_block_scales<Tag>(draft);
@@ -286,7 +319,8 @@ __global__ void pack_kernel(const __grid_constant__ Pack p, Stamp stamp) {
     put_blocks<Tag>(draft);
   }
   __syncwarp();
-  uint32_t* out = reinterpret_cast<uint32_t*>(p.out) + int64_t{index} * words;
+  uint32_t* out = reinterpret_cast<uint32_t*>(p.out) +
+                  (int64_t{blockIdx.y} * p.tiles * p.chunks + index) * words;
 #pragma unroll 1
   for (int i = lane_id(); i < words; i += 32) out[i] = draft.words[i];
 }
@@ -299,7 +333,8 @@ void launch_pack(Queue& queue, const Pack& pack) {
     with_block_format(pack.format, [&](auto tag) { kernel = pack_kernel<decltype(tag)>; });
   }
   queue.fence();
-  queue.launch(kernel, {dim3(ceil_div(pack.tiles * pack.chunks, kWarps)), kWarps * 32}, pack,
+  queue.launch(kernel,
+               {dim3(ceil_div(pack.tiles * pack.chunks, kWarps), pack.experts), kWarps * 32}, pack,
                {"pack"});
 }
 

@@ -16,6 +16,11 @@ struct Pack {
   uint8_t* out;
   uint32_t* block_scales;  // of the first tile and block
   int block_stride;        // in words
+  // All of the above is of one expert. Their sources are `expert_bytes` apart, and their results
+  // follow each other.
+  int experts = 1;
+  int64_t expert_bytes = 0;
+  bool from_strips = false;  // the rows' codes are still spread, if their format's are
 };
 
 void launch_pack(Queue& queue, const Pack& pack);

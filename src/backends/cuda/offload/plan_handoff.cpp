@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backends/cuda/offload/expert_stream.h"
 #include "backends/cuda/plan.h"
 #include "base/error.h"
 #include "program/partner.h"
@@ -60,6 +61,15 @@ void Plan::add(const Handoff& op) {
                                        queue.stream());
                       queue.fence();
                     }});
+}
+
+void Plan::add_hosted(const Experts& op, Stage streamed) {
+  add(Handoff{op.hosted->in, op.hosted->host, op.out});
+  auto& launch = stages.back().launch;
+  launch = [handed_off = std::move(launch), streamed = std::move(streamed.launch),
+            stream = memory_.expert_stream](Queue& queue, const Frame& frame, int rows) {
+    (stream->takes(rows) ? streamed : handed_off)(queue, frame, rows);
+  };
 }
 
 }  // namespace lanner::cuda
