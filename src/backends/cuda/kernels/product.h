@@ -8,7 +8,8 @@
 #include "backends/cuda/kernels/values.h"
 #include "base/sizes.h"
 
-// Matrix products. Weights and inputs are bf16 when they reach the tensor cores; sums are float32.
+// Matrix products. Weights and inputs are bf16 when they reach the tensor cores, except in the FP8
+// and int8 products. Sums are float32.
 
 namespace lanner::cuda {
 
@@ -34,6 +35,23 @@ struct ExpertOrder {
   ExpertTile* tiles = nullptr;
   int* assignment_of = nullptr;  // by slot
   int* slot_of = nullptr;        // by assignment; -1 if another rank holds its expert
+};
+
+// An operand rounded to int8. Each plane is [chunk][row][...].
+struct Int8Operand {
+  // 64 bytes, whose four pieces are swizzled by row / 2. Word t of a piece has its columns 2t,
+  // 2t + 8, 2t + 1 and 2t + 9, which is the order of a lane's weights.
+  uint8_t* codes = nullptr;
+  float* scales = nullptr;   // one for each 32 columns
+  uint16_t* sums = nullptr;  // in bf16, of the pieces 0, 2, 1 and 3, for the weights' offsets
+  int pitch = 0;             // rows, a multiple of 8
+
+  static constexpr int64_t cells(int width, int rows) {
+    return int64_t{ceil_div(width, kChunkColumns)} * round_up(rows, 8);
+  }
+  static constexpr int64_t bytes(int width, int rows) {
+    return cells(width, rows) * (kChunkColumns + 16);
+  }
 };
 
 inline constexpr int kMaxSegments = 16;
@@ -67,6 +85,7 @@ struct Product {
   int weight_tiles = 0;  // that one block multiplies
   int64_t split_stride = 0;
   bool sums_in_bf16 = false;  // FP8 only: they fill the first half of each row of floats
+  Int8Operand int8;           // if given, it stands for `in`
 
   Matrix parts[kMaxLinearParts];  // experts have one part, and after it the shared expert's matrix
 
@@ -93,6 +112,11 @@ struct Product {
   constexpr bool is_general() const {
     return std::ranges::any_of(
         matrices(), [](const Matrix& part) { return part.packing.layout == Layout::General; });
+  }
+  constexpr bool has_integer_codes() const {
+    return std::ranges::none_of(matrices(), [](const Matrix& part) {
+      return part.packing.codes == Codes::Dense || part.packing.codes == Codes::E4m3;
+    });
   }
   constexpr int largest_chunk() const {
     int bytes = 0;
@@ -146,6 +170,15 @@ void launch_skinny(Queue& queue, const Product& product, const Work& work);
 inline constexpr int kMaxInTurnRows = 64, kMaxFactorRows = 256;
 void launch_wide_portable(Queue& queue, const Product& product, const Work& work);
 void launch_wide_hopper(Queue& queue, const Product& product, const Work& work);
+// How many blocks of the portable kernel a multiprocessor holds, with the product's tile_rows.
+int resident_portable_blocks(Queue& queue, const Product& product);
+
+// For integer codes and inputs rounded to int8. Its blocks have one shape.
+inline constexpr int kInt8TileRows = 128, kInt8WeightTiles = 16;
+void launch_wide_int8(Queue& queue, const Product& product, const Work& work);
+// Rounds a product's inputs into `room`, which has Int8Operand::bytes(). For ExpertsIn it reads
+// rows and writes slots.
+Int8Operand launch_round_to_int8(Queue& queue, const Product& product, uint8_t* room);
 
 // For FP8 weights and an operand in its E4M3 form, on Hopper. It writes an operand in that form
 // only with so many tiles in a block.

@@ -19,19 +19,34 @@ void Queue::spread_out(Grid& grid) {
       std::max(grid.shared_bytes, last_took_over_half_ ? half + 512 : under_half_of_shared(card_));
 }
 
+void Queue::configure(const void* kernel, const char* name) {
+  if (!configured_.insert(kernel).second) return;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), name);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             card_.shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+        name);
+  // Kernels overlap on a multiprocessor only if they divide its L1 and shared memory alike.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        name);
+}
+
+int Queue::resident_blocks(const void* kernel, const Grid& grid) {
+  constexpr const char* kDoing = "asking how many blocks fit";
+  int& blocks = resident_[kernel];
+  if (blocks == 0) {
+    configure(kernel, kDoing);
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, grid.threads,
+                                                        grid.shared_bytes),
+          kDoing);
+  }
+  return std::max(blocks, 1);
+}
+
 void Queue::launch(const void* kernel, Grid grid, const void* arguments, const Work& work) {
   spread_out(grid);
-  if (configured_.insert(kernel).second) {
-    cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, kernel), work.name);
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               card_.shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
-          work.name);
-    // Kernels overlap on a multiprocessor only if they divide its L1 and shared memory alike.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared),
-          work.name);
-  }
+  configure(kernel, work.name);
   Stamp stamp = nullptr;
   if (log_ && log_->size() < kMaxRecorded) {
     stamp = stamps_ + log_->size();

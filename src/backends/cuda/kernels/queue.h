@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -16,7 +17,11 @@ struct Card {
   int multiprocessors;
   int shared_bytes;  // the most that one block may have
   bool hopper;       // its own instructions are present and allowed
+  bool int8;         // wide products of quantized weights round their inputs to int8
 };
+
+// What a block may have on GeForce, which is the least of any card.
+inline constexpr int kLeastSharedBytes = 99 * 1024;
 
 // Dynamic shared memory that leaves room for a block with just over half.
 constexpr int under_half_of_shared(const Card& card) { return card.shared_bytes / 2 - 4096; }
@@ -55,6 +60,10 @@ class Queue {
     launch(reinterpret_cast<const void*>(kernel), grid, &arguments, work);
   }
 
+  // How many of a kernel's blocks fit on a multiprocessor. Its grids must all have one size of
+  // block.
+  int resident_blocks(const void* kernel, const Grid& grid);
+
   // The next kernel does not start early, so that it and all after it may read at any time what
   // was written before.
   void fence() { fenced_ = true; }
@@ -68,6 +77,7 @@ class Queue {
 
  private:
   void launch(const void* kernel, Grid grid, const void* arguments, const Work& work);
+  void configure(const void* kernel, const char* name);
   void spread_out(Grid& grid);
 
   cudaStream_t stream_;
@@ -76,6 +86,7 @@ class Queue {
   bool fenced_ = true;
   bool last_took_over_half_ = false;
   std::unordered_set<const void*> configured_;
+  std::unordered_map<const void*, int> resident_;
   uint64_t* stamps_ = nullptr;
   std::vector<Work>* log_ = nullptr;
 };

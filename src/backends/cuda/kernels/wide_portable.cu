@@ -87,18 +87,35 @@ __global__ void __launch_bounds__(kThreads, General&& Rows > 64 ? 1 : 2)
   }
 }
 
+struct Variant {
+  void (*kernel)(Product, Stamp);
+  Grid grid;
+};
+
 template <int Rows>
-void launch_shape(Queue& queue, const Product& p, const Work& work) {
+Variant variant_with(const Product& p) {
   const dim3 blocks(p.row_tiles() * p.blocks(kWeightTiles) * p.splits);
   // The general reader may load a word past the last chunk.
-  queue.launch(p.is_general() ? wide_kernel<Rows, true> : wide_kernel<Rows, false>,
-               {blocks, kThreads, kStages * kStageBytes<Rows> + 16}, p, work);
+  constexpr int kSharedBytes = kStages * kStageBytes<Rows> + 16;
+  static_assert(kSharedBytes <= kLeastSharedBytes);
+  return {p.is_general() ? wide_kernel<Rows, true> : wide_kernel<Rows, false>,
+          {blocks, kThreads, kSharedBytes}};
+}
+
+Variant variant_for(const Product& p) {
+  return p.tile_rows == 64 ? variant_with<64>(p) : variant_with<128>(p);
 }
 
 }  // namespace
 
+int resident_portable_blocks(Queue& queue, const Product& p) {
+  const auto [kernel, grid] = variant_for(p);
+  return queue.resident_blocks(reinterpret_cast<const void*>(kernel), grid);
+}
+
 void launch_wide_portable(Queue& queue, const Product& p, const Work& work) {
-  (p.tile_rows == 64 ? launch_shape<64> : launch_shape<128>)(queue, p, work);
+  const auto [kernel, grid] = variant_for(p);
+  queue.launch(kernel, grid, p, work);
 }
 
 }  // namespace lanner::cuda
