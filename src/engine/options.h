@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "program/backend.h"
 
@@ -16,6 +17,7 @@ inline constexpr int kMaxBatch = 4096;
 inline constexpr int kMaxPrefillChunk = 65536;
 inline constexpr int kMaxImageTokens = 16384;
 inline constexpr int kMaxDraftTokens = 31;
+inline constexpr int kMaxAdapters = 256;
 inline constexpr std::string_view kAutoDraft = "auto", kNoDraft = "none", kNgramDraft = "ngram",
                                   kMtpDraft = "mtp";
 
@@ -24,6 +26,11 @@ enum class Workload : uint8_t {
   Single,  // one sequence at a time, and a cache that holds its context
   Many,    // a full batch, and a cache that may take most of the free memory
   Shared,  // a full batch, and a context and cache that leave room for other models
+};
+
+struct NamedAdapter {
+  std::string name;    // by default, its source as it was typed
+  std::string source;  // a hub id, a PEFT folder or a GGUF file
 };
 
 // A zero or an empty value asks for the default. api/options.cpp has each one's name and range.
@@ -51,6 +58,7 @@ struct EngineOptions {
   int64_t kv_host_memory_bytes = 0;
   std::string kv_disk;
   int64_t kv_disk_bytes = 0;
+  std::vector<NamedAdapter> adapters;
   Workload workload = Workload::Many;
   int max_waiting = 4096;  // requests in the queue; past it, submit throws Overloaded
 

@@ -44,6 +44,8 @@ struct Request {
   std::optional<int> reasoning_budget;
   // Requests share cached pages only if both of these are equal: who asks, and their own salt.
   std::string cache_owner, cache_salt;
+  // The name of one of the engine's adapters, or empty for none. By default its only one, if any.
+  std::optional<std::string> adapter;
 
   SamplingOptions sampling;
   int choices = 1;

@@ -25,6 +25,7 @@ struct EmbedRequest {
   std::optional<int> dimensions;           // keeps the first so many, before normalizing
   std::optional<std::string> prompt_name;  // one of the model's own prompts, such as "query"
   std::string cache_owner, cache_salt;     // as in Request
+  std::optional<std::string> adapter;      // likewise
 };
 
 struct Embeddings {
@@ -43,6 +44,7 @@ struct RerankRequest {
   std::vector<std::string> documents;
   std::optional<int> truncate;          // as above, for each pair; the longer text gives way first
   std::string cache_owner, cache_salt;  // as in Request
+  std::optional<std::string> adapter;   // likewise
 };
 
 struct Relevance {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "checkpoint/model_files.h"
 #include "program/draft_head.h"
@@ -48,6 +49,7 @@ struct BuildOptions {
   int context = 0;          // the most tokens that a sequence will have; 0 for the model's own
   int image_tokens = 0;     // about the most rows for an image; 0 leaves any tower out
   std::string_view mmproj;  // a tower's file, in place of the model's own
+  std::vector<std::filesystem::path> adapters;  // LowRank::adapter counts these
 };
 
 // Checks the config and the shape of every weight, and warns of tensors that it leaves unused.

@@ -120,6 +120,7 @@ class Sharder {
   Value term(Linear op, Portion inputs) {
     op.in = part(op.in.columns(inputs.first, inputs.count));
     op.parts[0].weight = columns(op.parts[0].weight, inputs);
+    for (LowRank& low_rank : op.parts[0].low_ranks) low_rank.down = columns(low_rank.down, inputs);
     if (rank_ != 0) op.parts[0].bias.reset();
     return emit(op);
   }
@@ -222,6 +223,7 @@ class Sharder {
     op.in = whole(op.in);
     projection.weight = rows(projection.weight, wanted);
     if (projection.bias) projection.bias = columns(*projection.bias, wanted);
+    for (LowRank& low_rank : projection.low_ranks) low_rank.up = columns(low_rank.up, wanted);
     return true;
   }
 

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "program/op_description.h"
+#include "quant/weight_change.h"
 
 namespace lanner {
 namespace {
@@ -45,7 +46,10 @@ WeightId Builder::weight(Weight weight) {
     fail("{} is {} with scales that lanner cannot apply", weight.name, format.name);
   }
   const auto id = static_cast<WeightId>(program_.weights.size());
-  if (weight.order) orders_[id] = std::exchange(weight.order, nullptr);
+  if (weight.order) {
+    weight.changes = with_cols_sorted(weight, weight.order);
+    orders_[id] = std::exchange(weight.order, nullptr);
+  }
   program_.weights.push_back(std::move(weight));
   return id;
 }

@@ -165,17 +165,21 @@ bool can_gate(const Program& program, const Linear& gate, const Linear& up) {
          program.weights[a.weight].encoding() == program.weights[b.weight].encoding();
 }
 
+template <bool TakesAdapters>
 void fuse_activations(Program& program) {
   const Graph graph(program);
+  const auto can_take = [](const Linear* op) {
+    return is_plain(op) && (TakesAdapters || !op->has_adapters());
+  };
   for (Op& op : program.ops) {
     const auto* activate = std::get_if<Activate>(&op);
     const Linear* gate = activate ? graph.private_writer<Linear>(activate->in) : nullptr;
-    if (!is_plain(gate)) continue;
+    if (!can_take(gate)) continue;
     Linear fused = *gate;
     fused.activation = activate->activation;
     fused.out = activate->out;
     const Linear* up = activate->up ? graph.private_writer<Linear>(*activate->up) : nullptr;
-    if (is_plain(up) && can_gate(program, *gate, *up)) {
+    if (can_take(up) && can_gate(program, *gate, *up)) {
       fused.parts.push_back(up->parts[0]);
       fused.gated = true;
     } else {
@@ -235,7 +239,7 @@ std::optional<SharedExpert> as_shared_expert(const Program& program, const Graph
   const bool is_mlp = experts.up && gated && gated->gated && gated->in == experts.in &&
                       gated->activation == experts.activation && !down.parts[0].bias &&
                       gated->out.width == program.weights[experts.down.weight].cols;
-  if (!is_mlp) return std::nullopt;
+  if (!is_mlp || gated->has_adapters() || down.has_adapters()) return std::nullopt;
   return SharedExpert{gated->parts[0], gated->parts[1], down.parts[0], logit};
 }
 
@@ -307,7 +311,8 @@ Program fuse(Program program, const Fusions& fusions) {
       {fusions.prepare_attention, fuse_prepare_attention},
       {fusions.norm_residual, fuse_norm_residuals},
       {fusions.gated_norm, fuse_gated_norms},
-      {fusions.activation, fuse_activations},
+      {fusions.activation,
+       fusions.adapted_activation ? fuse_activations<true> : fuse_activations<false>},
       {fusions.residual, fuse_residuals},
       {fusions.shared_expert, fuse_shared_experts},
       {fusions.parts, fuse_parts},

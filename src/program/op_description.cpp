@@ -63,6 +63,7 @@ class Describer {
     made_by(&Fusions::norm, op.norm.has_value());
     made_by(&Fusions::parts, op.parts.size() > 1 && !op.gated);
     made_by(&Fusions::activation, op.activation.has_value());
+    made_by(&Fusions::adapted_activation, op.activation && op.has_adapters());
     made_by(&Fusions::residual, op.residual.has_value());
     return {"linear", Reach::Row};
   }
@@ -229,6 +230,10 @@ class Describer {
   void read(Projection& projection, int experts = 1, double share = 1) {
     use(projection.weight, WeightRole::Matrix, experts, share);
     if (projection.bias) use(*projection.bias, WeightRole::Bias, experts, share);
+    for (LowRank& low_rank : projection.low_ranks) {
+      use(low_rank.down, WeightRole::LowRank);
+      use(low_rank.up, WeightRole::LowRank);
+    }
   }
   template <class Field>
   void read(std::vector<Field>& list) {

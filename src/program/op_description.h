@@ -20,10 +20,11 @@ enum class Reach : uint8_t {
 };
 
 enum class WeightRole : uint8_t {
-  Matrix,  // multiplies rows
-  Bias,    // is added to a Matrix's products
-  Table,   // has rows that are looked up
-  Floats,  // is small, and read whole: a gain, frequencies, taps
+  Matrix,   // multiplies rows
+  Bias,     // is added to a Matrix's products
+  Table,    // has rows that are looked up
+  LowRank,  // is an adapter's
+  Floats,   // is small, and read whole: a gain, frequencies, taps
 };
 
 struct WeightUse {

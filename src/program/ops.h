@@ -123,10 +123,24 @@ struct Repeat {
   Value out;
 };
 
+// What an adapter adds to a projection, for the rows that have it: (in x down^T) x up.
+struct LowRank {
+  int adapter;
+  WeightId down, up;  // floats, [rank, inputs] and [rank, outputs]
+};
+
 // in x weight^T + bias, with the weight [outputs, inputs].
 struct Projection {
   WeightId weight;
   std::optional<WeightId> bias;
+  std::vector<LowRank> low_ranks;  // only in a Linear; in the order of their adapters
+
+  const LowRank* low_rank_of(int adapter) const {
+    for (const LowRank& low_rank : low_ranks) {
+      if (low_rank.adapter == adapter) return &low_rank;
+    }
+    return nullptr;
+  }
 };
 
 inline constexpr int kMaxLinearParts = 3;
@@ -145,6 +159,12 @@ struct Linear {
   std::optional<Value> up;
   std::optional<Value> residual;
   Value out;
+
+  bool has_adapters() const {
+    bool found = false;
+    for (const Projection& part : parts) found |= !part.low_ranks.empty();
+    return found;
+  }
 };
 
 // Each head of `in`, at most kMaxHeadSize wide, times a matrix of its own.

@@ -53,7 +53,13 @@ class Printer {
     return str("{}:{}", weight.name, weight.encoding().name());
   }
   std::string text(const Projection& projection) const {
-    return text(projection.weight) + (projection.bias ? " + " + text(*projection.bias) : "");
+    std::string sum = text(projection.weight);
+    if (projection.bias) sum += " + " + text(*projection.bias);
+    for (const LowRank& low_rank : projection.low_ranks) {
+      sum +=
+          str(" + adapter {} of rank {}", low_rank.adapter, program_.weights[low_rank.down].rows);
+    }
+    return sum;
   }
   std::string text(const NormSpec& spec) const {
     return str("{}({})", spec.kind == NormSpec::Kind::Rms ? "rms" : "layer",

@@ -16,6 +16,7 @@ inline constexpr Token kNoToken = -2;
 inline constexpr Token kNoMemoryToSample = -3;
 inline constexpr int32_t kNoPage = -1;
 inline constexpr int32_t kNoState = -1;
+inline constexpr int kNoAdapter = -1;
 inline constexpr int kMaxTopLogprobs = 20;
 inline constexpr int kMaxLogitBiases = 1024;
 inline constexpr int kMaxUncounted = 64;
@@ -49,6 +50,7 @@ struct StepSequence {
   int first_page;
   int32_t state = kNoState;  // the state slot that it goes on from; none at position 0
   int rope_shift = 0;        // rope turns a row by its position plus this; see RowDetails
+  int adapter = kNoAdapter;  // of all its rows; see LowRank
 };
 
 inline constexpr int32_t kNoFloats = -1;
@@ -103,6 +105,11 @@ struct Step {
     if (!details.empty()) return details[row];
     const int turn = sequence.position + row - sequence.first_row + sequence.rope_shift;
     return {{turn, turn, turn}};
+  }
+  bool has_adapters() const {
+    bool found = false;
+    for (const StepSequence& sequence : sequences) found |= sequence.adapter != kNoAdapter;
+    return found;
   }
   int pass = 0;  // of the program; a draft pass has no states, so `saves` is then empty
 };

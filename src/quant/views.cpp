@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
+#include "quant/weight_change.h"
 
 namespace lanner {
 namespace {
@@ -204,6 +205,8 @@ Weight slice_rows(const Weight& source, int64_t first, int64_t rows) {
   Weight view = view_of(source, rows, source.cols);
   view.read = [read = source.read, first](int64_t row, Bytes out) { read(first + row, out); };
   view.is_stored = source.is_stored;
+  view.changes =
+      with_rows_viewed(source, [&](const Weight& up) { return slice_rows(up, first, rows); });
   return view;
 }
 
@@ -217,6 +220,8 @@ Weight slice_cols(const Weight& source, int64_t first, int64_t cols) {
 
 Weight gather_rows(const Weight& source, int64_t rows, std::function<int64_t(int64_t)> source_row) {
   Weight view = view_of(source, rows, source.cols);
+  view.changes =
+      with_rows_viewed(source, [&](const Weight& up) { return gather_rows(up, rows, source_row); });
   view.read = [source, source_row = std::move(source_row)](int64_t first, Bytes out) {
     const int64_t row_bytes = source.row_bytes(), total = std::ssize(out) / row_bytes;
     for (int64_t done = 0, run = 0; done < total; done += run) {
@@ -246,20 +251,24 @@ Weight swap_input_axes(const Weight& weight, int64_t a, int64_t b, int64_t inner
   if (weight.cols != a * b * inner) {
     fail("{} has {} inputs, which do not fit the config's heads", weight.name, weight.cols);
   }
+  Weight swapped = weight;
   if (weight.order) {
     std::vector<int32_t> order = *weight.order;
     for (int32_t& input : order) {
       const int64_t at = input / inner;
       input = static_cast<int32_t>((at % b * a + at / b) * inner + input % inner);
     }
-    Weight swapped = weight;
     swapped.order = std::make_shared<const std::vector<int32_t>>(std::move(order));
-    return swapped;
+  } else {
+    std::vector<int64_t> starts(a * b);
+    for (int64_t at = 0; at < a * b; ++at) starts[at] = (at % a * b + at / a) * inner;
+    const bool cuts_blocks = inner % info(weight.format).block_weights != 0;
+    swapped =
+        gather_col_runs(cuts_blocks ? map_values(weight, std::identity{}) : weight, starts, inner);
   }
-  std::vector<int64_t> starts(a * b);
-  for (int64_t at = 0; at < a * b; ++at) starts[at] = (at % a * b + at / a) * inner;
-  const bool cuts_blocks = inner % info(weight.format).block_weights != 0;
-  return gather_col_runs(cuts_blocks ? map_values(weight, std::identity{}) : weight, starts, inner);
+  swapped.changes = with_cols_viewed(
+      weight, [&](const Weight& down) { return swap_input_axes(down, a, b, inner); });
+  return swapped;
 }
 
 Weight sort_cols(const Weight& source, std::vector<int32_t> order) {
@@ -280,14 +289,16 @@ Weight concat_rows(std::string name, std::vector<Weight> parts) {
   const bool mixed = std::ranges::any_of(parts, [&](const Weight& part) {
     return part.encoding() != parts[0].encoding() || !same_order(part.order, parts[0].order);
   });
+  for (const Weight& part : parts) require(part.cols == parts[0].cols, part);
+  WeightChanges changes = concat_changes(parts);
   std::vector<int64_t> ends;
   for (Weight& part : parts) {
-    require(part.cols == parts[0].cols, part);
     if (mixed) part = map_values(part, std::identity{});
     ends.push_back((ends.empty() ? 0 : ends.back()) + part.rows);
   }
   Weight view = view_of(parts.at(0), ends.back(), parts[0].cols);
   view.name = std::move(name);
+  view.changes = std::move(changes);
   view.read = [parts = std::make_shared<const std::vector<Weight>>(std::move(parts)),
                ends = std::move(ends)](int64_t first, Bytes out) {
     for (auto i = std::ranges::upper_bound(ends, first) - ends.begin(); !out.empty(); ++i) {

@@ -16,6 +16,9 @@ using ColumnOrder = std::shared_ptr<const std::vector<int32_t>>;
 
 bool same_order(const ColumnOrder& a, const ColumnOrder& b);
 
+struct WeightChange;
+using WeightChanges = std::vector<std::shared_ptr<const WeightChange>>;
+
 // A lazy matrix of [rows, cols] weights: nothing is read until a backend asks. A vector is one row,
 // and a stack of experts is their rows one after another. Copies are cheap and keep the source
 // alive.
@@ -35,6 +38,9 @@ struct Weight {
   // For a checkpoint whose groups are scattered over the inputs: `read` gives the columns sorted by
   // group. A program's weights have no order, since its builder reorders their inputs.
   ColumnOrder order;
+
+  // What adapters add to it, in their order, until a model is built. `read` does not see them.
+  WeightChanges changes;
 
   Encoding encoding() const { return {format, scaling}; }
   int64_t row_bytes() const { return encoding().row_bytes(cols); }

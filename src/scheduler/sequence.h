@@ -21,8 +21,9 @@ struct SequenceSpec {
   std::vector<PromptSpan> spans;  // in order; with whole ones, the prompt is not scored
   int max_tokens = 0;             // to sample; with the prompt, they fit in the context
   CacheScope scope{};
-  int resume_from = 0;  // see PageTable
-  int system_end = 0;   // see SnapshotPoints
+  int adapter = kNoAdapter;  // the scope covers it
+  int resume_from = 0;       // see PageTable
+  int system_end = 0;        // see SnapshotPoints
   // Its samples are guesses, which Scheduler::revise may take back. It has no penalties.
   bool provisional = false;
   std::optional<int> fixed_draft;  // for measurements: each draft has this length, right or wrong

@@ -202,6 +202,9 @@ struct Kernels {
   void (*rotate)(const float* turns, int pairs, float* head);
   // sum = sum * keep + term * weight
   void (*blend)(float* sum, float keep, const float* term, float weight, int width);
+  // out[i] = x . rows[i], and sum += weights[i] * rows[i] in order, for i under `count`.
+  void (*dot_rows)(const float* x, FloatRows rows, int count, int width, float* out);
+  void (*add_rows)(const float* weights, FloatRows rows, int count, int width, float* sum);
 
   void (*prepare_input)(const float* in, int width, const Inputs& inputs, int row);
   // These write sums [rows][panel_strips * lanes], aligned to a line. They multiply a whole panel,

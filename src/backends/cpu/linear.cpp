@@ -38,7 +38,7 @@ Temporaries temporaries(const Linear& op, const Setup& setup) {
   Forms forms(op, setup, setup.max_rows(op.out));
   for (const Inputs& form : forms.all()) bytes += input_bytes(form.type, form.rows, op.in.width);
   if (keeps_remainders(op, setup)) bytes *= 2;
-  return {bytes, product_thread_bytes(op.in.width)};
+  return {bytes + low_rank_bytes(op, setup), product_thread_bytes(op.in.width)};
 }
 
 Work run(const Linear& op, const Pass& pass) {
@@ -61,6 +61,7 @@ Work run(const Linear& op, const Pass& pass) {
     }
   });
 
+  const auto biases = row_biases(op, pass, shared);
   const std::span products(shared.take<Product>(std::ssize(op.parts)),
                            op.gated ? 1 : op.parts.size());
   for (int part = 0, column = 0; part < std::ssize(products); ++part) {
@@ -69,7 +70,7 @@ Work run(const Linear& op, const Pass& pass) {
                       .inputs = *forms.find(pass.setup.set.input_type(weight.format())),
                       .remainders = remainders,
                       .rows = rows,
-                      .finish = {.bias = {weights.floats(op.parts[part].bias)},
+                      .finish = {.bias = biases[part],
                                  .up = pass[op.up],
                                  .residual = pass[op.residual],
                                  .out = pass[op.out].from(0, column),
@@ -78,7 +79,7 @@ Work run(const Linear& op, const Pass& pass) {
   }
   if (op.gated) {
     products[0].up = &weights.matrix(op.parts[1].weight);
-    products[0].finish.up_bias = {weights.floats(op.parts[1].bias)};
+    products[0].finish.up_bias = biases[1];
   }
   return multiply(pass, products);
 }

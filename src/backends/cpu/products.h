@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "backends/cpu/pass.h"
 
 // Matrix products, as Linear and Experts share them.
@@ -35,5 +37,10 @@ void prepare_remainder(const Pass& pass, int thread, const float* in, int width,
 
 // Runs all the products as one loop, with one barrier.
 Work multiply(const Pass& pass, std::span<Product> products);
+
+// For each part, its bias plus what each row's adapter adds. That takes low_rank_bytes of `shared`.
+std::array<FloatRows, kMaxLinearParts> row_biases(const Linear& op, const Pass& pass,
+                                                  Carver& shared);
+int64_t low_rank_bytes(const Linear& op, const Setup& setup);
 
 }  // namespace lanner::cpu

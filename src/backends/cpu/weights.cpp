@@ -35,6 +35,7 @@ void Weights::note_use(const WeightUse& use, const Kernels& kernels) {
     case WeightRole::Matrix: entry.matrix.emplace(entry.source, use.experts, kernels); break;
     case WeightRole::Table: entry.as_table = true; break;
     case WeightRole::Bias:
+    case WeightRole::LowRank:
     case WeightRole::Floats: entry.as_floats = true; break;
   }
 }

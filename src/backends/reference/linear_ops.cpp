@@ -63,7 +63,22 @@ void drop_worst_groups(const Ranking& ranking, std::span<float> ranks) {
 }  // namespace
 
 void run(const Pass& pass, const Linear& op) {
-  project(pass, op.parts[0], 0, pass.matrix(op.in), pass.matrix(op.out));
+  const Matrix in = pass.matrix(op.in), out = pass.matrix(op.out);
+  project(pass, op.parts[0], 0, in, out);
+  for (const LowRank& low_rank : op.parts[0].low_ranks) {
+    std::vector<float> downs = pass.program.weights[low_rank.down].floats();
+    std::vector<float> ups = pass.program.weights[low_rank.up].floats();
+    const auto ranks = static_cast<int>(pass.program.weights[low_rank.down].rows);
+    const Matrix down{downs.data(), ranks, in.width, in.width};
+    const Matrix up{ups.data(), ranks, out.width, out.width};
+    for (int r = 0; r < in.rows; ++r) {
+      const int adapter = pass.step.sequences[pass.rows_of(op.out)[r].sequence].adapter;
+      for (int rank = 0; rank < ranks && adapter == low_rank.adapter; ++rank) {
+        const float weight = dot(in[r], down[rank]);
+        for (int i = 0; i < out.width; ++i) out[r][i] += weight * up[rank][i];
+      }
+    }
+  }
 }
 
 void run(const Pass& pass, const HeadLinear& op) {

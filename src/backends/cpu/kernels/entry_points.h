@@ -15,6 +15,8 @@ Entry<&Kernels::pointwise> pointwise;
 Entry<&Kernels::normalize> normalize;
 Entry<&Kernels::rotate> rotate;
 Entry<&Kernels::blend> blend;
+Entry<&Kernels::dot_rows> dot_rows;
+Entry<&Kernels::add_rows> add_rows;
 Entry<&Kernels::prepare_input> prepare_input;
 Entry<&Kernels::multiply_floats> multiply_floats;
 Entry<&Kernels::multiply_quantized> multiply_quantized;

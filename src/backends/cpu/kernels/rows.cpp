@@ -148,6 +148,36 @@ void blend(float* sum, float keep, const float* term, float weight, int width) {
   }
 }
 
+[[gnu::flatten]] void dot_rows(const float* x, FloatRows rows, int count, int width, float* out) {
+  constexpr int kAtOnce = 8;
+  for (int first = 0; first < count; first += kAtOnce) {
+    Floats sums[kAtOnce] = {};
+    for_each_vector(width, [&](int i, int left) {
+      const Floats own = load_up_to(x + i, left);
+      LANNER_UNROLL for (int k = 0; k < kAtOnce; ++k) {
+        sums[k] = mul_add(load_up_to(rows[min(first + k, count - 1)] + i, left), own, sums[k]);
+      }
+    });
+    for (int k = 0; k < min(kAtOnce, count - first); ++k) out[first + k] = sum_lanes(sums[k]);
+  }
+}
+
+[[gnu::flatten]] void add_rows(const float* weights, FloatRows rows, int count, int width,
+                               float* sum) {
+  // More rows at a time would be more streams than a prefetcher follows.
+  constexpr int kAtOnce = 8;
+  for (int first = 0; first < count; first += kAtOnce) {
+    const int end = min(first + kAtOnce, count);
+    for_each_vector(width, [&](int i, int left) {
+      Floats total = load_up_to(sum + i, left);
+      for (int k = first; k < end; ++k) {
+        total = mul_add(load_up_to(rows[k] + i, left), splat(weights[k]), total);
+      }
+      store_up_to(total, sum + i, left);
+    });
+  }
+}
+
 void prepare_input(const float* in, int width, const Inputs& inputs, int row) {
   for (int i = 0; i < width; i += kGroupColumns) {
     const Group group(in + i, width - i);
@@ -173,6 +203,8 @@ extern constinit const Kernels kKernels = {
     .normalize = normalize,
     .rotate = rotate,
     .blend = blend,
+    .dot_rows = dot_rows,
+    .add_rows = add_rows,
     .prepare_input = prepare_input,
     .multiply_floats = multiply_floats,
     .multiply_quantized = multiply_quantized,
