@@ -29,6 +29,7 @@ Json describe_split(const ModelPlan& plan) {
   const HostShare& host = *plan.memory.host;
   return {{"expert_layers", offload.expert_layers},
           {"trailing_layers", offload.trailing_layers.value_or(0)},
+          {"streams_experts", offload.streamed_rows > 0},
           {"head", offload.trailing_layers.has_value()},
           {"weight_bytes", host.footprint.weight_bytes},
           {"scratch_bytes", host.footprint.scratch_bytes()},
@@ -39,8 +40,9 @@ Json describe_split(const ModelPlan& plan) {
 std::string tabulate_split(const ModelPlan& plan) {
   if (!plan.placement.offloaded) return "";
   const HostShare& host = *plan.memory.host;
-  return '\n' + format_table({{"on the CPU",
-                               describe(plan.model.program, plan.placement.offloaded->offload())},
+  const Offload& offload = plan.placement.offloaded->offload();
+  const char* streamed = offload.streamed_rows > 0 ? ", which long prompts stream to the GPU" : "";
+  return '\n' + format_table({{"on the CPU", describe(plan.model.program, offload) + streamed},
                               {"free memory", format_bytes(host.free_bytes)},
                               {"weights", format_bytes(host.footprint.weight_bytes)},
                               {"scratch", format_bytes(host.footprint.scratch_bytes())},

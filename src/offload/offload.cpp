@@ -3,14 +3,28 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/sizes.h"
 #include "program/op_description.h"
 
 namespace lanner {
 namespace {
 
+// A streamed step takes about as long for few rows as for many. But its buffers push more experts
+// to the CPU, which slows decoding, so longer steps may cost only one layer in so many.
+constexpr int kMostStreamedRows = 4096, kLeastStreamedRows = 1024;
+constexpr int kLayersForOneSpare = 16;
+
 int count_expert_layers(const Program& program) {
   return static_cast<int>(std::ranges::count_if(
       program.ops, [](const Op& op) { return std::holds_alternative<Experts>(op); }));
+}
+
+bool can_stream_experts(const Program& program, const Device& gpu) {
+  return std::ranges::all_of(program.ops, [&](const Op& op) {
+    const auto* experts = std::get_if<Experts>(&op);
+    return !experts || (gpu.can_stream(program.weights[experts->gate.weight].encoding()) &&
+                        gpu.can_stream(program.weights[experts->down.weight].encoding()));
+  });
 }
 
 }  // namespace
@@ -21,6 +35,25 @@ std::vector<Offload> list_offloads(const Program& program) {
   for (int count = 0; count <= expert_layers; ++count) offloads.push_back({count});
   for (int count = 0; count < program.layers; ++count) offloads.push_back({expert_layers, count});
   return offloads;
+}
+
+std::vector<std::vector<Offload>> list_streaming_offloads(const Program& program,
+                                                          const Offload& least, const Device& gpu) {
+  // Whole layers on the CPU would set a prompt's pace anyway.
+  if (least.expert_layers == 0 || least.trailing_layers || !can_stream_experts(program, gpu)) {
+    return {};
+  }
+  const int all = count_expert_layers(program);
+  std::vector<std::vector<Offload>> lists;
+  for (int rows = kMostStreamedRows; rows >= kLeastStreamedRows; rows /= 2) {
+    const int spare = rows == kLeastStreamedRows ? all : ceil_div(all, kLayersForOneSpare);
+    std::vector<Offload>& list = lists.emplace_back();
+    for (int count = least.expert_layers; count <= std::min(least.expert_layers + spare, all);
+         ++count) {
+      list.push_back({.expert_layers = count, .streamed_rows = rows});
+    }
+  }
+  return lists;
 }
 
 size_t tail_start(const Program& program, const Offload& offload) {

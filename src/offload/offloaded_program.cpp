@@ -10,7 +10,7 @@
 namespace lanner {
 namespace {
 
-// The CPU sets the pace of a step, so more rows than this would take GPU memory for no gain.
+// Where the CPU sets the pace of a step, more rows than this would take GPU memory for no gain.
 constexpr int kMostStepRows = 1024;
 
 SizedProgram size_part(const Part& part, const Device& device, Limits limits) {
@@ -41,7 +41,8 @@ DeviceInfo OffloadedProgram::info() const {
   DeviceInfo info = gpu_.info();
   info.description += "; with " + cpu_.info().description;
   info.page_tokens = page_tokens();
-  info.step_rows = std::min(info.step_rows, kMostStepRows);
+  info.step_rows =
+      offload_.streamed_rows > 0 ? offload_.streamed_rows : std::min(info.step_rows, kMostStepRows);
   return info;
 }
 
@@ -87,14 +88,15 @@ std::unique_ptr<Executor> OffloadedProgram::load(const Limits& limits, std::span
                  memory.load(device, size_part(part, device, limits), own_pages, scratch));
   };
   LoadedSplit loaded;
+  // First, since a GPU that streams them pins their memory and times them.
+  for (const auto& experts : split_.experts) {
+    loaded.experts.push_back(memory.load(cpu_, experts->size(cpu_, limits), {}, cpu_scratch));
+    experts->run_on(*loaded.experts.back(), memory.last_weights());
+  }
   if (split_.lookups) loaded.stages.push_back(load_part(*split_.lookups, cpu_, cpu_scratch));
   loaded.gpu_stage = loaded.stages.size();
   loaded.stages.push_back(load_part(split_.middle, gpu_, gpu_scratch));
   if (split_.tail) loaded.stages.push_back(load_part(*split_.tail, cpu_, cpu_scratch));
-  for (const auto& experts : split_.experts) {
-    loaded.experts.push_back(memory.load(cpu_, experts->size(cpu_, limits), {}, cpu_scratch));
-    experts->run_on(*loaded.experts.back());
-  }
   return make_split_executor(std::move(loaded), buffers_, limits);
 }
 

@@ -25,19 +25,26 @@ void copy_donors_writes(std::span<const Op> front, std::vector<Op>& tail) {
   tail.insert(tail.begin(), copies.begin(), copies.end());
 }
 
-// A Route goes with its Experts, which follows it, since only one backend knows its layout.
-std::vector<std::shared_ptr<HostExperts>> hand_off_experts(const Program& whole, int count,
+// A Route goes with its Experts, which follows it, since only one backend knows its layout. A GPU
+// that streams keeps both too.
+std::vector<std::shared_ptr<HostExperts>> hand_off_experts(const Program& whole,
+                                                           const Offload& offload,
                                                            std::vector<Op>& ops) {
   std::vector<std::shared_ptr<HostExperts>> partners;
   const auto whole_buffer = [&](Value value) {
     return Value{.buffer = value.buffer, .width = whole.buffers[value.buffer].width};
   };
-  for (int64_t i = std::ssize(ops) - 2; i >= 0 && std::ssize(partners) < count; --i) {
+  for (int64_t i = std::ssize(ops) - 2; i >= 0 && std::ssize(partners) < offload.expert_layers;
+       --i) {
     const auto* route = std::get_if<Route>(&ops[i]);
     if (!route) continue;
-    const auto& experts = std::get<Experts>(ops[i + 1]);
+    auto& experts = std::get<Experts>(ops[i + 1]);
     const std::vector<Value> in = {whole_buffer(experts.in), whole_buffer(route->logits)};
     partners.push_back(std::make_shared<HostExperts>(cut_rowwise(whole, {&ops[i], 2}, in)));
+    if (offload.streamed_rows > 0) {
+      experts.hosted = {in, partners.back()};
+      continue;
+    }
     ops[i] = Handoff{in, partners.back(), experts.out};
     ops.erase(ops.begin() + i + 1);
   }
@@ -84,6 +91,12 @@ void HostExperts::run(const Step&, int rows, std::span<const float> in, std::spa
   std::ranges::copy(executor_->wait().values[0], out.begin());
 }
 
+HostMatrix HostExperts::matrix(int part) const {
+  const auto& op = std::get<Experts>(program_.ops.back());
+  const Projection& stack = part == kGate ? op.gate : part == kUp ? op.up.value() : op.down;
+  return weights_->host_matrix(stack.weight).value();
+}
+
 Split split_program(const Program& whole, const Offload& offload) {
   assert(whole.inputs.empty());
   const auto cut = whole.ops.begin() + static_cast<int64_t>(tail_start(whole, offload));
@@ -91,7 +104,7 @@ Split split_program(const Program& whole, const Offload& offload) {
   copy_donors_writes(middle, tail);
 
   Split split;
-  split.experts = hand_off_experts(whole, offload.expert_layers, middle);
+  split.experts = hand_off_experts(whole, offload, middle);
   const std::vector<Op> lookups = take_lookups(whole, middle);
   if (!tail.empty()) split.tail = cut_last_part(whole, tail);
   split.middle =

@@ -31,21 +31,35 @@ void fuse_for_device(Model& model, const Device& device) {
   model.program = fuse(std::move(model.program), device.info().fusions);
 }
 
-// Leaves as little of the model on the CPU as will let the rest fit on the GPU. False if not even
-// one layer fits; the GPU is then given just one.
-bool offload_to_fit(ModelPlan& plan, const EngineOptions& options) {
+// Places the model by the first of `offloads` that fits. They take less and less of the GPU. If
+// none fits, the result is false and the last one stays.
+bool take_first_fit(ModelPlan& plan, const EngineOptions& options,
+                    const std::vector<Offload>& offloads) {
   Placement& placement = plan.placement;
-  placement.cpu = make_cpu_device({.threads = options.threads});
   const auto try_out = [&](const Offload& offload) {
     placement.offloaded.emplace(plan.model.program, offload, *placement.device, *placement.cpu);
   };
-  const std::vector<Offload> offloads = list_offloads(plan.model.program);
   const auto first_fit = std::ranges::partition_point(offloads, [&](const Offload& offload) {
     try_out(offload);
     return !leaves_room(plan.model, placement, options, plan.draft_model());
   });
   try_out(first_fit == offloads.end() ? offloads.back() : *first_fit);
   return first_fit != offloads.end();
+}
+
+// Leaves as little of the model on the CPU as will let the rest fit on the GPU, and then a little
+// more if that makes room to stream it. False if not even one layer fits; the GPU is then given
+// just one.
+bool offload_to_fit(ModelPlan& plan, const EngineOptions& options) {
+  Placement& placement = plan.placement;
+  const Program& program = plan.model.program;
+  placement.cpu = make_cpu_device({.threads = options.threads});
+  if (!take_first_fit(plan, options, list_offloads(program))) return false;
+  const Offload least = placement.offloaded->offload();
+  for (const auto& offloads : list_streaming_offloads(program, least, *placement.device)) {
+    if (take_first_fit(plan, options, offloads)) return true;
+  }
+  return take_first_fit(plan, options, {least});
 }
 
 // No head gains as much as a model loses by leaving its card.
