@@ -16,6 +16,25 @@ auto launcher(const Task& planned, void (*launch)(Queue&, const Task&, int)) {
   };
 }
 
+struct HeadStage {
+  HeadProduct planned;
+  Operand for_tiles;  // none if they cannot take this shape
+
+  void operator()(Queue& queue, const Frame&, int rows) const {
+    HeadProduct p = planned;
+    const bool tiled = for_tiles.data && rows > kFewHeadProductRows && !queue.deterministic();
+    p.in.operand = sized_for(tiled ? for_tiles : p.in.operand, rows, false);
+    p.out.operand = sized_for(p.out.operand, rows, false);
+    if (!tiled) return launch_head_rows(queue, p, rows);
+    if (p.in.floats.data) {
+      const RowMap map{
+          .in = p.in.floats, .width = for_tiles.width, .out = {.operand = p.in.operand}};
+      launch_row_map(queue, map, rows, "prepare operand");
+    }
+    launch_head_tiles(queue, p, rows);
+  }
+};
+
 }  // namespace
 
 Target Plan::plain_target(const Value& out) {
@@ -24,13 +43,18 @@ Target Plan::plain_target(const Value& out) {
 }
 
 void Plan::add(const HeadLinear& op) {
-  const HeadProduct product{.in = scratch_.floats(op.in),
-                            .weights = weights_.bf16_rows(op.weights, kHeadProductColumns),
-                            .heads = op.heads,
-                            .inputs = op.in.width / op.heads,
-                            .outputs = op.out.width / op.heads,
-                            .out = plain_target(op.out)};
-  stages.push_back({scratch_.rows_of(op.out), launcher(product, launch_head_product)});
+  const auto operand = reads_operand(op) ? scratch_.find_operand(op.in, {}) : std::nullopt;
+  HeadStage stage{{.in = operand ? Target{.operand = *operand} : Target{scratch_.floats(op.in)},
+                   .weights = weights_.bf16_rows(op.weights, kHeadProductColumns),
+                   .heads = op.heads,
+                   .inputs = op.in.width / op.heads,
+                   .outputs = op.out.width / op.heads,
+                   .out = plain_target(op.out)}};
+  if (reads_operand(op) && stage.planned.outputs % 8 == 0) {
+    stage.for_tiles =
+        operand ? *operand : scratch_.temporary_operand(op.in.width, scratch_.most_rows(op.in));
+  }
+  stages.push_back({scratch_.rows_of(op.out), stage});
 }
 
 void Plan::add(const SumGroups& op) {

@@ -10,7 +10,6 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int64_t kScoreFloats = 16 << 20;
-constexpr int kMaxIndexFloats = 12288;  // a row's queries lie in shared memory
 
 struct GatheredStage {
   GatheredAttention planned;
@@ -23,6 +22,7 @@ struct GatheredStage {
     p.heads.rows = frame.rows(kind).info;
     p.heads.cache.pages = frame.pages + group;
     p.out.operand = sized_for(p.out.operand, rows, false);
+    task.value_queries = sized_for(task.value_queries, rows, false);
     task.longest = frame.longest;
     launch_prepare_heads(queue, p.heads, rows);
 
@@ -65,9 +65,9 @@ void Plan::add_gathered(const Attend& op, const Attention& attention) {
          cache.is_latent ? "keys beside a latent" : "sparse attention's heads", most, size);
   }
   GatheredAttention task{.attention = attention,
-                         .value_queries = scratch_.floats(op.value_queries),
                          .partials = scratch_.temporary<float>(int64_t{kGatheredSplits} * op.heads *
                                                                (cache.size + 2))};
+  if (op.value_queries) task.value_queries = operand_of(*op.value_queries, std::nullopt);
   if (op.blocks) {
     task.blocks = {scratch_.floats(op.blocks->list), op.blocks->list.width, op.blocks->tokens};
   }
@@ -78,10 +78,6 @@ void Plan::add_gathered(const Attend& op, const Attention& attention) {
 void Plan::add(const ChooseBlocks& op) {
   const Cache& cache = program_.caches[op.cache];
   const int heads = op.queries.width / cache.key_size;
-  if (round_up(heads, 4) * cache.key_size > kMaxIndexFloats) {
-    fail("the CUDA backend chooses blocks by queries at most {} wide, not {}", kMaxIndexFloats,
-         op.queries.width);
-  }
   const int64_t blocks =
       std::bit_ceil<uint32_t>(std::max(limits_.context, kPageTokens)) / cache.block_tokens;
   const int64_t floats = std::max(blocks, std::min(blocks * limits_.rows, kScoreFloats));
@@ -98,7 +94,8 @@ void Plan::add(const ChooseBlocks& op) {
          BlockChoice choice = planned;
          choice.rows = frame.all.info;
          choice.cache.pages = frame.pages + group;
-         launch_block_choice(queue, choice, rows, frame.longest);
+         launch_block_choice(queue, choice, rows, static_cast<int>(frame.step->sequences.size()),
+                             frame.longest);
        }});
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/kernels/groups.h"
 #include "backends/cuda/kernels/rows.h"
 #include "base/sizes.h"
 #include "program/op_description.h"
@@ -37,6 +38,10 @@ Scratch::Scratch(const Program& program, const Limits& limits, WeightStore& weig
       }
     } else if (const auto* experts = std::get_if<Experts>(&op)) {
       uses_[experts->in.buffer].requests.push_back({experts->in, experts->norm});
+    } else if (const auto* heads = std::get_if<HeadLinear>(&op)) {
+      if (reads_operand(*heads)) uses_[heads->in.buffer].requests.push_back({heads->in});
+    } else if (const auto* attend = std::get_if<Attend>(&op); attend && attend->value_queries) {
+      uses_[attend->value_queries->buffer].requests.push_back({*attend->value_queries});
     }
   }
   for (const NamedValue& output : program.outputs) ++uses_[output.value.buffer].reads;

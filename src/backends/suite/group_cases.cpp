@@ -14,8 +14,9 @@ void add_head_linear_cases(Cases& cases) {
     Format format;
     int heads, inputs, outputs, offset;
   };
-  for (const Stack& stack : {Stack{Format::BF16, 3, 21, 37, 3}, Stack{Format::Q8_0, 5, 192, 128, 0},
-                             Stack{Format::Q4_K, 2, 512, 72, 4}}) {
+  for (const Stack& stack :
+       {Stack{Format::BF16, 3, 21, 37, 3}, Stack{Format::Q8_0, 5, 192, 128, 0},
+        Stack{Format::Q4_K, 2, 512, 72, 4}, Stack{Format::F16, 2, 64, 160, 0}}) {
     cases.push_back(simple_case(
         str("head_linear_{}x{}", stack.inputs, stack.outputs), kInvariance,
         product_of(stack.format), 2, [stack](Sketch& b) {
@@ -92,6 +93,23 @@ void add_latent_cases(Cases& cases) {
   add(3, 10, 37, kEveryKvType | kInvariance, 290);
   add(20, 64, 512, kLarge, 140);
   add(40, 16, 32, kInvariance | kLarge, 600);
+
+  // As a model has it, between two products by head that pass their results on in rounded form.
+  cases.push_back({"attend_latent_absorbed", kLarge, [] {
+                     constexpr int kHeads = 2, kKey = 64, kLatent = 512;
+                     Sketch b;
+                     const auto by_head = [&](Value in, int outputs) {
+                       const Projection matrices =
+                           b.projection(Format::BF16, outputs, in.width / kHeads, false, kHeads);
+                       return b.head_linear(in, kHeads, matrices.weight);
+                     };
+                     const Value x = b.input("x", kKey + kLatent);
+                     Attend op{.queries = x.columns(8, kHeads * kKey), .scale = 0.04F};
+                     op.value_queries = by_head(x.columns(200, kHeads * 64), kLatent);
+                     op.cache = b.write_cache(x.columns(0, kKey), x.columns(kKey, kLatent), 1);
+                     b.output("y", by_head(b.attend(op), 40));
+                     return Scenario{std::move(b).finish(), growing(500), Arithmetic::Attention};
+                   }});
 }
 
 // The list is an input here, since rounding could change a choice.

@@ -3,53 +3,17 @@
 // shared memory, from which both operands of the scores come.
 //
 // A block gathers 32 keys at a time. Its warps divide the scores among them, and then the columns
-// of the values, so 512 columns of 64 queries fit in registers. A query's bits depend only on where
-// its keys are cut into spans.
+// of the values, so 512 columns of 64 queries fit in registers. Hopper has a kernel of its own for
+// a latent in bf16.
 #include <algorithm>
 
-#include "backends/cuda/kernels/kv.cuh"
-#include "backends/cuda/kernels/sparse.h"
+#include "backends/cuda/kernels/gathered.cuh"
 
 namespace lanner::cuda {
 namespace {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps, kKeys = 32;
-constexpr int kLeastSpanKeys = 64, kMostSpans = 128;
-constexpr int kFixedSpans = 32, kLeastFixedSpanKeys = 128;  // when deterministic
-
-// Blocks are [KV head][queries][span][run].
-struct Launch {
-  GatheredAttention task;
-  int first;  // of the runs in this launch
-  int spans;  // the most that any run has
-  bool fixed;
-
-  constexpr bool merges() const { return fixed || spans > 1; }
-
-  LANNER_DEVICE QueryTile run_at(int index) const {
-    return task.runs.list ? task.runs.list[first + index] : QueryTile{first + index, 1};
-  }
-
-  LANNER_DEVICE int keys_of(int row) const {
-    const int keys = task.attention.heads.rows[row].position + 1;
-    return task.blocks.tokens ? task.blocks.keys_among(keys) : keys;
-  }
-
-  // A deterministic run crosses no multiple of kRunRows, so its rows agree on the power of two.
-  LANNER_DEVICE int span_keys(const QueryTile& run) const {
-    const int keys = keys_of(run.first_row + run.rows - 1);
-    if (fixed) return max((1 << (32 - __clz(keys - 1))) / kFixedSpans, kLeastFixedSpanKeys);
-    return max(round_up(ceil_div(keys, spans), kKeys), kLeastSpanKeys);
-  }
-
-  // A span's weighted values, then the largest score and the sum that they are relative to.
-  LANNER_DEVICE float2* partial_of(int run, int row, int head, int span) const {
-    const Heads& heads = task.attention.heads;
-    const int64_t query = int64_t{run * task.runs.most_rows + row} * heads.query_heads + head;
-    return reinterpret_cast<float2*>(task.partials) +
-           (query * spans + span) * (heads.cache.size / 2 + 1);
-  }
-};
+constexpr int kMostSpans = 160;
 
 // Rows have one piece to spare, which spreads them over the banks.
 template <int KeySize, int ValueSize, int Queries>
@@ -86,32 +50,27 @@ LANNER_DEVICE void fetch_token(KvType type, const KvPool& pool, int place, uint4
 template <int KeySize, int ValueSize, int Queries>
 class Block {
  public:
-  LANNER_DEVICE Block(const Launch& launch, void* memory)
+  LANNER_DEVICE Block(const GatheredLaunch& launch, void* memory)
       : launch_(launch),
         p_(launch.task.attention),
         own_(*static_cast<Memory*>(memory)),
-        run_(launch.run_at(blockIdx.z)),
-        group_(p_.heads.query_heads / p_.heads.cache.heads),
-        kv_head_(blockIdx.x % p_.heads.cache.heads),
-        first_query_(blockIdx.x / p_.heads.cache.heads * Queries),
+        queries_(launch),
         warp_(warp_id()) {}
 
   LANNER_DEVICE void attend(Stamp stamp) {
-    const int span_keys = launch_.span_keys(run_), begin = blockIdx.y * span_keys;
-    end_ = min(launch_.keys_of(run_.first_row + row_of_query(Queries - 1)), begin + span_keys);
-    const int own_end = launch_.keys_of(run_.first_row + row_of_query(threadIdx.x / 4));
+    const int own_end = queries_.keys_of(threadIdx.x / 4);
     wait_for_inputs(stamp);
-    if (first_query_ >= run_.rows * group_ || begin >= end_) return;
+    if (queries_.is_idle()) return;
 
-    locate(begin);
+    locate(queries_.begin);
     __syncthreads();
     fetch(0);
     fetch_queries();
-    for (int tile = 0, first = begin; first < end_; ++tile, first += kKeys) {
+    for (int tile = 0, first = queries_.begin; first < queries_.end; ++tile, first += kKeys) {
       if ((tile + 1) % kLocatedTiles == 0) locate(first + kKeys);
       wait_for_copies<0>();
       __syncthreads();
-      if (first + kKeys < end_) fetch(tile + 1);
+      if (first + kKeys < queries_.end) fetch(tile + 1);
       if (warp_ < Queries / 8) score(tile % 2);
       __syncthreads();
       if (warp_ < Queries / 8) exponentiate(own_end - first);
@@ -126,28 +85,20 @@ class Block {
   static constexpr int kDims = std::max(16, ValueSize / kWarps);  // of the values, for a warp
   static constexpr int kLocatedTiles = kThreads / kKeys;
 
-  // Spare queries repeat the run's last row.
-  LANNER_DEVICE int row_of_query(int query) const {
-    return min((first_query_ + query) / group_, run_.rows - 1);
-  }
-  LANNER_DEVICE int head_of(int query) const {
-    return kv_head_ * group_ + (first_query_ + query) % group_;
-  }
-  LANNER_DEVICE bool exists(int query) const { return first_query_ + query < run_.rows * group_; }
-
   // Keys past the end repeat the last.
   LANNER_DEVICE void locate(int first) {
-    const RowInfo& info = p_.heads.rows[run_.first_row];
-    int position = min(first + static_cast<int>(threadIdx.x), end_ - 1);
+    const RowInfo& info = p_.heads.rows[queries_.first_row()];
+    int position = min(first + static_cast<int>(threadIdx.x), queries_.end - 1);
     if (const BlockList& blocks = launch_.task.blocks; blocks.tokens) {
       const int index = position / blocks.tokens, whole = (info.position + 1) / blocks.tokens;
       const int block = index < blocks.count
-                            ? static_cast<int>(row_of(blocks.list, run_.first_row)[index])
+                            ? static_cast<int>(row_of(blocks.list, queries_.first_row())[index])
                             : whole;
       position = block * blocks.tokens + position % blocks.tokens;
     }
     own_.places[threadIdx.x] =
-        static_cast<int>(block_of(p_.heads.cache, info, position, kv_head_)) * kPageTokens +
+        static_cast<int>(block_of(p_.heads.cache, info, position, queries_.kv_head())) *
+            kPageTokens +
         position % kPageTokens;
   }
 
@@ -161,25 +112,11 @@ class Block {
   }
 
   LANNER_DEVICE void fetch_queries() {
-    const int size = p_.heads.cache.value_size;
-#pragma unroll
-    for (int round = 0; round < Queries / kWarps; ++round) {
-      const int query = round * kWarps + warp_, head = head_of(query);
-      const int row = run_.first_row + row_of_query(query);
-      const uint16_t* ready =
-          p_.heads.ready_queries + (int64_t{row} * p_.heads.query_heads + head) * KeySize;
-      if (lane_id() < KeySize / 8) {
-        copy16_async(shared_address(&own_.queries[query][lane_id()]), ready + lane_id() * 8);
-      }
-      if constexpr (Memory::kIsLatent) {
-        const float* in = row_of(launch_.task.value_queries, row) + head * size;
-        auto* pairs = reinterpret_cast<uint32_t*>(&own_.queries[query][KeySize / 8]);
-#pragma unroll
-        for (int i = 0; i < ValueSize / 64; ++i) {
-          const int at = i * 64 + lane_id() * 2;
-          pairs[at / 2] = to_bf16_pair(at < size ? in[at] : 0, at + 1 < size ? in[at + 1] : 0);
-        }
-      }
+#pragma unroll 1
+    for (int query = warp_; query < Queries; query += kWarps) {
+      uint4* to = own_.queries[query];
+      queries_.template fetch<KeySize, Memory::kScored - KeySize>(
+          query, [&](int i) { return to + i; }, [&](int i) { return to + KeySize / 8 + i; });
     }
     commit_copies();
   }
@@ -260,52 +197,34 @@ class Block {
     }
   }
 
-  LANNER_DEVICE float2* partial_of(int query) const {
-    return launch_.partial_of(blockIdx.z, row_of_query(query), head_of(query), blockIdx.y);
-  }
-
   LANNER_DEVICE void finish() {
     const float mass = warp_sum<4>(mass_);
     __syncthreads();
     if (const int query = threadIdx.x / 4; query < Queries && threadIdx.x % 4 == 0) {
-      own_.factors[query] = softmax_factor(-kInfinity, 0, mass);
-      if (launch_.merges() && exists(query)) partial_of(query)[ValueSize / 2] = {top_, mass};
+      own_.factors[query] = queries_.close(query, top_, mass);
     }
     __syncthreads();
     if (warp_ * kDims >= ValueSize) return;
 #pragma unroll
     for (int half = 0; half < Queries / 8; ++half) {
       const int query = half * 8 + lane_id() / 4;
-      if (!exists(query)) continue;
-      const int row = run_.first_row + row_of_query(query), head = head_of(query);
-      const float factor = own_.factors[query];
-      float2* partial = partial_of(query);
-#pragma unroll
-      for (int i = 0; i < kDims / 8; ++i) {
-        const float* y = sums_[half / 2] + i * 4 + half % 2 * 2;
-        const int dim = warp_ * kDims + i * 8 + lane_id() % 4 * 2;
-        if (launch_.merges()) {
-          partial[dim / 2] = {y[0], y[1]};
-        } else {
-          store_attended(p_, row, head, dim, {y[0] * factor, y[1] * factor});
-        }
-      }
+      queries_.template store<kDims>(query, warp_ * kDims, sums_[half / 2] + half % 2 * 2,
+                                     own_.factors[query]);
     }
   }
 
-  const Launch& launch_;
+  const GatheredLaunch& launch_;
   const Attention& p_;
   Memory& own_;
-  const QueryTile run_;
-  const int group_, kv_head_, first_query_, warp_;
-  int end_ = 0;
+  const QueryBlock<Queries> queries_;
+  const int warp_;
   float top_ = -kInfinity, mass_ = 0;
   float sums_[Queries / 16][kDims / 2] = {};
 };
 
 template <int KeySize, int ValueSize, int Queries>
 __global__ void __launch_bounds__(kThreads)
-    gathered_kernel(const __grid_constant__ Launch launch, Stamp stamp) {
+    gathered_kernel(const __grid_constant__ GatheredLaunch launch, Stamp stamp) {
   extern __shared__ uint4 memory[];
   let_next_kernel_start();
   Block<KeySize, ValueSize, Queries>(launch, memory).attend(stamp);
@@ -313,7 +232,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // A block merges 64 elements of one head, each warp taking every eighth span.
 __global__ void __launch_bounds__(kThreads)
-    merge_kernel(const __grid_constant__ Launch launch, Stamp stamp) {
+    merge_kernel(const __grid_constant__ GatheredLaunch launch, Stamp stamp) {
   __shared__ float3 sums[kWarps][32];
   const Attention& p = launch.task.attention;
   let_next_kernel_start();
@@ -350,26 +269,22 @@ __global__ void __launch_bounds__(kThreads)
   store_attended(p, run.first_row + row, head, 2 * pair, {sum.x * factor, sum.y * factor});
 }
 
-struct Kernel {
-  void (*function)(Launch, Stamp);
-  int queries, shared_bytes;
-};
-
 template <int KeySize, int ValueSize, int Queries>
-Kernel kernel_of() {
-  return {gathered_kernel<KeySize, ValueSize, Queries>, Queries,
+GatheredKernel kernel_of() {
+  return {gathered_kernel<KeySize, ValueSize, Queries>, kThreads, Queries,
           sizeof(Stash<KeySize, ValueSize, Queries>)};
 }
 
 // `queries` are those of a run that share a KV head.
-Kernel choose_kernel(const Card& card, const KvCache& cache, int queries) {
+GatheredKernel choose_kernel(const Card& card, const KvCache& cache, int queries) {
   if (!cache.is_latent) {
     return cache.size == 64    ? kernel_of<64, 64, 16>()
            : cache.size == 128 ? kernel_of<128, 128, 16>()
                                : kernel_of<kMaxSparseHeadSize, kMaxSparseHeadSize, 16>();
   }
-  for (const Kernel& kernel : {kernel_of<kLatentKeySize, kMaxHeadSize, 64>(),
-                               kernel_of<kLatentKeySize, kMaxHeadSize, 32>()}) {
+  if (card.hopper && cache.type == KvType::BF16) return hopper_latent_kernel();
+  for (const GatheredKernel& kernel : {kernel_of<kLatentKeySize, kMaxHeadSize, 64>(),
+                                       kernel_of<kLatentKeySize, kMaxHeadSize, 32>()}) {
     if (2 * queries > kernel.queries && kernel.shared_bytes <= card.shared_bytes) return kernel;
   }
   return kernel_of<kLatentKeySize, kMaxHeadSize, 16>();
@@ -382,7 +297,7 @@ void launch_gathered_attention(Queue& queue, const GatheredAttention& task, cons
   const Heads& heads = task.attention.heads;
   const Runs& runs = task.runs;
   const int queries = runs.most_rows * heads.query_heads / heads.cache.heads;
-  const Kernel kernel = choose_kernel(card, heads.cache, queries);
+  const GatheredKernel kernel = choose_kernel(card, heads.cache, queries);
   const int blocks = heads.cache.heads * ceil_div(queries, kernel.queries);
   const int keys =
       task.blocks.tokens ? std::min(task.longest, task.blocks.most_keys()) : task.longest;
@@ -392,13 +307,13 @@ void launch_gathered_attention(Queue& queue, const GatheredAttention& task, cons
                               runs.most_rows == 1 && !task.blocks.tokens ? keys / 8192 : 1);
   const int spans = queue.deterministic()
                         ? std::min(ceil_div(keys, kLeastFixedSpanKeys), kFixedSpans)
-                        : std::max(1, std::min({wanted, ceil_div(keys, kLeastSpanKeys), kMostSpans,
+                        : std::max(1, std::min({wanted, ceil_div(keys, kPageTokens), kMostSpans,
                                                 kGatheredSplits / runs.most_rows}));
-  Launch launch{task, 0, spans, queue.deterministic()};
+  GatheredLaunch launch{task, 0, spans, queue.deterministic()};
   const int runs_at_once = launch.merges() ? kGatheredSplits / spans / runs.most_rows : 1 << 15;
   for (; launch.first < runs.count; launch.first += runs_at_once) {
     const int count = std::min(runs_at_once, runs.count - launch.first);
-    queue.launch(kernel.function, {dim3(blocks, spans, count), kThreads, kernel.shared_bytes},
+    queue.launch(kernel.function, {dim3(blocks, spans, count), kernel.threads, kernel.shared_bytes},
                  launch, launch.first == 0 ? work : Work{work.name});
     if (!launch.merges()) continue;
     const dim3 pieces(heads.query_heads, heads.cache.size / 64, count * runs.most_rows);

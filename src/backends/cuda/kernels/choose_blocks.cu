@@ -1,6 +1,6 @@
 // Chooses each row's blocks of keys, in float32: stores the keys of blocks that end in this step,
-// scores every earlier block, and finds the best by their scores' bits. Bound by reading the keys
-// once for each row, from L2 in a prompt.
+// scores every earlier block, and finds the best by their scores' bits. Decode is bound by reading
+// the keys, and a prompt, whose rows share those reads, by its multiplications.
 #include <algorithm>
 
 #include "backends/cuda/kernels/kv.cuh"
@@ -14,7 +14,7 @@ constexpr int kScoreThreads = 128, kHeadsAtOnce = 4, kSelectThreads = 512;
 // Some of a step's rows, whose scores fit the scratch.
 struct Slab {
   BlockChoice choice;
-  int first_row, stride;
+  int first_row, rows, stride;
 };
 
 // The first four columns of a block's key; each further four lie a page's blocks on.
@@ -47,40 +47,83 @@ __global__ void store_kernel(const __grid_constant__ BlockChoice p, Stamp stamp)
   }
 }
 
-// A thread scores one block of one row.
-__global__ void __launch_bounds__(kScoreThreads)
-    score_kernel(const __grid_constant__ Slab slab, Stamp stamp) {
-  extern __shared__ float4 queries[];  // padded with heads of zeros
+// A thread scores `Blocks` blocks for `Rows` rows of one sequence. Every form adds in one order.
+template <int Rows, int Blocks>
+LANNER_DEVICE void score_rows(const Slab& slab, int first_row, int rows, Stamp stamp) {
+  extern __shared__ float4 queries[];  // [row][head]; those that are lacking are zeros
   const BlockChoice& p = slab.choice;
-  begin_kernel(stamp);
-  const int row = slab.first_row + blockIdx.x, size = p.cache.key_size, fours = size / 4;
-  const RowInfo info = p.rows[row];
-  const int blocks = whole_blocks(p, info), block = blockIdx.y * kScoreThreads + threadIdx.x;
-  if (blocks <= p.out.count || blockIdx.y * kScoreThreads >= blocks) return;
-  for (int i = threadIdx.x; i < round_up(p.heads, kHeadsAtOnce) * size; i += kScoreThreads) {
-    reinterpret_cast<float*>(queries)[i] = i < p.heads * size ? row_of(p.queries, row)[i] : 0;
-  }
-  __syncthreads();
-  if (block >= blocks) return;
-
-  const float4* key = key_of(p, info, block);
-  const int in_page = kPageTokens / p.out.tokens;
-  float score = 0;
-  for (int first = 0; first < p.heads; first += kHeadsAtOnce) {
-    float dots[kHeadsAtOnce] = {};
-#pragma unroll 16
-    for (int i = 0; i < fours; ++i) {
-      const float4 k = key[i * in_page];
+  const int size = p.cache.key_size, fours = size / 4, in_page = kPageTokens / p.out.tokens;
+  const RowInfo last = p.rows[slab.first_row + first_row + rows - 1];
+  const int blocks = whole_blocks(p, last), first_block = blockIdx.y * kScoreThreads * Blocks;
+  if (blocks <= p.out.count || first_block >= blocks) return wait_for_inputs(stamp);
+  const auto own_block = [&](int i) { return first_block + i * kScoreThreads + int(threadIdx.x); };
+  const float4* keys[Blocks];
 #pragma unroll
-      for (int h = 0; h < kHeadsAtOnce; ++h) {
-        const float4 q = queries[(first + h) * fours + i];
-        dots[h] = fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, dots[h]))));
+  for (int i = 0; i < Blocks; ++i) keys[i] = key_of(p, last, min(own_block(i), blocks - 1));
+  for (int i = threadIdx.x % 4; Rows == 1 && i < fours; i += 4)
+    prefetch_to_l2(keys[0] + i * in_page);
+  wait_for_inputs(stamp);
+
+  float scores[Blocks][Rows] = {};
+  for (int first_head = 0; first_head < p.heads; first_head += kHeadsAtOnce) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < kHeadsAtOnce * size; i += kScoreThreads) {
+      const int column = first_head * size + i;
+#pragma unroll
+      for (int row = 0; row < Rows; ++row) {
+        const float* in = row_of(p.queries, slab.first_row + first_row + min(row, rows - 1));
+        reinterpret_cast<float*>(queries)[row * kHeadsAtOnce * size + i] =
+            column < p.heads * size ? in[column] : 0;
+      }
+    }
+    __syncthreads();
+    float dots[Blocks][Rows * kHeadsAtOnce] = {};
+#pragma unroll(Rows == 1 ? 16 : 2)
+    for (int i = 0; i < fours; ++i) {
+      float4 k[Blocks];
+#pragma unroll
+      for (int b = 0; b < Blocks; ++b) k[b] = keys[b][i * in_page];
+#pragma unroll
+      for (int j = 0; j < Rows * kHeadsAtOnce * Blocks; ++j) {
+        const float4 q = queries[j / Blocks * fours + i], key = k[j % Blocks];
+        float& dot = dots[j % Blocks][j / Blocks];
+        dot = fmaf(q.w, key.w, fmaf(q.z, key.z, fmaf(q.y, key.y, fmaf(q.x, key.x, dot))));
       }
     }
 #pragma unroll
-    for (const float dot : dots) score += dot > 0 ? dot : 0;
+    for (int j = 0; j < Rows * kHeadsAtOnce * Blocks; ++j) {
+      const float dot = dots[j % Blocks][j / Blocks];
+      scores[j % Blocks][j / Blocks / kHeadsAtOnce] += dot > 0 ? dot : 0;
+    }
   }
-  p.scores[int64_t{blockIdx.x} * slab.stride + block] = score;
+#pragma unroll
+  for (int j = 0; j < Rows * Blocks; ++j) {
+    const int row = j / Blocks, block = own_block(j % Blocks);
+    if (row >= rows || block >= blocks) continue;
+    p.scores[int64_t{first_row + row} * slab.stride + block] = scores[j % Blocks][row];
+  }
+}
+
+template <int Rows, int Blocks>
+__global__ void __launch_bounds__(kScoreThreads, 3)
+    score_kernel(const __grid_constant__ Slab slab, Stamp stamp) {
+  let_next_kernel_start();
+  const int end = min(static_cast<int>(blockIdx.x + 1) * Rows, slab.rows);
+  for (int row = blockIdx.x * Rows; row < end;) {
+    const RowInfo& info = slab.choice.rows[slab.first_row + row];
+    const int rows = min(end - row, info.end_position - info.position);
+    score_rows<Rows, Blocks>(slab, row, rows, row == 0 ? stamp : nullptr);
+    row += rows;
+  }
+}
+
+template <int Rows, int Blocks>
+void launch_scores(Queue& queue, const Slab& slab) {
+  const BlockChoice& p = slab.choice;
+  const dim3 blocks(ceil_div(slab.rows, Rows), ceil_div(slab.stride, kScoreThreads * Blocks));
+  queue.launch(score_kernel<Rows, Blocks>,
+               {blocks, kScoreThreads, 4 * Rows * kHeadsAtOnce * p.cache.key_size}, slab,
+               {"score blocks"});
 }
 
 // The sum of `x` over the block's earlier threads.
@@ -153,18 +196,15 @@ __global__ void __launch_bounds__(kSelectThreads)
 
 }  // namespace
 
-void launch_block_choice(Queue& queue, const BlockChoice& p, int rows, int longest) {
+void launch_block_choice(Queue& queue, const BlockChoice& p, int rows, int sequences, int longest) {
   queue.launch(store_kernel, {dim3(rows), 128}, p, {"store blocks' keys"});
-  const int blocks = longest / p.out.tokens, size = p.cache.key_size;
+  const int blocks = longest / p.out.tokens;
   const auto at_once = static_cast<int>(std::min<int64_t>(rows, p.score_floats / blocks));
   for (int first = 0; first < rows; first += at_once) {
-    const Slab slab{p, first, blocks};
     const int count = std::min(at_once, rows - first);
+    const Slab slab{p, first, count, blocks};
     if (blocks > p.out.count) {
-      queue.launch(score_kernel,
-                   {dim3(count, ceil_div(blocks, kScoreThreads)), kScoreThreads,
-                    4 * round_up(p.heads, kHeadsAtOnce) * size},
-                   slab, {"score blocks"});
+      (rows >= 8 * sequences ? launch_scores<8, 2> : launch_scores<1, 1>)(queue, slab);
     }
     queue.launch(select_kernel, {dim3(count), kSelectThreads}, slab, {"choose blocks"});
   }

@@ -9,12 +9,19 @@ namespace lanner::cuda {
 // A HeadLinear op. The weights are bf16, each row padded with zeros to a multiple of this.
 inline constexpr int kHeadProductColumns = 32;
 struct HeadProduct {
-  Floats in;
+  Target in;  // either form
   const uint16_t* weights;
   int heads, inputs, outputs;
   Target out;
 };
-void launch_head_product(Queue& queue, const HeadProduct& product, int rows);
+// Only heads of whole chunks can come as an operand.
+inline bool reads_operand(const HeadLinear& op) { return op.in.width / op.heads % 64 == 0; }
+
+// For few rows, and for any row that must not depend on its batch.
+inline constexpr int kFewHeadProductRows = 32;
+void launch_head_rows(Queue& queue, const HeadProduct& product, int rows);
+// For more. It needs an operand, and outputs in eights.
+void launch_head_tiles(Queue& queue, const HeadProduct& product, int rows);
 
 // A SumGroups op.
 struct GroupSum {

@@ -172,12 +172,12 @@ LANNER_DEVICE void pin(uint32_t (&registers)[N][4]) {
                  : LANNER_SUMS_##COUNT("+f", 0)                                                   \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{BIsRowMajor}));    \
   }                                                                                               \
-  template <bool Accumulate>                                                                      \
+  template <bool Accumulate, bool BIsRowMajor = false>                                            \
   LANNER_DEVICE void wgmma_shared(float (&sums)[COUNT], uint64_t a, uint64_t b) {                 \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {"                     \
-                 LANNER_NAMES_##COUNT "}, %" #P0 ", %" #P1 ", %" #P2 ", 1, 1, 0, 0;"              \
+                 LANNER_NAMES_##COUNT "}, %" #P0 ", %" #P1 ", %" #P2 ", 1, 1, 0, %" #P3 ";"       \
                  : LANNER_SUMS_##COUNT("+f", 0)                                                   \
-                 : "l"(a), "l"(b), "n"(int{Accumulate}));                                         \
+                 : "l"(a), "l"(b), "n"(int{Accumulate}), "n"(int{BIsRowMajor}));                  \
   }
 LANNER_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
 LANNER_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)

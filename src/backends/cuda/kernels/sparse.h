@@ -21,9 +21,10 @@ struct BlockList {
 // Causal, with plain scores. It needs ready_queries, and with `blocks`, each row alone.
 struct GatheredAttention {
   Attention attention;
-  Floats value_queries;  // for a latent cache
+  Operand value_queries;  // for a latent cache
   BlockList blocks;
   Runs runs;
+  int first_row;    // of the runs, if they have no list
   int longest;      // no sequence has more keys
   float* partials;  // kGatheredSplits * query heads * (size + 2) floats
 };
@@ -41,6 +42,7 @@ struct BlockChoice {
   float* scores;
   int64_t score_floats;  // at least one row's
 };
-void launch_block_choice(Queue& queue, const BlockChoice& choice, int rows, int longest);
+void launch_block_choice(Queue& queue, const BlockChoice& choice, int rows, int sequences,
+                         int longest);
 
 }  // namespace lanner::cuda
