@@ -4,7 +4,7 @@ list(TRANSFORM shaders REPLACE "\\.comp$" "")
 list(REMOVE_ITEM shaders attend_tiles multiply_direct multiply_slices probe_layout)
 list(APPEND shaders attend_tiles.COOPERATIVE multiply_slices.COOPERATIVE
   multiply_direct.COOPERATIVE multiply_tiles.COOPERATIVE probe.COOPERATIVE probe_layout.COOPERATIVE
-  multiply_rows.INTEGER_DOT)
+  multiply_rows.INTEGER_DOT multiply_tiles.F16_ARITHMETIC)
 
 foreach(shader IN LISTS shaders)
   string(REPLACE "." ";-D" arguments ${shader})

@@ -19,7 +19,7 @@ struct Costs {
   SubmissionLimit matrix_submission, plain_submission, integrated_submission, emulated_submission;
   // A long step delays the other requests, and a card's memory is a fair sign of its speed.
   int64_t large_card_bytes;
-  int plain_step_rows, step_rows, large_card_step_rows;
+  int plain_step_rows, large_plain_step_rows, step_rows, large_card_step_rows;
   // Up to this many rows, or choices of experts, multiply_rows is faster than multiply_tiles.
   uint32_t untiled_rows, untiled_choices;
   uint32_t unstaged_rows;    // and up to this many, than the products on cooperative matrices
@@ -51,6 +51,7 @@ inline constexpr Costs kCosts{.matrix_speeds = {.operations_per_byte = 100,
                               .emulated_submission = {.bytes = 5e8, .operations = 1e8},
                               .large_card_bytes = int64_t{30} << 30,
                               .plain_step_rows = 256,
+                              .large_plain_step_rows = 2048,
                               .step_rows = 1024,
                               .large_card_step_rows = 4096,
                               .untiled_rows = 16,

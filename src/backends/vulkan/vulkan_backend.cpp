@@ -35,9 +35,12 @@ class VulkanDevice final : public Device {
       : context_(device_at(options.device_index), is_switched_on("LANNER_VULKAN_PLAIN"), options) {
     context_.device.set_layout(probe_matrix_layout(context_));
     const bool is_large = system_free_bytes() > kCosts.large_card_bytes;
-    step_rows_ = abilities().fragment != 16 ? kCosts.plain_step_rows
-                 : is_large                 ? kCosts.large_card_step_rows
-                                            : kCosts.step_rows;
+    if (abilities().fragment == 16) {
+      step_rows_ = is_large ? kCosts.large_card_step_rows : kCosts.step_rows;
+    } else {
+      const bool is_card = !abilities().integrated && !abilities().emulated;
+      step_rows_ = is_large && is_card ? kCosts.large_plain_step_rows : kCosts.plain_step_rows;
+    }
   }
 
   DeviceInfo info() const override {

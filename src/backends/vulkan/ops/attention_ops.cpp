@@ -142,14 +142,25 @@ Kernel cooperative_tile_kernel(const Pass& pass, const Attend& op, uint32_t head
                       {fragment, tile_keys, own_values, adjusts, heads});
 }
 
-Kernel plain_tile_kernel(const Pass& pass, const Attend& op) {
+// The heads in a workgroup of attend_plain: as many as its registers hold, if that idles no core.
+uint32_t plain_tile_heads(const Pass& pass, const Attend& op) {
+  const Cache& cache = pass.program.caches[op.cache];
+  if (pass.deterministic) return 1;
+  const uint32_t fitting = 256 / std::max({cache.key_size, cache.value_size, 64});
+  const uint32_t filling = op.heads * pass.frame.tiles.count / pass.abilities.cores;
+  uint32_t heads = std::max(std::min({fitting, filling, pass.abilities.emulated ? 2U : 4U}), 1U);
+  while (op.heads / cache.heads % heads != 0) --heads;
+  return heads;
+}
+
+Kernel plain_tile_kernel(const Pass& pass, const Attend& op, uint32_t heads) {
   const Cache& cache = pass.program.caches[op.cache];
   const RowSharing mirrored(pass, op);
   const bool mirrors = pass.deterministic;
   const uint32_t own_pieces = ceil_div(std::min<uint32_t>(kTileValues, cache.value_size), 8);
   return cache_kernel(pass, "attend_plain", 4 * kPlainTileRows, cache.key_size, cache.value_size,
                       {mirrors ? mirrored.run_keys : plain_run_keys(cache), own_pieces, mirrors,
-                       mirrors ? mirrored.slices : 1});
+                       mirrors ? mirrored.slices : 1, heads});
 }
 
 void attend_tiles(const Pass& pass, const Attend& op, AttendArguments arguments) {
@@ -158,11 +169,12 @@ void attend_tiles(const Pass& pass, const Attend& op, AttendArguments arguments)
   arguments.work = frame.tiles.infos;
   arguments.split_keys = kSplitKeys;
   arguments.splits = 1;
-  pass.commands.dispatch(attends_cooperatively(pass, op) ? cooperative_tile_kernel(pass, op)
-                                                         : plain_tile_kernel(pass, op),
-                         {arguments.heads, frame.tiles.count, ceil_div(value_size, kTileValues)},
-                         arguments,
-                         work_of(pass, op, "attend: tiles", 1, frame.all.count - frame.lone.count));
+  const bool cooperative = attends_cooperatively(pass, op);
+  const uint32_t heads = cooperative ? 1 : plain_tile_heads(pass, op);
+  pass.commands.dispatch(
+      cooperative ? cooperative_tile_kernel(pass, op) : plain_tile_kernel(pass, op, heads),
+      {arguments.heads / heads, frame.tiles.count, ceil_div(value_size, kTileValues)}, arguments,
+      work_of(pass, op, "attend: tiles", 1, frame.all.count - frame.lone.count));
 }
 
 // Whether the rows that are in no tile are faster as runs than one by one.

@@ -12,6 +12,12 @@ namespace {
 // Of multiply_rows. An emulated device compiles slowly, so it has one shader for several rows.
 constexpr uint32_t kMostRowsAtOnce = 8, kEmulatedRowsAtOnce = 5;
 constexpr uint32_t kMostDirectRows = 64;  // in a workgroup
+// What a row's largest magnitude is staged as. If products are added in f16, they need room.
+constexpr uint32_t kLargestStaged = 16384, kLargestStagedForF16Sums = 64;
+
+bool may_add_in_f16(const Abilities& abilities) {
+  return abilities.fragment == 0 && abilities.f16_arithmetic;
+}
 
 Encoding encoding_of(const Pass& pass, const Matrix& matrix) {
   return matrix.first(pass.program).encoding();
@@ -174,7 +180,8 @@ void stage(const Pass& pass, Address staged, ProductArguments& product, bool for
   const Abilities& abilities = pass.abilities;
   const uint32_t threads = product.rows < abilities.cores ? abilities.large_workgroup
                                                           : std::min(256U, 8 * abilities.lanes);
-  pass.commands.dispatch({"stage_rows", threads, {for_direct}}, {product.rows}, staging,
+  const uint32_t largest = may_add_in_f16(abilities) ? kLargestStagedForF16Sums : kLargestStaged;
+  pass.commands.dispatch({"stage_rows", threads, {for_direct, largest}}, {product.rows}, staging,
                          {"stage rows", 6.0 * product.rows * product.inputs});
 }
 
@@ -191,9 +198,16 @@ void multiply_tiles(const Pass& pass, const Matrix& matrix, ProductArguments pro
                     const TileShape& shape, uint32_t tiles, std::string_view name) {
   const Work work = prepare(pass, matrix, name, product);
   const uint32_t fragment = pass.abilities.fragment;
+  // Weights that are floats would lose more by sums in f16 than by their own rounding.
+  const bool adds_in_f16 =
+      may_add_in_f16(pass.abilities) && is_quantized(encoding_of(pass, matrix).format);
   const Kernel kernel =
-      product_kernel(pass, matrix, fragment != 0 ? "multiply_tiles.COOPERATIVE" : "multiply_tiles",
-                     shape.threads, {shape.rows, shape.outputs, fragment, shape.subgroups_across});
+      adds_in_f16
+          ? product_kernel(pass, matrix, "multiply_tiles.F16_ARITHMETIC", shape.threads,
+                           {shape.rows, shape.outputs, pass.abilities.emulated ? 1U : 4U})
+          : product_kernel(
+                pass, matrix, fragment != 0 ? "multiply_tiles.COOPERATIVE" : "multiply_tiles",
+                shape.threads, {shape.rows, shape.outputs, fragment, shape.subgroups_across});
   pass.commands.dispatch(kernel, {ceil_div(product.outputs, shape.outputs), tiles}, product, work);
 }
 

@@ -169,6 +169,7 @@ void LogicalDevice::open(bool plain) {
   }
   abilities_.sets_lanes &= sizes.subgroupSizeControl && sizes.computeFullSubgroups;
   abilities_.integer_dot = dots.shaderIntegerDotProduct;
+  abilities_.f16_arithmetic = core.shaderFloat16;
   const bool tiles_fit =
       abilities_.lanes == 8 || (abilities_.lanes <= 32 &&
                                 properties_.limits.maxComputeSharedMemorySize >= kLargeSharedBytes);

@@ -31,7 +31,7 @@ struct Abilities {
   uint32_t fragment = 0;               // the side of its square cooperative matrices, or 0 for none
   bool narrow_fragments = false;       // it also multiplies 16 by 16 by 8
   std::optional<MatrixLayout> layout;  // if it suits multiply_direct
-  bool integer_dot = false;
+  bool integer_dot = false, f16_arithmetic = false;
   uint32_t large_workgroup = 256;    // threads that any of our shaders can have
   uint32_t shared_bytes = 32 << 10;  // that such a workgroup can have
   uint32_t cores = 0;                // how many such workgroups keep it busy

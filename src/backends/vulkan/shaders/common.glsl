@@ -7,7 +7,12 @@
 #extension GL_KHR_shader_subgroup_arithmetic : require
 #extension GL_KHR_shader_subgroup_shuffle : require
 #ifdef COOPERATIVE
+#define F16_ARITHMETIC
+#endif
+#ifdef F16_ARITHMETIC
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#endif
+#ifdef COOPERATIVE
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_vote : require

@@ -1,8 +1,10 @@
 #version 460
 // Products for many rows, which are bound by arithmetic. A workgroup has a tile of the result, and
 // a chunk of its rows and weights in shared memory, as f16. While that is multiplied, the next
-// chunk is on its way to registers. Sums are float32. For experts, a tile's rows are choices of one
-// expert.
+// chunk is on its way to registers. For experts, a tile's rows are choices of one expert.
+//
+// Sums are float32. Without cooperative matrices but with F16_ARITHMETIC, the 16 even and the 16 odd
+// products of a chunk are first added in f16, which most cards do at twice the rate.
 
 #include "common.glsl"
 #include "product.glsl"
@@ -14,7 +16,7 @@ POINTER(ExpertTiles, ExpertTile, 8);
 
 // Each line is a chunk of a row, then of an output. A fifth quad spreads the lines over the banks.
 const uint kLine = 5;
-shared uvec4 lines[(kTileRows + kTileOutputs) * kLine];
+shared uvec4 lines[(kTileRows + kTileOutputs) * kLine + kTileOutputs / 8];
 shared uint result_rows[kTileRows];
 shared float row_factors[kTileRows];
 
@@ -34,6 +36,7 @@ const uint kAcross = kTileOutputs / kFragment / kSubgroupsAcross;
 FRAGMENT(float, Accumulator) sums[kDown * kAcross];
 shared vec4 spilled[kSubgroups * kFragment * kFragment / 4];
 
+uint output_line(uint index) { return (kTileRows + index) * kLine; }
 uint own_row() { return gl_SubgroupID / kSubgroupsAcross * kDown * kFragment; }
 uint own_column() { return gl_SubgroupID % kSubgroupsAcross * kAcross * kFragment; }
 
@@ -45,8 +48,8 @@ void multiply() {
   UNROLLED for (uint quad = 0; quad < 4; quad += kFragment / 8) {
     FRAGMENT(float16_t, B) weights[kAcross];
     UNROLLED for (uint j = 0; j < kAcross; ++j) {
-      const uint line = kTileRows + own_column() + j * kFragment;
-      coopMatLoad(weights[j], lines, line * kLine + quad, kLine, kByColumns);
+      const uint line = output_line(own_column() + j * kFragment);
+      coopMatLoad(weights[j], lines, line + quad, kLine, kByColumns);
     }
     UNROLLED for (uint i = 0; i < kDown; ++i) {
       FRAGMENT(float16_t, A) x;
@@ -82,19 +85,56 @@ const uint kThreadsDown = kThreads / (kTileOutputs / 8), kDown = kTileRows / kTh
 
 Piece sums[kDown];
 
+// Threads read outputs that are eight apart, which one more quad keeps in different banks.
+uint output_line(uint index) { return (kTileRows + index) * kLine + index / 8; }
+
+// Four neighbours have two rows and two sets of outputs. NVIDIA's cards then load either for all
+// four in the time of two.
+uint own_row() { return THREAD % 2 + THREAD / 4 % (kThreadsDown / 2) * 2; }
+uint own_column() { return (THREAD / 2 % 2 + THREAD / (2 * kThreadsDown) * 2) * 8; }
+
+uvec4 row_quad(uint i, uint quad) { return lines[(own_row() + i * kThreadsDown) * kLine + quad]; }
+uvec4 output_quad(uint j, uint quad) { return lines[output_line(own_column()) + j * kLine + quad]; }
+
 void clear() {
   UNROLLED for (uint i = 0; i < kDown; ++i) sums[i] = kZeros;
 }
 
+#ifdef F16_ARITHMETIC
+
+// Lavapipe's compiler would take minutes over a whole chunk, unrolled.
+layout(constant_id = 12) const uint kQuadsAtOnce = 4;
+
+void multiply() {
+  ROLLED for (uint first = 0; first < 4; first += kQuadsAtOnce) {
+    f16vec2 parts[kDown * 8];
+    UNROLLED for (uint quad = 0; quad < kQuadsAtOnce; ++quad) {
+      uvec4 x[kDown];
+      UNROLLED for (uint i = 0; i < kDown; ++i) x[i] = row_quad(i, first + quad);
+      UNROLLED for (uint j = 0; j < 8; ++j) {
+        const uvec4 weights = output_quad(j, first + quad);
+        UNROLLED for (uint k = 0; k < 4; ++k) {
+          UNROLLED for (uint i = 0; i < kDown; ++i) {
+            const f16vec2 a = unpackFloat2x16(x[i][k]), b = unpackFloat2x16(weights[k]);
+            parts[8 * i + j] = quad + k == 0 ? a * b : fma(a, b, parts[8 * i + j]);
+          }
+        }
+      }
+    }
+    UNROLLED for (uint n = 0; n < kDown * 8; ++n) {
+      sums[n / 8][n / 4 % 2][n % 4] += float(parts[n].x + parts[n].y);
+    }
+  }
+}
+
+#else
+
 void multiply() {
   ROLLED for (uint quad = 0; quad < 4; ++quad) {
     Piece x[kDown];
-    UNROLLED for (uint i = 0; i < kDown; ++i) {
-      x[i] = from_f16(lines[(i * kThreadsDown + THREAD % kThreadsDown) * kLine + quad]);
-    }
+    UNROLLED for (uint i = 0; i < kDown; ++i) x[i] = from_f16(row_quad(i, quad));
     UNROLLED for (uint j = 0; j < 8; ++j) {
-      const Piece weights =
-          from_f16(lines[(kTileRows + THREAD / kThreadsDown * 8 + j) * kLine + quad]);
+      const Piece weights = from_f16(output_quad(j, quad));
       UNROLLED for (uint i = 0; i < kDown; ++i) {
         sums[i][j / 4][j % 4] = add_dot(sums[i][j / 4][j % 4], x[i], weights);
       }
@@ -102,13 +142,15 @@ void multiply() {
   }
 }
 
+#endif
+
 void finish_tile() {
   ROLLED for (uint f = 0; f < kDown; ++f) {
     Piece piece = sums[0];
     UNROLLED for (uint i = 1; i < kDown; ++i) {  // a variable index would leave registers
       if (i == f) piece = sums[i];
     }
-    finish_piece(f * kThreadsDown + THREAD % kThreadsDown, THREAD / kThreadsDown * 8, piece);
+    finish_piece(own_row() + f * kThreadsDown, own_column(), piece);
   }
 }
 
@@ -160,7 +202,7 @@ void share() {
     }
   }
   if (kTileOutputs == kThreads || THREAD < kTileOutputs) {
-    UNROLLED for (uint i = 0; i < 4; ++i) lines[(kTileRows + THREAD) * kLine + i] = decoded[i];
+    UNROLLED for (uint i = 0; i < 4; ++i) lines[output_line(THREAD) + i] = decoded[i];
   }
   barrier();
 }

@@ -8,6 +8,7 @@
 #include "reduce.glsl"
 
 layout(constant_id = 3) const bool kForDirect = false;
+layout(constant_id = 4) const uint kLargest = 16384;
 layout(push_constant) uniform Arguments { ProductArguments p; };
 
 Piece times_gain(Piece x, uint first) {
@@ -23,7 +24,7 @@ void main() {
     squares = add_dot(squares, x, x);
     largest = max(largest, largest_magnitude(times_gain(x, 8 * i)));
   }
-  const float scale = 16384 / workgroup_max(largest);
+  const float scale = float(kLargest) / workgroup_max(largest);
   float factor = 1 / scale;
   if (p.epsilon != kNoNorm)
     factor *= inversesqrt(workgroup_sum(squares) / float(p.inputs) + p.epsilon);

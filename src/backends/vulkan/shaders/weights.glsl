@@ -208,7 +208,7 @@ Piece floats_of(Chunk chunk, Scales scales, uint i) {
 
 uvec4 f16_of(Chunk chunk, Scales scales, uint i) {
   if (kCodes == kF16Codes) return chunk.quads[i];
-#ifdef COOPERATIVE
+#ifdef F16_ARITHMETIC
   if (kQuantized) {
     // A byte under the bits of 1024 is the f16 of 1024 + byte, with no conversion. So is a high
     // nibble under those of 64, which saves shifting it.
