@@ -15,8 +15,9 @@ std::optional<Weight> take(Tensors& tensors, const std::string& name) {
 std::optional<int> layer_of(std::string_view tensor_name) {
   const std::string_view rest = tensor_name.substr(tensor_name.find('.') + 1);
   int layer = 0;
-  const auto [end, error] = std::from_chars(rest.begin(), rest.end(), layer);
-  if (error != std::errc() || layer < 0 || end == rest.end() || *end != '.') return std::nullopt;
+  const char* last = rest.data() + rest.size();
+  const auto [end, error] = std::from_chars(rest.data(), last, layer);
+  if (error != std::errc() || layer < 0 || end == last || *end != '.') return std::nullopt;
   return layer;
 }
 

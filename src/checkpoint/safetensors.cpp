@@ -161,8 +161,8 @@ Tensors tensors_of_part(StoredTensors stored, const ModelFiles& folder, Contents
 }  // namespace
 
 bool stays_in_folder(std::string_view name) {
-  const fs::path path(name);
-  return !name.empty() && name.find('\0') == name.npos && path.is_relative() &&
+  const fs::path path(name);  // on Windows, \a and C:a count as relative, yet leave the folder
+  return !name.empty() && name.find('\0') == name.npos && !path.has_root_path() &&
          std::ranges::find(path, "..") == path.end();
 }
 
