@@ -72,7 +72,7 @@ def test_on_an_emulated_gpu(name, lavapipe, seer, ask, check):
     check(name, ask(seer(name).folder, "--device", "vulkan"), "vulkan")
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen4_exp", "gemma3"])
 def test_among_ranks(name, seer, ask, check, monkeypatch):
     monkeypatch.setenv("LANNER_COLLECTIVES", "mpi")
     options = ["--device", "reference", "--tensor-parallel", 2]

@@ -9,8 +9,9 @@ from models.tiny_vision import ID, SPECIAL
 from server.live_server import LiveServer
 
 ENCODED = "lanner:encoded_images_total"
-# Rope on a grid with a recurrent state, further features, spans that see themselves, many spans.
-KINDS = ["qwen3_5", "qwen3_vl", "gemma3", "gemma4", "mistral3"]
+# Rope on a grid with a recurrent state and with an indexer, further features, spans that see
+# themselves, many spans.
+KINDS = ["qwen3_5", "qwen4_exp", "qwen3_vl", "gemma3", "gemma4", "mistral3"]
 
 
 def image_part(image, **options):

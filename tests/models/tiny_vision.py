@@ -96,6 +96,11 @@ SEERS = {
         "qwen3_vl", variants.QWEN3 | {"head_dim": 16}, deepstack_visual_indexes=[0, 2]
     ),
     "qwen3_vl_moe": qwen("qwen3_vl_moe", variants.QWEN3_MOE, deepstack_visual_indexes=[1]),
+    # Its images are longer than its indexer's budget, and are part of its n-grams.
+    "qwen4_exp": qwen("qwen4_exp", variants.VARIANTS["qwen4_exp"].config, depth=1),
+    "qwen4": qwen(
+        "qwen4", variants.VARIANTS["qwen4"].config | {"output_gate_type": "sigmoid"}, depth=1
+    ),
     "gemma3": Seer(
         {"model_type": "gemma3", "vision_config": BLOCKS | {"image_size": 48}}
         | {"text_config": variants.GEMMA3}
@@ -173,6 +178,8 @@ class TinySeer:
         self.variant = variants.Variant(self.seer.config)
         torch.manual_seed(0)
         for key, weight in self.weights.items():
+            if not weight.is_floating_point():
+                continue
             if any(part in key for part in ("language_model", "text_model", "lm_head")):
                 weight.copy_(random_weight(key, weight.shape, self.variant))
             else:
@@ -218,7 +225,7 @@ class TinySeer:
             model = self.instantiate(dtype)
             model.load_state_dict(self.weights)
             rows.append(reply_logprobs(model, inputs, reply))
-        return Oracle(*rows, self.variant.has_experts)
+        return Oracle(*rows, self.variant.chooses)
 
 
 @torch.no_grad()

@@ -103,6 +103,52 @@ Value add_ngrams(Network& net, Value streams, const Layer& layer, int index) {
   return net.add(streams, net.add(taken, mixed));
 }
 
+Value block_means(Network& net, Value keys, int tokens) {
+  const std::vector shares(static_cast<size_t>(tokens) * keys.width,
+                           1 / static_cast<float>(tokens));
+  return net.causal_conv({.in = keys,
+                          .taps = net.weight(owned_weight("block_mean", keys.width, shares)),
+                          .silu = false});
+}
+
+// Among an image's rows, a block's first position does not follow from its last. So a convolution
+// carries the first row's cosines and sines to the last, where each pair (a, b) of the key becomes
+// a * (cos, sin) + b * (-sin, cos). The key is made as two heads, (a, a) and (b, b), which keeps
+// its mean square. Columns that do not turn are in both, and count half.
+Value turned_block_keys(Network& net, Value x, const std::string& own, const RopeSpec& rope,
+                        int size, int tokens) {
+  const int64_t pairs = net[rope.frequencies].cols;
+  const int width = 2 * size;
+  const auto source = [=](int64_t i) {
+    return i % size < 2 * pairs ? i / size * pairs + i % size % pairs : i % size;
+  };
+  const std::vector<float> stored =
+      net.checkpoint.vector(own + "k_layernorm.weight", size).floats();
+  std::vector<float> gains(width), units(width), delays(static_cast<size_t>(tokens) * width);
+  for (int i = 0; i < width; ++i) {
+    gains[i] = stored.at(source(i));
+    units[i] = i % size < 2 * pairs ? static_cast<float>(source(i) == i % size) : 0.5F;
+    delays[i] = 1;
+  }
+  const auto constant = [&](const char* name, const std::vector<float>& values) {
+    return net.weight(owned_weight(own + name, width, values));
+  };
+  const Weight matrix = net.checkpoint.matrix(own + "k_proj.weight", size, x.width);
+  const Value keys = net.linear(x, {net.weight(gather_rows(matrix, width, source))});
+  NormSpec spec = net.rms_spec();
+  spec.gain = constant("gains", gains);
+  const Value means = net.norm(block_means(net, keys, tokens), spec);
+
+  // A norm with no gain gives its bias.
+  spec.kind = NormSpec::Kind::Layer;
+  spec.gain = constant("zeros", std::vector<float>(width));
+  spec.bias = constant("units", units);
+  const Value turns = net.causal_conv({.in = net.rope(net.norm(keys, spec), size, rope),
+                                       .taps = constant("delays", delays),
+                                       .silu = false});
+  return net.sum_groups(net.multiply(means, turns), size, SumGroups::Direction::Across);
+}
+
 // Nothing if the context is so short that every block is chosen.
 std::optional<ChosenBlocks> index_blocks(Network& net, Value x, const Layer& layer) {
   const Config& config = net.config;
@@ -122,15 +168,15 @@ std::optional<ChosenBlocks> index_blocks(Network& net, Value x, const Layer& lay
   const RopeSpec rope = net.rope_spec(layer, config.size("head_dim"));
   const Value queries =
       net.project(x, own + "q_proj", int64_t{config.size("indexer_n_heads")} * size);
-  const Value keys = net.project(x, own + "k_proj", size);
-  const std::vector shares(static_cast<size_t>(tokens) * size, 1 / static_cast<float>(tokens));
-  const Value means = net.causal_conv(
-      {.in = keys, .taps = net.weight(owned_weight("block_mean", size, shares)), .silu = false});
-  const ChooseBlocks op{
-      .queries = net.rope(net.rms_norm(queries, own + "q_layernorm", size), size, rope),
-      .keys = net.rms_norm(means, own + "k_layernorm"),
-      .rope = rope,
-      .block_tokens = tokens};
+  ChooseBlocks op{.rope = rope, .block_tokens = tokens};
+  if (rope.has_axes) {
+    op.keys = turned_block_keys(net, x, own, rope, size, tokens);
+    op.rope = {net.weight(owned_weight("no_turns", 2, std::vector<float>(2)))};
+  } else {
+    const Value keys = net.project(x, own + "k_proj", size);
+    op.keys = net.rms_norm(block_means(net, keys, tokens), own + "k_layernorm");
+  }
+  op.queries = net.rope(net.rms_norm(queries, own + "q_layernorm", size), size, rope);
   return ChosenBlocks{net.choose_blocks(op, budget / tokens), tokens};
 }
 

@@ -1,4 +1,4 @@
-// The tower of Qwen3-VL and Qwen3.5. It takes an image at about its own size, with learned
+// The tower of Qwen3-VL, Qwen3.5 and Qwen4. It takes an image at about its own size, with learned
 // positions that are stretched to it and rope by row and column. In Qwen3-VL, some blocks also feed
 // the first layers of the text model.
 
@@ -187,7 +187,8 @@ void qwen_tower_from_safetensors(Tensors& tensors, const Config& settings) {
 }  // namespace
 
 extern const TowerFamily kQwenTower{
-    .model_types = {"qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"},
+    .model_types = {"qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe",
+                    "qwen4_exp"},
     .projector_type = "qwen3vl_merger",
     .defaults = R"({"hidden_size": 1152, "num_hidden_layers": 27, "num_attention_heads": 16,
                     "hidden_act": "gelu_pytorch_tanh", "epsilon": 1e-6, "rope_theta": 1e4,
