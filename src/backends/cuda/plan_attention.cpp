@@ -2,6 +2,7 @@
 #include <string>
 #include <utility>
 
+#include "backends/cuda/kernels/product.h"
 #include "backends/cuda/plan.h"
 #include "base/sizes.h"
 
@@ -41,6 +42,7 @@ struct AttendStage {
   Rows kind;
   int group;
   float* partials;
+  Operand unrounded;  // for kernels that cannot write the E4M3 form, if the result has it
 
   void operator()(Queue& queue, const Frame& frame, int rows) const {
     Attention p = attention;
@@ -49,22 +51,35 @@ struct AttendStage {
     p.out.operand = sized_for(p.out.operand, rows, false);
     const bool has_tiles = takes_all(frame) && frame.tile_count > 0;
     const Runs runs = takes_all(frame) && !frame.one_row_each ? frame.runs : Runs{.count = rows};
-    if (!has_tiles && !needs_ready_queries(queue, p.heads, runs)) p.heads.ready_queries = nullptr;
+    const KvCache& cache = p.heads.cache;
+    const bool fast_tiles = queue.card().hopper &&
+                            (cache.type == KvType::BF16 || is_bytes(cache.type)) &&
+                            cache.size <= 256;
+    const bool e4m3 = p.out.operand.scales && multiplies_e4m3(queue, rows);
+    const bool batched =
+        runs.count > 0 && suits_batch_attention(queue, {p, runs, frame.longest}, has_tiles && e4m3);
+    const bool rounds_apart =
+        e4m3 && (p.out.floats.data || (has_tiles && !fast_tiles) || (runs.count > 0 && !batched));
+    const Operand result = p.out.operand;
+    if (rounds_apart) p.out.operand = sized_for(unrounded, rows, false);
+    if (!e4m3) p.out.operand.scales = nullptr;
+    if (!batched) p.heads.arrivals = nullptr;
+    if (!has_tiles && !batched && runs.most_rows == 1) p.heads.ready_queries = nullptr;
+
     // Rows that see each other's keys need all of them written first.
     if (!frame.one_row_each || p.heads.ready_queries) {
       launch_prepare_heads(queue, p.heads, rows);
       p.heads.keys = p.heads.values = {};
     }
     if (has_tiles) {
-      const KvCache& cache = p.heads.cache;
-      const bool fast = queue.card().hopper &&
-                        (cache.type == KvType::BF16 || is_bytes(cache.type)) && cache.size <= 256;
-      (fast ? launch_tile_attention_hopper : launch_tile_attention_portable)(
+      (fast_tiles ? launch_tile_attention_hopper : launch_tile_attention_portable)(
           queue, {p, frame.tiles, frame.tile_count}, work(queue, frame, true));
     }
     if (runs.count > 0) {
-      launch_row_attention(queue, {p, runs, frame.longest, partials}, work(queue, frame, false));
+      (batched ? launch_batch_attention : launch_row_attention)(
+          queue, {p, runs, frame.longest, partials}, work(queue, frame, false));
     }
+    if (rounds_apart) launch_round_to_e4m3(queue, p.out.operand, result, rows);
   }
 
   bool takes_all(const Frame& frame) const { return kind == Rows::All || frame.picks_all; }
@@ -170,30 +185,38 @@ void Plan::add(const Attend& op) {
   const int64_t rows = kind == Rows::All ? limits_.rows : limits_.outputs;
   heads.ready_queries = scratch_.temporary<uint16_t>(rows * op.heads * cache.padded_key_size());
 
-  const Target out =
-      cache.value_size % 2 == 0 ? plain_target(op.out) : Target{scratch_.floats(op.out)};
-  if (op.value_queries || op.blocks) {
+  const bool gathers = op.value_queries || op.blocks;
+  const bool whole_blocks = cache.value_size == cache.size && cache.size % kE4m3Columns == 0;
+  const Target out = whole_blocks && !gathers
+                         ? scratch_.target(op.out, Scratch::Writes::PlainOperand, true)
+                     : cache.value_size % 2 == 0 ? plain_target(op.out)
+                                                 : Target{scratch_.floats(op.out)};
+  if (gathers) {
     return add_gathered(op, {.heads = heads, .scale = op.scale, .causal = true, .out = out});
   }
+  heads.arrivals = scratch_.temporary<unsigned>(kMostArrivals);
+  const Operand unrounded = out.operand.scales
+                                ? scratch_.temporary_operand(op.out.width, static_cast<int>(rows))
+                                : Operand{};
   const std::string shape =
       op.window ? str("{}, window {}", cache.key_size, op.window) : str("{}", cache.key_size);
-  stages.push_back(
-      {kind, AttendStage{.row_name = "attention by row, heads of " + shape,
-                         .tile_name = "attention by tile, heads of " + shape,
-                         .attention = {.heads = heads,
-                                       .scale = op.scale,
-                                       .softcap = op.softcap,
-                                       .window = op.window,
-                                       .causal = op.causal,
-                                       .sees_spans = op.sees_spans,
-                                       .slopes = weights_.vector(op.slopes),
-                                       .sinks = weights_.vector(op.sinks),
-                                       .mask = scratch_.floats(op.mask),
-                                       .out = out},
-                         .kind = kind,
-                         .group = program_.caches[op.cache].group,
-                         .partials = scratch_.temporary<float>(int64_t{kAttentionSplits} *
-                                                               op.heads * (cache.size + 2))}});
+  stages.push_back({kind, AttendStage{.row_name = "attention by row, heads of " + shape,
+                                      .tile_name = "attention by tile, heads of " + shape,
+                                      .attention = {.heads = heads,
+                                                    .scale = op.scale,
+                                                    .softcap = op.softcap,
+                                                    .window = op.window,
+                                                    .causal = op.causal,
+                                                    .sees_spans = op.sees_spans,
+                                                    .slopes = weights_.vector(op.slopes),
+                                                    .sinks = weights_.vector(op.sinks),
+                                                    .mask = scratch_.floats(op.mask),
+                                                    .out = out},
+                                      .kind = kind,
+                                      .group = program_.caches[op.cache].group,
+                                      .partials = scratch_.temporary<float>(
+                                          partial_floats(op.heads, cache.size)),
+                                      .unrounded = unrounded}});
 }
 
 }  // namespace lanner::cuda

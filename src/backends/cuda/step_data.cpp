@@ -8,17 +8,32 @@ namespace {
 constexpr int64_t kAlignment = 16;
 constexpr int kSections = 10;
 
+// A sequence with so many rows fills a card with its runs alone.
+constexpr int kLeastPromptRows = 128;
+// Beside so many decodes for each further row, rows go alone, as the fastest kernels take them.
+constexpr int kDecodesForARow = 8;
+
 void append_runs(TableWriter& writer, const Step& step, bool deterministic, Runs& runs) {
   const auto list = writer.append(step.tokens.size(), runs.list);
+  int balance = 0;
   for (const StepSequence& sequence : step.sequences) {
     if (goes_in_tiles(sequence, deterministic)) continue;
-    runs.most_rows = std::max(runs.most_rows, std::min(sequence.rows, kRunRows));
-    for (int done = 0; done < sequence.rows;) {
-      const int room = kRunRows - (deterministic ? (sequence.position + done) % kRunRows : 0);
-      const int row = sequence.first_row + done;
-      const int rows = rows_before_span(step, row, std::min(room, sequence.rows - done));
-      list[runs.count++] = {row, rows};
-      done += rows;
+    balance += sequence.rows == 1 ? 1 : -kDecodesForARow * (sequence.rows - 1);
+  }
+  const int longest = balance >= 0 ? 1 : kRunRows;
+  for (const bool of_prompts : {false, true}) {
+    for (const StepSequence& sequence : step.sequences) {
+      const bool is_prompt = longest > 1 && sequence.rows >= kLeastPromptRows;
+      if (goes_in_tiles(sequence, deterministic) || is_prompt != of_prompts) continue;
+      runs.most_rows = std::max(runs.most_rows, std::min(sequence.rows, longest));
+      for (int done = 0; done < sequence.rows;) {
+        const int room = longest - (deterministic ? (sequence.position + done) % longest : 0);
+        const int row = sequence.first_row + done;
+        const int rows = rows_before_span(step, row, std::min(room, sequence.rows - done));
+        list[runs.count++] = {row, rows};
+        runs.of_prompts += of_prompts;
+        done += rows;
+      }
     }
   }
 }

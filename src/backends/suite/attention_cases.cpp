@@ -17,8 +17,9 @@ struct Shape {
   int rope_pairs = 0;
   bool norms = false;
   bool keys_as_values = false;
-  bool picked = false;  // only picked rows have queries
-  bool donor = false;   // a second layer reads the same cache, on all rows and on picked ones
+  bool picked = false;    // only picked rows have queries
+  bool donor = false;     // a second layer reads the same cache, on all rows and on picked ones
+  bool then_fp8 = false;  // the result is the input of an FP8 product
 };
 
 constexpr int kMaskWidth = 150;
@@ -64,11 +65,14 @@ Schedule drafts(int tokens) {
   return schedule;
 }
 
-// So many decodes that a GPU gives each one a single warp. One is long enough to be split.
+// So many decodes that a GPU deals their keys out evenly. One is long enough for many to share.
 Schedule crowd() {
   constexpr int kSequences = 210;
   Schedule schedule = {{{0, 2100}}, {}, decodes(0, kSequences), decodes(1, kSequences - 1)};
   for (int i = 1; i < kSequences; ++i) schedule[1].push_back({i, 1 + (i % 8 == 0 ? i : i % 5)});
+  schedule.push_back(decodes(0, kSequences));
+  schedule.back()[1] = {1, 3, 3};
+  schedule.back()[2] = {2, 20};
   return schedule;
 }
 
@@ -123,7 +127,9 @@ Program attention_program(const Shape& shape) {
     Attend layer = op;
     layer.queries = prepare(picked ? b.pick_rows(queries) : queries);
     if (picked && op.mask) layer.mask = b.pick_rows(*op.mask);
-    b.output(std::move(name), b.attend(layer));
+    const Value out = b.attend(layer);
+    const Encoding fp8{Format::F8_E4M3, {.group = kWholeRow, .fp8_inputs = true}};
+    b.output(std::move(name), shape.then_fp8 ? b.project(out, fp8, 64) : out);
   };
   attend("out", x.columns(0, query_width), shape.picked);
   if (shape.donor) {
@@ -169,6 +175,7 @@ void add_attention_cases(Cases& cases) {
                        const Schedule& schedule = short_sequences()) {
     cases.push_back({str("attend_{}", name), traits, [=] {
                        Scenario scenario{attention_program(shape), schedule, Arithmetic::Attention};
+                       if (shape.then_fp8) scenario.arithmetic = Arithmetic::Fp8Product;
                        if (shape.mask) scenario.edit_input = fill_mask;
                        return scenario;
                      }});
@@ -233,6 +240,12 @@ void add_attention_cases(Cases& cases) {
        .picked = true},
       crowd());
   add("crowd_window", kLarge, {.heads = 8, .kv_heads = 4, .window = 70, .rope_pairs = 32}, crowd());
+  add("crowd_group_12", kLarge,
+      {.heads = 24, .kv_heads = 2, .key_size = 256, .softcap = 3, .picked = true}, crowd());
+  for (const int size : {128, 256}) {
+    add(str("then_fp8_{}", size), kLarge,
+        {.heads = 2, .kv_heads = 1, .key_size = size, .then_fp8 = true}, many_sequences());
+  }
   add("drafts", kLarge | kInvariance, {.heads = 7, .kv_heads = 1, .rope_pairs = 32}, drafts(1000));
   add("drafts_window", kLarge | kInvariance,
       {.heads = 7, .kv_heads = 1, .key_size = 256, .window = 450, .slopes = true, .picked = true},

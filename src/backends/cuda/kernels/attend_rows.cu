@@ -9,20 +9,15 @@ namespace {
 
 // In a batch a warp takes two strands, so that twice as many blocks start and end together.
 constexpr int kBatchWarps = 4;
-// In a large batch a block is one warp with one strand, which waits for no other. It has a long way
-// to go, and so fetches ahead. Its heads come prepared, which alone it would take long to do.
-constexpr int strands_of(int size, int warps) { return warps == 1 ? 1 : strands_for(size); }
 
 template <int Size, Reading R, int Warps>
-__global__ void __launch_bounds__(Warps * 32, Warps == 1 && Size > 64
-                                                  ? 12 - Size / 256 * 4
-                                                  : 2 * strands_for(Size) / Warps)
+__global__ void __launch_bounds__(Warps * 32, 2 * strands_for(Size) / Warps)
     attend_kernel(const __grid_constant__ SpanLaunch launch, Stamp stamp) {
-  constexpr int kStrands = strands_of(Size, Warps), kTileKeys = Strand<Size, R>::kTileKeys;
+  constexpr int kStrands = strands_for(Size), kTileKeys = Strand<Size, R>::kTileKeys;
   __shared__ uint4 queries[kOctet][Size / 8 + 4];
   __shared__ float2 turns[Size / 2];
   __shared__ float sinks[kOctet];
-  __shared__ Exchange<Size, kStrands> exchange;
+  __shared__ Exchange<Size> exchange;
   const Attention& p = launch.task.attention;
   const KvCache& cache = p.heads.cache;
   let_next_kernel_start();
@@ -47,39 +42,31 @@ __global__ void __launch_bounds__(Warps * 32, Warps == 1 && Size > 64
 
   int64_t block = block_at(tile);
   const int64_t last_block = block_at(end_tile);
-  if (tile < end_tile) Strand<Size, R>::prefetch_tile(cache, block, tile * kTileKeys % kPageTokens);
-  int64_t ahead = Warps == 1 ? block_at(tile + 1) : 0;
+  if (tile < end_tile) CachedTile<Size, R>(cache, block, tile).prefetch();
   const int own = min(lane_id() / 4, heads - 1);  // spare lanes repeat the last head
   const float slope = p.slopes ? p.slopes[first_head + own] : 0;
   if (threadIdx.x < heads) sinks[threadIdx.x] = sink_of(p, first_head + threadIdx.x);
-  if (Warps > 1) compute_turns(p.heads.rope, info, turns);
-  if (Warps > 1 && threadIdx.x * 8 < cache.key_size) {
+  compute_turns(p.heads.rope, info, turns);
+  if (threadIdx.x * 8 < cache.key_size) {
     if (p.heads.query_norm.gain) prefetch_to_l1(p.heads.query_norm.gain + threadIdx.x * 8);
     if (p.heads.key_norm.gain) prefetch_to_l1(p.heads.key_norm.gain + threadIdx.x * 8);
   }
   __syncthreads();
   wait_for_inputs(stamp);
 
-  if constexpr (Warps == 1) {
-    const uint4* ready = reinterpret_cast<const uint4*>(p.heads.ready_queries) +
-                         (int64_t{row} * p.heads.query_heads + first_head) * (Size / 8);
-    for (int i = lane_id(); i < heads * Size / 8; i += 32)
-      queries[i / (Size / 8)][i % (Size / 8)] = ready[i];
-  } else {
-    // The last span holds the new key, and its block writes that before reading it back.
-    const int writes = p.heads.keys.data && span == cut.spans - 1 ? 2 : 0;
-    if (heads + writes > Warps) {  // some warps take a second head, and should not wait again
-      const float* in = row_of(p.heads.queries, row) + first_head * cache.key_size;
-      for (int i = threadIdx.x * 8; i < heads * cache.key_size; i += Warps * 32 * 8)
-        prefetch_to_l1(in + i);
-    }
-    for (int i = warp; i < heads + writes; i += Warps) {
-      if (i < writes) {
-        write_head<Size>(p.heads, i, row, kv_head, last_block, info.position, turns);
-      } else {
-        query_head<Size>(p.heads, row, first_head + i - writes, turns)
-            .store_bf16(reinterpret_cast<uint16_t*>(queries[i - writes]));
-      }
+  // The last span holds the new key, and its block writes that before reading it back.
+  const int writes = p.heads.keys.data && span == cut.spans - 1 ? 2 : 0;
+  if (heads + writes > Warps) {  // some warps take a second head, and should not wait again
+    const float* in = row_of(p.heads.queries, row) + first_head * cache.key_size;
+    for (int i = threadIdx.x * 8; i < heads * cache.key_size; i += Warps * 32 * 8)
+      prefetch_to_l1(in + i);
+  }
+  for (int i = warp; i < heads + writes; i += Warps) {
+    if (i < writes) {
+      write_head<Size>(p.heads, i, row, kv_head, last_block, info.position, turns);
+    } else {
+      query_head<Size>(p.heads, row, first_head + i - writes, turns)
+          .store_bf16(reinterpret_cast<uint16_t*>(queries[i - writes]));
     }
   }
   __syncthreads();
@@ -91,18 +78,12 @@ __global__ void __launch_bounds__(Warps * 32, Warps == 1 && Size > 64
     sums = {};
     for (tile = first_tile + strand; tile < end_tile; tile += kStrands) {
       const bool ends_strand = Warps < kStrands && tile + kStrands >= end_tile;
-      int64_t next_block = ahead;
+      const int64_t next_block =
+          block_at(ends_strand ? first_tile + strand + Warps : tile + kStrands);
       const int first_key = tile * kTileKeys;
-      if constexpr (Warps == 1) {
-        if (tile + 1 < end_tile) {
-          Strand<Size, R>::prefetch_ahead(cache, ahead, (first_key + kTileKeys) % kPageTokens);
-        }
-        ahead = block_at(tile + 2);
-      } else {
-        next_block = block_at(ends_strand ? first_tile + strand + Warps : tile + kStrands);
-      }
       sums.add_tile(
-          cache, block, first_key % kPageTokens, [&](int) { return queries[own]; },
+          CachedTile<Size, R>(cache, block, tile),
+          [&](int, int i) { return queries[own][4 * i + lane_id() % 4]; },
           [&](int, auto for_each_key) {
             score_tile(p, plain, keys, first_key, for_each_key, [&](float dot, int key) {
               return full_score(p, dot, info, row, slope, key);
@@ -134,23 +115,20 @@ SpanKernel kernel_with() {
 
 // A converted cache only has to be right, so it has one kernel.
 template <int Size, Reading R>
-SpanKernel kernel_for(Crowd crowd) {
+SpanKernel kernel_for(bool crowded) {
   if constexpr (R != Reading::Converted) {
-    if constexpr (Size <= 256) {
-      if (crowd == Crowd::Large) return kernel_with<Size, R, 1>();
-    }
-    if (crowd != Crowd::Small) return kernel_with<Size, R, kBatchWarps>();
+    if (crowded) return kernel_with<Size, R, kBatchWarps>();
   }
   return kernel_with<Size, R, strands_for(Size)>();
 }
 
 }  // namespace
 
-SpanKernel row_kernel(const KvCache& cache, Crowd crowd) {
+SpanKernel row_kernel(const KvCache& cache, bool crowded) {
   SpanKernel kernel{};
   with_head_size(cache.size, [&](auto size) {
     kernel = with_reading(cache.type, [&](auto reading) {
-      return kernel_for<decltype(size)::value, decltype(reading)::value>(crowd);
+      return kernel_for<decltype(size)::value, decltype(reading)::value>(crowded);
     });
   });
   return kernel;

@@ -1,7 +1,6 @@
-// Attention for a few consecutive rows of a sequence: drafts, and deterministic prefill. A block
-// takes one KV head, a span of keys, and one or two octets of the rows' queries, which share each
-// read. The blocks with the other queries find the keys in L2, which bounds
-// it.
+// Attention for a few consecutive rows of a sequence, such as drafts. A block takes one KV head, a
+// span of keys, and one or two octets of the rows' queries, which share each read. The blocks with
+// the other queries find the keys in L2, which bounds it.
 
 #include "backends/cuda/kernels/spans.cuh"
 #include "backends/cuda/kernels/strands.cuh"
@@ -57,7 +56,7 @@ __global__ void __launch_bounds__(strands_for(Size) * 32, 2)
   int64_t block = block_at(first_tile);
   // Blocks with the same keys each ask for another round of them.
   if (const int tile = first_tile + share * kWarps; tile < end_tile) {
-    Sums::prefetch_tile(cache, block_at(tile), tile * kTileKeys % kPageTokens);
+    CachedTile<Size, R>(cache, block_at(tile), tile).prefetch();
   }
   __syncthreads();
   wait_for_inputs(stamp);
@@ -77,7 +76,8 @@ __global__ void __launch_bounds__(strands_for(Size) * 32, 2)
     const int64_t next_block = block_at(tile + kWarps);
     const int first_key = tile * kTileKeys;
     sums.add_tile(
-        cache, block, first_key % kPageTokens, [&](int octet) { return elements[own(octet)]; },
+        CachedTile<Size, R>(cache, block, tile),
+        [&](int octet, int i) { return elements[own(octet)][4 * i + lane_id() % 4]; },
         [&](int octet, auto for_each_key) {
           const Query& query = queries[own(octet)];
           score_tile(p, plain, query.visible, first_key, for_each_key, [&](float dot, int key) {

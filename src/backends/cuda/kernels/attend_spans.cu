@@ -9,8 +9,10 @@ namespace {
 constexpr int kMergeWarps = 16;
 
 // A block merges the spans of 64 elements of one head. Registers are capped since two products wait
-// beside it: with 56, the 8B's next gate and up takes half as long again.
-__global__ void __maxnreg__(40)
+// beside it: with 56, the 8B's next gate and up takes half as long again. To add them in order, as
+// deterministic prefill does, it is one warp.
+template <bool InOrder>
+__global__ void __maxnreg__(InOrder ? 96 : 40)
     merge_kernel(const __grid_constant__ SpanLaunch launch, Stamp stamp) {
   extern __shared__ float4 exchange[];
   const Attention& p = launch.task.attention;
@@ -34,19 +36,25 @@ __global__ void __maxnreg__(40)
   };
   constexpr float4 kNothing = {0, 0, -kInfinity, 0};
   float4 state = kNothing;
-  for (int first = threadIdx.x / 32 * 4; first < spans; first += 4 * kMergeWarps) {
-    float4 parts[4];
+  constexpr int kAtOnce = InOrder ? 17 : 4, kWarps = InOrder ? 1 : kMergeWarps;
+  for (int first = threadIdx.x / 32 * kAtOnce; first < spans; first += kAtOnce * kWarps) {
+    float4 parts[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kAtOnce; ++i) {
       // No branch, so that the loads overlap.
       const float2* partial = partials + min(first + i, spans - 1) * (pairs + 1);
       const float2 y = __ldcg(partial + pair), scale = __ldcg(partial + pairs);
       parts[i] = first + i < spans ? float4{y.x, y.y, scale.x, scale.y} : kNothing;
     }
-    state = merged(state, merged(merged(parts[0], parts[1]), merged(parts[2], parts[3])));
+    if constexpr (InOrder) {
+#pragma unroll
+      for (const float4 part : parts) state = merged(state, part);
+    } else {
+      state = merged(state, merged(merged(parts[0], parts[1]), merged(parts[2], parts[3])));
+    }
   }
   // Merging with nothing changes no bit, so warps that would have no span need not be launched.
-  if (const int warps = blockDim.x / 32; warps > 1) {
+  if (const int warps = blockDim.x / 32; !InOrder && warps > 1) {
     exchange[threadIdx.x] = state;
     __syncthreads();
     if (threadIdx.x >= 32) return;
@@ -60,45 +68,39 @@ __global__ void __maxnreg__(40)
   store_attended(p, run.first_row + row, head, 2 * pair, {state.x * factor, state.y * factor});
 }
 
-Crowd crowd_of(const Queue& queue, const Heads& heads, int rows) {
-  const KvCache& cache = heads.cache;
-  const int blocks = rows * cache.heads * ceil_div(heads.query_heads / cache.heads, kOctet);
-  const int resident = queue.card().multiprocessors * 2;
-  if (blocks <= resident) return Crowd::Small;
-  // One strand sums in another order than several.
-  return queue.deterministic() || blocks < 3 * resident ? Crowd::Medium : Crowd::Large;
-}
-
 }  // namespace
-
-bool needs_ready_queries(const Queue& queue, const Heads& heads, const Runs& runs) {
-  return runs.most_rows > 1 || crowd_of(queue, heads, runs.count) == Crowd::Large;
-}
 
 void launch_row_attention(Queue& queue, const RowAttention& task, const Work& work) {
   const Heads& heads = task.attention.heads;
   const KvCache& cache = heads.cache;
-  const Runs& runs = task.runs;
+  const int resident = queue.card().multiprocessors * 2;
+  const auto blocks_for = [&](int rows, int queries) {
+    return cache.heads * ceil_div(rows * heads.query_heads / cache.heads, queries);
+  };
+  // A deterministic row is split as if it were alone, but later and less, in case it is not.
+  const Spread fixed{std::clamp(resident / blocks_for(1, kOctet), 1, 128), 4, 3};
+  Runs runs = task.runs;
+  if (runs.of_prompts > 0 && cache.type == KvType::BF16 && cache.size <= 256) {
+    runs.count -= runs.of_prompts;
+    launch_prompt_runs(queue, {task, runs.count, fixed}, runs.of_prompts, work);
+    if (runs.count == 0) return;
+  }
+
   const bool lone = runs.most_rows == 1;
   const int window =
       task.attention.causal && !task.attention.sees_spans ? task.attention.window : 0;
   const int rounding = (lone ? 1 : 2) * kRunRows - 1;  // see SpanLaunch::cut
   const int keys = window ? std::min(window + rounding, task.longest) : task.longest;
 
-  const int resident = queue.card().multiprocessors * 2;
-  const auto blocks_for = [&](int rows, int queries) {
-    return cache.heads * ceil_div(rows * heads.query_heads / cache.heads, queries);
-  };
   const int octet_blocks = blocks_for(runs.most_rows, kOctet);
   const int64_t all_rounds = int64_t{octet_blocks} * runs.count * round_count(keys, cache.size);
   // A second octet halves the reads but makes a block slower to start and end.
   const bool two_octets = octet_blocks > cache.heads && all_rounds >= 16 * resident;
-  const Crowd crowd = crowd_of(queue, heads, runs.count);
-  const SpanKernel kernel = lone ? row_kernel(cache, crowd) : run_kernel(cache, two_octets);
+  const bool crowded = octet_blocks * runs.count > resident;
+  const SpanKernel kernel = lone ? row_kernel(cache, crowded) : run_kernel(cache, two_octets);
   const int blocks = blocks_for(runs.most_rows, kernel.queries);
-  // A deterministic row is split as if it were alone, but later and less, in case it is not.
   const Spread spread = queue.deterministic()
-                            ? Spread{std::clamp(resident / blocks_for(1, kOctet), 1, 128), 4, 3}
+                            ? fixed
                             : Spread{std::clamp(resident / blocks / runs.count, 1, 128), 2, 1};
   const int spans = span_count(keys, cache.size, spread);
 
@@ -107,11 +109,13 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
     const int count = std::min(runs_at_once, runs.count - first);
     const SpanLaunch launch{task, first, spread, spans};
     queue.launch(kernel.function, {dim3(blocks, spans, count), kernel.warps * 32}, launch,
-                 first == 0 ? work : Work{work.name});
+                 first == 0 && runs.count == task.runs.count ? work : Work{work.name});
     if (spans > 1) {
-      const int threads = 32 * std::min(ceil_div(spans, 4), kMergeWarps);
+      const bool in_order = queue.deterministic();
+      const int threads = in_order ? 32 : 32 * std::min(ceil_div(spans, 4), kMergeWarps);
       const dim3 pieces(heads.query_heads, cache.size / 64, count * runs.most_rows);
-      queue.launch(merge_kernel, {pieces, threads, threads * 16}, launch, {"attention merge"});
+      queue.launch(in_order ? merge_kernel<true> : merge_kernel<false>,
+                   {pieces, threads, threads * 16}, launch, {"attention merge"});
     }
   }
 }

@@ -225,7 +225,8 @@ LANNER_DEVICE void attend(const TileAttention& task, const Shared<Size>& shared,
     }
     start_values(tile);
     finish_values(tile++);
-    softmax.store(sums, 0);
+    const bool e4m3 = Size >= kE4m3Columns && task.attention.out.operand.scales;
+    e4m3 ? softmax.store_e4m3(sums) : softmax.store(sums, 0);
   });
 }
 #endif

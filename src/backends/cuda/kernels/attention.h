@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cuda/kernels/queue.h"
 #include "backends/cuda/kernels/values.h"
 #include "program/limits.h"
@@ -55,7 +57,9 @@ struct Heads {
   RopeTable rope;
   KvCache cache;
   uint16_t* ready_queries;  // bf16 [row][head][padded key], for tiles and runs; may be null
+  unsigned* arrivals;       // kMostArrivals counters for batch attention, to clear; may be null
 };
+inline constexpr int kMostArrivals = 2048;
 
 // Normalizes and turns the heads, writes the cache and fills ready_queries.
 void launch_prepare_heads(Queue& queue, const Heads& heads, int rows);
@@ -82,7 +86,9 @@ struct Attention {
   bool causal, sees_spans;
   const float *slopes, *sinks;
   Floats mask;
-  Target out;  // an operand only with no norm and no padding
+  // An operand only with no norm and no padding. Only batch attention and Hopper's tiles write its
+  // E4M3 form, for heads of 128 or 256 and with no floats beside it.
+  Target out;
 };
 
 // Short stretches of sequences, whose rows share their reads of the cache. One that crosses no
@@ -91,20 +97,28 @@ inline constexpr int kRunRows = 16;
 struct Runs {
   const QueryTile* list = nullptr;  // null for each row alone
   int count = 0;
-  int most_rows = 1;  // no run has more
+  int most_rows = 1;   // no run has more
+  int of_prompts = 0;  // so many, at the end, are of sequences with many rows in this step
 };
 
-// For decode, drafts, and any row that must not depend on its batch. Unless it needs_ready_queries,
-// it prepares its own, and writes its keys if those are given.
+// For decode, drafts, and any row that must not depend on its batch. Runs of one row can prepare
+// their own queries, and write their keys if those are given.
 struct RowAttention {
   Attention attention;
   Runs runs;
-  int longest;      // no row sees more keys
-  float* partials;  // kAttentionSplits * query heads * (size + 2) floats
+  int longest;  // no row sees more keys
+  float* partials;
 };
 inline constexpr int kAttentionSplits = 2048;
-bool needs_ready_queries(const Queue& queue, const Heads& heads, const Runs& runs);
+constexpr int64_t partial_floats(int query_heads, int size) {
+  return std::max(int64_t{kAttentionSplits} * query_heads * (size + 2),
+                  int64_t{kMostArrivals} * 16 * (std::min(size, 256) + 16));
+}
 void launch_row_attention(Queue& queue, const RowAttention& attention, const Work& work);
+
+// For many decodes, or any number `beside_tiles`. It needs ready queries and cleared arrivals.
+bool suits_batch_attention(const Queue& queue, const RowAttention& attention, bool beside_tiles);
+void launch_batch_attention(Queue& queue, const RowAttention& attention, const Work& work);
 
 // A block for each tile and query head: for prefill.
 struct TileAttention {

@@ -27,6 +27,28 @@ LANNER_DEVICE uint8_t* e4m3_byte(const Operand& operand, int row, int block, int
          (int64_t{block} * operand.pitch + row) * kE4m3Columns + (at ^ (row & 7) * 16);
 }
 
+// Four lanes round a block of one row's columns, as a product leaves them: lane t has columns
+// 8i + 2t and the next, which pair(i) gives. The whole warp must call this.
+template <class Pair>
+LANNER_DEVICE void store_e4m3_pairs(const Operand& out, int row, int block, bool is_live,
+                                    Pair pair) {
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) largest = fmaxf(largest, fmaxf(fabsf(pair(i).x), fabsf(pair(i).y)));
+  const E4m3Scale scale(warp_max<4>(largest));
+  if (!is_live) return;
+  const auto word = [&](int i) {
+    const float2 low = pair(2 * i), high = pair(2 * i + 1);
+    return scale.round(low.x, low.y) | scale.round(high.x, high.y) << 16;
+  };
+#pragma unroll
+  for (int i = 0; i < 8; i += 4) {
+    *reinterpret_cast<uint4*>(e4m3_byte(out, row, block, (i + lane_id() % 4) * 16)) = {
+        word(i), word(i + 1), word(i + 2), word(i + 3)};
+  }
+  if (lane_id() % 4 == 0) out.scales[int64_t{block} * out.pitch + row] = scale.scale;
+}
+
 // A warp rounds a block of one row's columns, of which each lane has four in order.
 class E4m3Block {
  public:

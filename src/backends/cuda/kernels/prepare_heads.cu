@@ -25,6 +25,9 @@ __global__ void __launch_bounds__(kWarps * 32)
   const int64_t block = block_of(p.cache, info, info.position, 0);
   __syncthreads();
   wait_for_inputs(stamp);
+  if (p.arrivals && row == 0 && blockIdx.y == 0) {
+    for (int i = threadIdx.x; i < kMostArrivals; i += kWarps * 32) p.arrivals[i] = 0;
+  }
   if (gridDim.y == 1) {
     const KvCache& cache = p.cache;
     prefetch_row(row_of(p.queries, row), 4 * query_count(p) * cache.key_size);

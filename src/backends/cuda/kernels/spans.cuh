@@ -75,11 +75,11 @@ struct SpanKernel {
   int warps;
   int queries;  // that a block takes of a run's, which go row after row
 };
-// For runs of one row.
-// With more blocks, each has fewer warps.
-enum class Crowd : uint8_t { Small, Medium, Large };
-SpanKernel row_kernel(const KvCache& cache, Crowd crowd);
+// For runs of one row. If the card is crowded, each block has fewer warps.
+SpanKernel row_kernel(const KvCache& cache, bool crowded);
 // The largest heads have no room for a second octet.
 SpanKernel run_kernel(const KvCache& cache, bool two_octets);
+// Takes a run's spans one after another, and needs no merge.
+void launch_prompt_runs(Queue& queue, const SpanLaunch& launch, int runs, const Work& work);
 
 }  // namespace lanner::cuda

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "backends/cuda/kernels/kv.cuh"
+#include "backends/cuda/kernels/e4m3.cuh"
+#include "backends/cuda/kernels/kv_tiles.cuh"
 
 // A span's tiles of keys are dealt out in turn to a few strands, each with an online softmax, which
-// merge at the end. Keys and values go from memory straight into the registers that the tensor
-// cores want.
+// merge at the end.
 
 namespace lanner::cuda {
 
@@ -17,35 +17,92 @@ constexpr int strands_for(int size) { return size <= 128 ? 8 : 4; }
 // An octet is the queries that one product weighs values for.
 inline constexpr int kOctet = 8;
 
-// How a cache is read: as it is, as bytes with scales, or through a conversion.
-enum class Reading { Bf16, Q8, Fp8, Converted };
-
-// Calls visit(std::integral_constant<Reading, how>).
-template <class Visit>
-auto with_reading(KvType type, Visit visit) {
-  if (type == KvType::BF16) return visit(std::integral_constant<Reading, Reading::Bf16>{});
-  if (type == KvType::Q8) return visit(std::integral_constant<Reading, Reading::Q8>{});
-  if (type == KvType::FP8) return visit(std::integral_constant<Reading, Reading::Fp8>{});
-  return visit(std::integral_constant<Reading, Reading::Converted>{});
-}
-
 // One warp's online softmax for an octet. With g = lane / 4 and t = lane % 4, a lane has the scores
 // of query g, and the sums of queries 2t and 2t + 1.
+//
+// `largest` is the largest score rounded up to a coarse step. So sums are seldom rescaled, and then
+// exactly, by a power of two: their bits depend only on the order in which they are added.
 template <int Size>
 struct Softmax {
   float largest = -kInfinity, total = 0;
   float sums[Size / 16][4] = {};  // [4i + j]: elements 64i + 8g + 2j, then the next
 
+  static LANNER_DEVICE float step_above(float score) { return fmaf(rintf(score / 32), 32, 16); }
+
   // Rescales what has been summed. Returns what to subtract from scores.
-  LANNER_DEVICE float raise_largest(float next) {
-    const float base = next == -kInfinity ? 0 : next, factor = fast_exp2(largest - base);
-    largest = next;
-    total *= factor;
-    const float even = __shfl_sync(kAllLanes, factor, lane_id() % 4 * 8);
-    const float odd = __shfl_sync(kAllLanes, factor, lane_id() % 4 * 8 + 4);
+  LANNER_DEVICE float raise_largest(float step) {
+    const float next = fmaxf(largest, step), base = next == -kInfinity ? 0 : next;
+    if (__any_sync(kAllLanes, next != largest && largest != -kInfinity)) {
+      const float factor = fast_exp2(largest - base), even = of_query(factor, 0),
+                  odd = of_query(factor, 1);
+      total *= factor;
 #pragma unroll
-    for (auto& four : sums) four[0] *= even, four[1] *= odd, four[2] *= even, four[3] *= odd;
+      for (auto& four : sums) four[0] *= even, four[1] *= odd, four[2] *= even, four[3] *= odd;
+    }
+    largest = next;
     return base;
+  }
+
+  // Of finished strands. Gives the bits of Exchange::merge, and of merging spans in order.
+  LANNER_DEVICE void add(const Softmax& other) {
+    const float weight = fast_exp2(other.largest - raise_largest(other.largest));
+    const float weights[2] = {of_query(weight, 0), of_query(weight, 1)};
+    total = fmaf(weight, other.total, total);
+#pragma unroll
+    for (int i = 0; i < Size / 4; ++i) {
+      sums[i / 4][i % 4] = fmaf(weights[i % 2], other.sums[i / 4][i % 4], sums[i / 4][i % 4]);
+    }
+  }
+
+  // Once it has all keys. The row and head are query g's; a spare query has a negative row.
+  LANNER_DEVICE void store(const Attention& p, int own_row, int own_head) const {
+    const float own_factor = softmax_factor(sink_of(p, own_head), largest, total);
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      const int row = of_query(own_row, odd), head = of_query(own_head, odd);
+      const float factor = of_query(own_factor, odd);
+      const auto pair = [&](int i) {
+        return float2{sums[i][odd] * factor, sums[i][odd + 2] * factor};
+      };
+      if (Size >= kE4m3Columns && p.out.operand.scales) {
+#pragma unroll
+        for (int block = 0; block < Size / kE4m3Columns; ++block) {
+          store_e4m3(p.out.operand, row, head * (Size / kE4m3Columns) + block,
+                     [&](int i) { return pair(block * 8 + i); });
+        }
+      } else if (row >= 0) {
+#pragma unroll
+        for (int i = 0; i < Size / 16; ++i) {
+          store_attended(p, row, head, i / 4 * 64 + lane_id() / 4 * 8 + i % 4 * 2, pair(i));
+        }
+      }
+    }
+  }
+
+ private:
+  // What the lanes of query 2t, or of the next, have.
+  template <class Number>
+  static LANNER_DEVICE Number of_query(Number own, int odd) {
+    return __shfl_sync(kAllLanes, own, lane_id() % 4 * 8 + odd * 4);
+  }
+
+  template <class Pair>
+  static LANNER_DEVICE void store_e4m3(const Operand& out, int row, int block, Pair pair) {
+    float most = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) most = fmaxf(most, fmaxf(fabsf(pair(i).x), fabsf(pair(i).y)));
+#pragma unroll
+    for (int step = 4; step < 32; step *= 2) {
+      most = fmaxf(most, __shfl_xor_sync(kAllLanes, most, step));
+    }
+    if (row < 0) return;
+    const E4m3Scale scale(most);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      *reinterpret_cast<uint16_t*>(e4m3_byte(out, row, block, i * 16 + lane_id() / 4 * 2)) =
+          scale.round(pair(i).x, pair(i).y);
+    }
+    if (lane_id() < 4) out.scales[int64_t{block} * out.pitch + row] = scale.scale;
   }
 };
 
@@ -55,78 +112,41 @@ struct Softmax {
 template <int Size, Reading R, int Octets = 1>
 class Strand {
   static_assert(Octets <= 2, "one product scores sixteen queries");
-  static constexpr bool kIsBytes = R == Reading::Q8 || R == Reading::Fp8;
+  static constexpr bool kIsBytes = TileShape<Size, R>::kIsBytes;
 
  public:
-  // Bytes are half as large, so a tile of them is twice as long.
-  static constexpr int kTileKeys = std::max(16, (kIsBytes ? 4096 : 2048) / Size);
+  static constexpr int kTileKeys = TileShape<Size, R>::kKeys;
 
   Softmax<Size> octets[Octets];
 
-  static LANNER_DEVICE void prefetch_tile(const KvCache& cache, int64_t block, int first_token) {
-    const int key_bytes = Size * element_bytes(cache.type);
-    const int64_t first_byte = (block * kPageTokens + first_token) * key_bytes;
-    for (int at = lane_id() * 64; at < kTileKeys * key_bytes; at += 32 * 64) {
-      prefetch_to_l2(cache.keys.data + first_byte + at);
-      prefetch_to_l2(cache.values.data + first_byte + at);
-    }
-  }
-
-  // The same with few instructions, for a warp that is busy.
-  static LANNER_DEVICE void prefetch_ahead(const KvCache& cache, int64_t block, int first_token) {
-    constexpr int kBytes = kTileKeys * Size * (kIsBytes ? 1 : 2);
-    const int64_t token = block * kPageTokens + first_token;
-#if __CUDA_ARCH__ >= 900
-    if (lane_id() == 0) {
-      prefetch_run_to_l2(cache.keys.data + token * (kBytes / kTileKeys), kBytes);
-      prefetch_run_to_l2(cache.values.data + token * (kBytes / kTileKeys), kBytes);
-    }
-#else
-    prefetch_tile(cache, block, first_token);
-#endif
-    if (kIsBytes && lane_id() < kTileKeys / 8) {
-      prefetch_to_l2(cache.keys.scales + token + lane_id() * 8);
-      prefetch_to_l2(cache.values.scales + token + lane_id() * 8);
-    }
-  }
-
-  // query(octet) is the lane's query, in bf16. score(octet, for_each_key) turns its dot products
-  // into base-2 scores, through calls of for_each_key(change), which replaces each x by change(x,
-  // its key's place in the tile).
-  template <class Query, class Score>
-  LANNER_DEVICE void add_tile(const KvCache& cache, int64_t block, int first_token, Query query,
-                              Score score) {
+  // query(octet, i) is piece 4i + t of the lane's query, in bf16. score(octet, for_each_key) turns
+  // its dot products into base-2 scores, through calls of for_each_key(change), which replaces each
+  // x by change(x, its key's place in the tile).
+  template <class Tile, class Query, class Score>
+  LANNER_DEVICE void add_tile(const Tile& tile, Query query, Score score) {
+    constexpr bool kLoadsTogether = std::is_same_v<Tile, CachedTile<Size, R>> && kSlab == Size &&
+                                    R != Reading::Converted && Octets == 1;
     const int g = lane_id() / 4, t = lane_id() % 4;
-    const int64_t first_piece = (block * kPageTokens + first_token) * (Size / 8);
-    const auto load = [&](const KvPool& pool, int token, int piece) {
-      const int at = piece_index<Size>(token, piece);
-      if constexpr (R == Reading::Converted) {
-        return load_converted(cache.type, pool.data, first_piece + at);
-      } else {
-        return load_once(reinterpret_cast<const Piece*>(pool.data) + first_piece + at);
-      }
+    const auto load = [&](bool is_value, int token, int piece) {
+      return tile.piece(is_value, piece_index<Size>(token, piece));
     };
     Piece keys[kEights][kSlab / 32], values[kEights][2][kSlab / 64];
     const auto load_keys = [&](int slab) {
 #pragma unroll
       for (int i = 0; i < kEights * kSlab / 32; ++i) {
         const int eight = i / (kSlab / 32), at = i % (kSlab / 32);
-        keys[eight][at] = load(cache.keys, eight * 8 + g, slab * kSlab / 8 + at * 4 + t);
+        keys[eight][at] = load(false, eight * 8 + g, slab * kSlab / 8 + at * 4 + t);
       }
     };
     const auto load_values = [&](int slab) {
 #pragma unroll
       for (int i = 0; i < kEights * kSlab / 32; ++i) {
         const int eight = i / (kSlab / 32), odd = i / (kSlab / 64) % 2, at = i % (kSlab / 64);
-        values[eight][odd][at] =
-            load(cache.values, eight * 8 + 2 * t + odd, slab * kSlab / 8 + at * 8 + g);
+        values[eight][odd][at] = load(true, eight * 8 + 2 * t + odd, slab * kSlab / 8 + at * 8 + g);
       }
     };
-    const auto scales = [&](const KvPool& pool, int eight) {
-      if constexpr (!kIsBytes) return float2{1, 1};
-      return __ldcg(
-          reinterpret_cast<const float2*>(pool.scales + block * kPageTokens + first_token) +
-          eight * 4 + t);
+    const auto scales = [&](bool is_value, int eight) {
+      return kIsBytes ? tile.scales(is_value, eight * 4 + t) : float2{1, 1};
     };
 
     float dots[kEights][4] = {};
@@ -138,15 +158,15 @@ class Strand {
         if (kLoadsTogether) load_values(0);
 #pragma unroll
         for (int eight = 0; eight < kEights; ++eight) {
-          key_scales[eight] = scales(cache.keys, eight);
-          value_scales[eight] = scales(cache.values, eight);
+          key_scales[eight] = scales(false, eight);
+          value_scales[eight] = scales(true, eight);
         }
       }
 #pragma unroll
       for (int at = 0; at < kSlab / 32; ++at) {
-        const int piece = slab * kSlab / 8 + at * 4 + t;
-        const uint4 a = raised(query(0)[piece]),
-                    b = Octets == 2 ? raised(query(1)[piece]) : uint4{};
+        const int piece = slab * kSlab / 32 + at;
+        const uint4 a = raised(query(0, piece)),
+                    b = Octets == 2 ? raised(query(1, piece)) : uint4{};
 #pragma unroll
         for (int eight = 0; eight < kEights; ++eight) {
           const uint4 k = as_bf16(keys[eight][at]);
@@ -169,10 +189,10 @@ class Strand {
         for (int i = 0; i < 2 * kEights; ++i) dot(i) = change(dot(i), i / 2 * 8 + 2 * t + i % 2);
       });
       Softmax<Size>& softmax = octets[octet];
-      float next = softmax.largest;
+      float next = -kInfinity;
 #pragma unroll
       for (int i = 0; i < kEights; ++i) next = fmaxf(next, fmaxf(dot(2 * i), dot(2 * i + 1)));
-      const float base = softmax.raise_largest(warp_max<4>(next));
+      const float base = softmax.raise_largest(softmax.step_above(warp_max<4>(next)));
 #pragma unroll
       for (int i = 0; i < kEights; ++i) {
         const float even = fast_exp2(dot(2 * i) - base), odd = fast_exp2(dot(2 * i + 1) - base);
@@ -210,6 +230,7 @@ class Strand {
   LANNER_DEVICE void finish() {
 #pragma unroll
     for (Softmax<Size>& softmax : octets) {
+      softmax.total = warp_sum<4>(softmax.total);
 #pragma unroll
       for (auto& four : softmax.sums)
         four[0] *= kRest, four[1] *= kRest, four[2] *= kRest, four[3] *= kRest;
@@ -221,11 +242,10 @@ class Strand {
   // the rest, so that nothing overflows.
   static constexpr float kRaise = R == Reading::Fp8 ? 0x1p100F : 1,
                          kRest = R == Reading::Fp8 ? 0x1p20F : 1;
-  using Piece = std::conditional_t<kIsBytes, uint2, uint4>;
+  using Piece = typename TileShape<Size, R>::Piece;
   static constexpr int kEights = kTileKeys / 8;
   // The elements that fit in registers at once.
   static constexpr int kSlab = std::min(Size, R == Reading::Converted ? 64 : 256);
-  static constexpr bool kLoadsTogether = kSlab == Size && R != Reading::Converted && Octets == 1;
 
   static LANNER_DEVICE uint4 raised(uint4 query) {
     return R == Reading::Fp8 ? times(query, to_bf16_pair(kRaise, kRaise)) : query;
@@ -252,9 +272,9 @@ class Strand {
 };
 
 // Where a block's strands add up an octet's sums, 8,192 floats at a time.
-template <int Size, int Strands = strands_for(Size)>
+template <int Size>
 struct Exchange {
-  static constexpr int kStrands = Strands;
+  static constexpr int kStrands = strands_for(Size);
   static constexpr int kPassPairs = std::min(Size, 1024 / kStrands) / 2;
   float largest[kOctet][kStrands], totals[kOctet][kStrands];
   float2 sums[kStrands][kOctet][kPassPairs + 1];
@@ -262,9 +282,8 @@ struct Exchange {
   LANNER_DEVICE void put(const Softmax<Size>& softmax, int strand, int queries,
                          int first_pair = 0) {
     const int g = lane_id() / 4, t = lane_id() % 4;
-    if (first_pair == 0) {
-      const float total = warp_sum<4>(softmax.total);
-      if (t == 0) largest[g][strand] = softmax.largest, totals[g][strand] = total;
+    if (first_pair == 0 && t == 0) {
+      largest[g][strand] = softmax.largest, totals[g][strand] = softmax.total;
     }
 #pragma unroll
     for (int i = 0; i < kPassPairs / 8; ++i) {
@@ -304,6 +323,19 @@ struct Exchange {
         store(query, first + pair, y, overall, sum);
       }
     }
+  }
+};
+
+// A lane's pieces of a ready query, for Strand::add_tile.
+template <int Size>
+struct HeldQuery {
+  uint4 pieces[Size / 32];
+
+  LANNER_DEVICE void load(const Heads& heads, int row, int head) {
+    const uint4* ready = reinterpret_cast<const uint4*>(heads.ready_queries) +
+                         (int64_t{row} * heads.query_heads + head) * (Size / 8);
+#pragma unroll
+    for (int i = 0; i < Size / 32; ++i) pieces[i] = __ldcg(ready + 4 * i + lane_id() % 4);
   }
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cuda/kernels/e4m3.cuh"
 #include "backends/cuda/kernels/kv.cuh"
 
 namespace lanner::cuda {
@@ -64,8 +65,7 @@ class TileSoftmax {
   LANNER_DEVICE void store(const float (&sums)[N], int first_dim) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float factor =
-          softmax_factor(sink_of(p_, head_), largest_[half] * to_log2_, warp_sum<4>(total_[half]));
+      const float factor = final_factor(half);
       if (own_row(half) >= tile_.rows) continue;
 #pragma unroll
       for (int i = 2 * half; i < N; i += 4) {
@@ -76,7 +76,28 @@ class TileSoftmax {
     }
   }
 
+  // A whole head, to an operand in its E4M3 form.
+  template <int N>
+  LANNER_DEVICE void store_e4m3(const float (&sums)[N]) const {
+    constexpr int kBlocks = 2 * N / kE4m3Columns;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float factor = final_factor(half);
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        store_e4m3_pairs(p_.out.operand, tile_.first_row + own_row(half), head_ * kBlocks + block,
+                         own_row(half) < tile_.rows, [&](int i) {
+                           const int at = (block * 16 + i) * 4 + 2 * half;
+                           return float2{sums[at] * factor, sums[at + 1] * factor};
+                         });
+      }
+    }
+  }
+
  private:
+  LANNER_DEVICE float final_factor(int half) const {
+    return softmax_factor(sink_of(p_, head_), largest_[half] * to_log2_, warp_sum<4>(total_[half]));
+  }
   LANNER_DEVICE int own_row(int half) const { return first_ + lane_id() / 4 + 8 * half; }
   static constexpr int key_offset(int i) { return i / 4 * 8 + i % 2; }
 

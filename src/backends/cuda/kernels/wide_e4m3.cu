@@ -191,29 +191,16 @@ LANNER_DEVICE void store_gated(const Product& p, const WideJob& job, int r, int 
   const Operand& out = p.out.operand;
   const bool is_live = row < job.rows;
   row += job.first_row;
-  float y[Tiles * 2], largest = 0;
+  float y[Tiles * 2];
 #pragma unroll
   for (int i = 0; i < Tiles * 2; ++i) {
     const int at = i / 2 * 4 + r * 2 + i % 2;
     y[i] = sigmoid_gate(p.curve, sums[0][at], sums[1][at]);
-    largest = fmaxf(largest, fabsf(y[i]));
   }
   if constexpr (Tiles == kE4m3GatedTiles) {
     if (out.scales) {
-      const E4m3Scale scale(warp_max<4>(largest));
-      if (!is_live) return;
-      const int block = job.first_tile / Tiles;
-#pragma unroll
-      for (int chunk = 0; chunk < 2; ++chunk) {
-        const auto word = [&](int i) {
-          const float* four = y + chunk * 16 + i * 4;
-          return scale.round(four[0], four[1]) | scale.round(four[2], four[3]) << 16;
-        };
-        *reinterpret_cast<uint4*>(e4m3_byte(out, row, block, chunk * 64 + lane_id() % 4 * 16)) = {
-            word(0), word(1), word(2), word(3)};
-      }
-      if (lane_id() % 4 == 0) out.scales[int64_t{block} * out.pitch + row] = scale.scale;
-      return;
+      return store_e4m3_pairs(out, row, job.first_tile / Tiles, is_live,
+                              [&](int i) { return float2{y[2 * i], y[2 * i + 1]}; });
     }
   }
 #pragma unroll
