@@ -5,7 +5,7 @@ import importlib
 import json
 import math
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest import mock
 
@@ -79,6 +79,7 @@ def gemma4(model_type, text, vision, **settings):
 
 
 GEMMA4_TOWER = BLOCKS | {"head_dim": 24, "num_key_value_heads": 3, "position_embedding_size": 220}
+PIXTRAL = {"model_type": "pixtral", "hidden_act": "silu", "num_hidden_layers": 3, "image_size": 64}
 BIDIRECTIONAL = variants.GEMMA4 | {"use_bidirectional_attention": "vision"}
 SEERS = {
     "smolvlm": Seer(
@@ -108,7 +109,7 @@ SEERS = {
         "<start_of_image>",
         "Gemma3Processor",
         "Gemma3ImageProcessorPil",
-        LEVELS | {"size": {"height": 48, "width": 48}},
+        LEVELS | {"size": {"height": 48, "width": 48}, "image_seq_length": 36},
         {"image_seq_length": 36},
         {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>"}
         | {"eoi_token": "<end_of_image>"},
@@ -134,13 +135,26 @@ SEERS = {
     "mistral3": Seer(
         {"model_type": "mistral3", "image_token_index": ID["[IMG]"], "tie_word_embeddings": False}
         | {"text_config": variants.VARIANTS["ministral3"].text_config}
-        | {"vision_config": BLOCKS | {"model_type": "pixtral", "hidden_act": "silu"}},
+        | {"vision_config": BLOCKS | PIXTRAL},
         "[IMG]",
         "PixtralProcessor",
         "PixtralImageProcessorPil",
         LEVELS | {"patch_size": 4, "size": {"longest_edge": 64}},
         {"patch_size": 4, "spatial_merge_size": 2},
     ),
+}
+
+
+def with_published_sizes(seer):
+    """An mmproj does not state the least and most pixels of a Qwen's image."""
+    config = seer.config | {"vision_config": seer.config["vision_config"] | {"patch_size": 16}}
+    size = {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}
+    return replace(seer, config=config, settings=LEVELS | {"patch_size": 16, "size": size})
+
+
+PUBLISHED_SIZES = {
+    f"{name}_published": with_published_sizes(SEERS[name])
+    for name in ("qwen3_5", "qwen3_vl", "qwen3_vl_moe", "qwen4_exp")
 }
 
 
@@ -171,7 +185,7 @@ def processor_class(name):
 
 class TinySeer:
     def __init__(self, name, root):
-        self.seer = SEERS[name]
+        self.seer = (SEERS | PUBLISHED_SIZES)[name]
         self.folder = Path(root) / name
         model = self.instantiate(torch.bfloat16)
         self.weights = model.state_dict()

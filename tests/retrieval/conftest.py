@@ -30,6 +30,13 @@ TINY = {
         "gemma3_text",
         {"pooling": "mean", "normalize": True, "dense": True},
     ),
+    # With the layers and the Dense modules that a GGUF implies.
+    "gemma_published": (
+        make_embedder,
+        "gemma3_text",
+        {"pooling": "mean", "normalize": True, "dense": "bare"}
+        | {"keys": {"num_hidden_layers": 7, "layer_types": None}},
+    ),
     "modern_score": (make_reranker, "modernbert", {}),
     "qwen3_score": (make_reranker, "qwen3", {}),
     "bert_score": (make_reranker, "bert", {"activation_fn": torch.nn.Identity()}),

@@ -94,7 +94,7 @@ def make_tokenizer(family):
     )
 
 
-def save_random_model(family, kind, folder):
+def save_random_model(family, kind, folder, keys=None):
     tokenizer = make_tokenizer(family)
     own = {"type_vocab_size": 2 if family in BERTS else 1, "layer_norm_eps": 1e-2}
     config = transformers.AutoConfig.for_model(
@@ -102,12 +102,11 @@ def save_random_model(family, kind, folder):
         vocab_size=len(tokenizer),
         hidden_size=WIDTH,
         intermediate_size=96,
-        num_hidden_layers=2,
         num_attention_heads=2,
         max_position_embeddings=CONTEXT + 2 * ("roberta" in family),
         pad_token_id=1,
         num_labels=1,
-        **OWN_KEYS.get(family, own),
+        **{"num_hidden_layers": 2} | OWN_KEYS.get(family, own) | (keys or {}),
     )
     torch.manual_seed(0)
     model = kind.from_config(config)
@@ -120,11 +119,14 @@ def save_random_model(family, kind, folder):
     return str(folder)
 
 
-def make_embedder(folder, family, pooling, normalize, dense=False, **options):
-    source = save_random_model(family, transformers.AutoModel, folder / "source")
+def make_embedder(folder, family, pooling, normalize, dense=False, keys=None, **options):
+    source = save_random_model(family, transformers.AutoModel, folder / "source", keys)
     modules = [Transformer(source), Pooling(WIDTH, pooling)]
     if dense:
-        modules += [Dense(WIDTH, 96), Dense(96, 40, False, torch.nn.Identity())]
+        first = (
+            Dense(WIDTH, 96, False, torch.nn.Identity()) if dense == "bare" else Dense(WIDTH, 96)
+        )
+        modules += [first, Dense(96, 40, False, torch.nn.Identity())]
     modules += [Normalize()] * normalize
     model = SentenceTransformer(modules=modules, device="cpu", **options)
     model.save(str(folder), create_model_card=False)
