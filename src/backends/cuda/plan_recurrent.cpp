@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "backends/cuda/kernels/product.h"
 #include "backends/cuda/kernels/scan.h"
 #include "backends/cuda/plan.h"
 #include "base/sizes.h"
@@ -7,7 +8,8 @@
 namespace lanner::cuda {
 namespace {
 
-HeadGate sized(HeadGate gate, int rows) {
+HeadGate sized(const Queue& queue, HeadGate gate, int rows) {
+  if (!multiplies_e4m3(queue, rows)) gate.out.operand.scales = nullptr;
   gate.out.operand = sized_for(gate.out.operand, rows, false);
   return gate;
 }
@@ -29,14 +31,16 @@ struct DeltaStage {
     // A lone block is no cluster, and may not use a cluster's instructions. In a batch, blocks that
     // wait for each other cost more than a launch.
     const bool few = queue.deterministic() || runs.count <= 8;
-    const bool gates_itself =
-        gate && few && chunked == 0 && queue.card().hopper && delta.column_blocks() > 1;
+    const bool gates_itself = gate && few && chunked == 0 && queue.card().hopper &&
+                              delta.column_blocks() > 1 &&
+                              !sized(queue, *gate, rows).out.operand.scales;
     if (chunked < runs.count) {
       launch_delta_rows(
-          queue, {delta, runs.runs + chunked, gates_itself ? sized(*gate, rows) : HeadGate{}},
+          queue,
+          {delta, runs.runs + chunked, gates_itself ? sized(queue, *gate, rows) : HeadGate{}},
           runs.count - chunked, rows - (chunked ? runs.chunked_rows : 0));
     }
-    if (gate && !gates_itself) launch_head_gate(queue, sized(*gate, rows), rows);
+    if (gate && !gates_itself) launch_head_gate(queue, sized(queue, *gate, rows), rows);
   }
 };
 
@@ -112,14 +116,16 @@ HeadGate Plan::head_gate(const GatedNorm& op) {
           .heads = op.in.width / op.group,
           .norm = scratch_.norm(op.spec),
           .curve = curve_of(op.activation),
-          .out = plain_target(op.out)};
+          .out = op.group == kE4m3Columns
+                     ? scratch_.target(op.out, Scratch::Writes::PlainOperand, true)
+                     : plain_target(op.out)};
 }
 
 void Plan::add(const GatedNorm& op) {
   const HeadGate gate = head_gate(op);
   if (const DeltaRule* delta = std::exchange(delta_, nullptr)) return add_delta(*delta, gate);
   stages.push_back({scratch_.rows_of(op.out), [=](Queue& queue, const Frame&, int rows) {
-                      launch_head_gate(queue, sized(gate, rows), rows);
+                      launch_head_gate(queue, sized(queue, gate, rows), rows);
                     }});
 }
 

@@ -96,15 +96,17 @@ template <int Size>
 struct Parts {
   static constexpr int kFours = Size / 16 + 1;
   const Batch& batch;
-  int member;  // within the team
+  int member;   // within the team
+  int queries;  // of its octet, or more
 
   // True if `softmax` now has the whole job, of which the teams `first` to `last` have parts.
   LANNER_DEVICE bool join(Softmax<Size>& softmax, int team, int first, int last) const {
     float4* own = part(team, team == first);
+    const bool has_sums = lane_id() % 4 * 2 < queries;
 #pragma unroll
     for (int i = 0; i < Size / 16; ++i) {
       const float* four = softmax.sums[i];
-      own[32 * i] = {four[0], four[1], four[2], four[3]};
+      if (has_sums) own[32 * i] = {four[0], four[1], four[2], four[3]};
     }
     own[32 * (kFours - 1)] = {softmax.largest, softmax.total};
     __threadfence();
@@ -115,7 +117,8 @@ struct Parts {
     __threadfence();
     softmax = {};
 #pragma unroll 1
-    for (int from = first; from <= last; ++from) softmax.add(load(part(from, from == first)));
+    for (int from = first; from <= last; ++from)
+      softmax.add(load(part(from, from == first), has_sums));
     return true;
   }
 
@@ -123,12 +126,12 @@ struct Parts {
     const int index = (team * batch.team_warps + member) * 2 + starts_job;
     return reinterpret_cast<float4*>(batch.task.partials) + index * kFours * 32 + lane_id();
   }
-  static LANNER_DEVICE Softmax<Size> load(const float4* from) {
+  static LANNER_DEVICE Softmax<Size> load(const float4* from, bool has_sums) {
     const float4 scale = __ldcg(from + 32 * (kFours - 1));
     Softmax<Size> softmax{scale.x, scale.y};
 #pragma unroll
     for (int i = 0; i < Size / 16; ++i) {
-      const float4 x = __ldcg(from + 32 * i);
+      const float4 x = has_sums ? __ldcg(from + 32 * i) : float4{};
       float* four = softmax.sums[i];
       four[0] = x.x, four[1] = x.y, four[2] = x.z, four[3] = x.w;
     }
@@ -160,8 +163,16 @@ __global__ void __launch_bounds__(most_warps(Size) * 32, 1)
   };
   int64_t block = block_ahead();
   auto* ring = reinterpret_cast<StagedTile<Size, R>*>(memory) + warp * kStages;
+  // Keys that are not fetched weigh nothing, but must be finite.
+  for (int i = lane_id(); i < kStages * sizeof(*ring) / 16; i += 32) {
+    reinterpret_cast<uint4*>(ring)[i] = {};
+  }
+  __syncwarp();
   const auto fetch = [&](unsigned index) {
-    if (index < end) ring[index % kStages].template fetch<32, true>({cache, block, ahead.tile});
+    if (index < end) {
+      ring[index % kStages].template fetch<32, true>({cache, block, ahead.tile},
+                                                     ahead.keys.end - ahead.tile * kTileKeys);
+    }
     commit_copies();
     if (index + 1 >= end) return;
     ahead.advance(batch);
@@ -198,8 +209,8 @@ __global__ void __launch_bounds__(most_warps(Size) * 32, 1)
     sums.finish();
     const int job_end = job_start + at.tiles();
     if ((job_start >= first && job_end <= end) ||
-        Parts<Size>{batch, member}.join(sums.octets[0], team, job_start / stretch,
-                                        (job_end - 1) / stretch)) {
+        Parts<Size>{batch, member, group - member * kOctet}.join(
+            sums.octets[0], team, job_start / stretch, (job_end - 1) / stretch)) {
       sums.octets[0].store(p, own < group ? at.row : -1, head);
     }
     if (index == end) return;

@@ -85,24 +85,25 @@ __global__ void __launch_bounds__(kThreads, 2)
   Walk<kTileKeys, strands_for(Size)> at{launch.cut(first_row, run.rows)}, ahead = at;
   // A tile behind the window may have no page, and any other will do for it.
   const int first_held = visible_keys(p, first_row).first;
-  const auto block_ahead = [&] {
-    return ahead.is_done()
-               ? 0
-               : block_of(cache, first_row, max(ahead.tile * kTileKeys, first_held), kv_head);
+  const int* pages = cache.pages + first_row.first_page * cache.groups;
+  // Used a turn later, so that nothing waits for it.
+  const auto page_ahead = [&] {
+    const unsigned key = max(min(ahead.tile * kTileKeys, ahead.cut.keys.end - 1), first_held);
+    return pages[key / kPageTokens * cache.groups];
   };
-  int64_t block = block_ahead();
+  int page = page_ahead();
   const auto fetch = [&](int stage) {
     if (!ahead.is_done()) {
-      shared.tiles[stage].template fetch<kThreads, false>({cache, block, ahead.tile});
+      shared.tiles[stage].template fetch<kThreads, false>(
+          {cache, int64_t{page} * cache.heads + kv_head, ahead.tile});
       ahead.advance();
-      block = block_ahead();
     }
+    page = page_ahead();
     commit_copies();
   };
 #pragma unroll 1
   for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
 
-  const bool plain = has_plain_scores(p);
   Sums strand;
   Softmax<Size> span[kOctets];
 #pragma unroll 1
@@ -115,10 +116,8 @@ __global__ void __launch_bounds__(kThreads, 2)
     strand.add_tile(
         shared.tiles[turn % kStages], [&](int octet, int i) { return queries[octet].pieces[i]; },
         [&](int octet, auto for_each_key) {
-          score_tile(p, plain, visible[octet], first_key, for_each_key, [&](float dot, int key) {
-            return full_score(p, dot, p.heads.rows[row_of(octet)], row_of(octet),
-                              p.slopes ? p.slopes[head_of(octet)] : 0, key);
-          });
+          score_tile(p, true, visible[octet], first_key, for_each_key,
+                     [](float dot, int) { return dot; });
         });
     if (!at.ends_strand()) continue;
     strand.finish();

@@ -80,7 +80,8 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
   // A deterministic row is split as if it were alone, but later and less, in case it is not.
   const Spread fixed{std::clamp(resident / blocks_for(1, kOctet), 1, 128), 4, 3};
   Runs runs = task.runs;
-  if (runs.of_prompts > 0 && cache.type == KvType::BF16 && cache.size <= 256) {
+  if (runs.of_prompts > 0 && cache.type == KvType::BF16 && cache.size <= 256 &&
+      has_plain_scores(task.attention)) {
     runs.count -= runs.of_prompts;
     launch_prompt_runs(queue, {task, runs.count, fixed}, runs.of_prompts, work);
     if (runs.count == 0) return;

@@ -63,7 +63,7 @@ class Column {
   static constexpr int kPast = Taps - 1;
 
   // Spare threads repeat the last column, and store nothing.
-  LANNER_DEVICE bool exists() const { return blockIdx.y * kThreads + threadIdx.x < p_.width; }
+  LANNER_DEVICE bool exists() const { return blockIdx.x * kThreads + threadIdx.x < p_.width; }
   LANNER_DEVICE bool has(int tap) const { return tap >= Taps - p_.taps; }
   // Of a tap among the weights, or of its input in a state.
   LANNER_DEVICE int offset(int tap) const { return (tap - Taps + p_.taps) * p_.width + index_; }
@@ -92,15 +92,16 @@ struct Arguments {
   int rows, block_rows;
 };
 
-// A block takes the pieces that start among its rows.
+// A block takes the pieces that start among its rows. The first rows are decodes, whose blocks have
+// many pieces, and so must start first.
 template <int Taps>
 __global__ void __launch_bounds__(kThreads, 4)
     convolve_kernel(const __grid_constant__ Arguments arguments, Stamp stamp) {
   const Convolution& p = arguments.convolution;
   let_next_kernel_start();
   const Column<Taps> column(
-      p, min(static_cast<int>(blockIdx.y * kThreads + threadIdx.x), p.width - 1));
-  int row = blockIdx.x * arguments.block_rows;
+      p, min(static_cast<int>(blockIdx.x * kThreads + threadIdx.x), p.width - 1));
+  int row = blockIdx.y * arguments.block_rows;
   const int end = min(row + arguments.block_rows, arguments.rows);
 #pragma unroll 1
   while (row < end) {
@@ -114,9 +115,9 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 void launch_convolution(Queue& queue, const Convolution& convolution, int rows, int sequences) {
-  const int block_rows = std::min(rows / sequences, kPieceRows);
+  const int block_rows = std::max(std::min(rows / sequences, kPieceRows), ceil_div(rows, 65535));
   queue.launch(convolution.taps <= 4 ? convolve_kernel<4> : convolve_kernel<kMaxConvTaps>,
-               {dim3(ceil_div(rows, block_rows), ceil_div(convolution.width, kThreads)), kThreads},
+               {dim3(ceil_div(convolution.width, kThreads), ceil_div(rows, block_rows)), kThreads},
                Arguments{convolution, rows, block_rows},
                {"convolve", 8.0 * rows * convolution.width});
 }

@@ -2,6 +2,7 @@
 // its inputs once, and is bound by that.
 
 #include "backends/cuda/kernels/delta.cuh"
+#include "backends/cuda/kernels/e4m3.cuh"
 
 namespace lanner::cuda {
 namespace {
@@ -28,6 +29,22 @@ __global__ void __launch_bounds__(kWarps * 32)
   });
   for_each([&](int i, int) { squares = fmaf(x[i], x[i], squares); });
   const float factor = rms_factor(warp_sum(squares), p.head_size, p.norm.epsilon);
+  if (Size == kE4m3Columns && p.out.operand.scales) {
+    float largest = 0;
+    for_each([&](int i, int at) {
+      x[i] = gate(p.curve, gate_input[i], x[i] * factor * gain[i]);
+      largest = fmaxf(largest, fabsf(x[i]));
+      if (p.out.floats.data) row_of(p.out.floats, row)[first + at] = x[i];
+    });
+    const E4m3Scale scale(warp_max(largest));
+    for_each([&](int i, int at) {
+      const int place = at / 64 * 64 + at % 8 / 2 * 16 + at % 64 / 8 * 2 + at % 2;
+      *e4m3_byte(p.out.operand, row, head, place) = scale.round(x[i], 0);
+    });
+    if (lane_id() == 0)
+      p.out.operand.scales[int64_t{head} * p.out.operand.pitch + row] = scale.scale;
+    return;
+  }
   for_each([&](int i, int at) {
     store_gated(p, row, first + at, x[i] * factor * gain[i], gate_input[i]);
   });

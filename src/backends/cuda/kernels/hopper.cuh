@@ -146,9 +146,10 @@ LANNER_DEVICE void pin(uint32_t (&registers)[N][4]) {
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define LANNER_NAMES_64 LANNER_NAMES_48 "," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define LANNER_NAMES_128 LANNER_NAMES_64 "," \
+#define LANNER_NAMES_88 LANNER_NAMES_64 "," \
   "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
-  "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95," \
+  "%80,%81,%82,%83,%84,%85,%86,%87"
+#define LANNER_NAMES_128 LANNER_NAMES_88 ",%88,%89,%90,%91,%92,%93,%94,%95," \
   "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
   "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 // USE is an operand's constraint.
@@ -158,6 +159,8 @@ LANNER_DEVICE void pin(uint32_t (&registers)[N][4]) {
 #define LANNER_SUMS_32(USE, i) LANNER_SUMS_16(USE, i), LANNER_SUMS_16(USE, i + 16)
 #define LANNER_SUMS_48(USE, i) LANNER_SUMS_32(USE, i), LANNER_SUMS_16(USE, i + 32)
 #define LANNER_SUMS_64(USE, i) LANNER_SUMS_32(USE, i), LANNER_SUMS_32(USE, i + 32)
+#define LANNER_SUMS_88(USE, i) LANNER_SUMS_64(USE, i), LANNER_SUMS_16(USE, i + 64), \
+  LANNER_SUMS_4(USE, i + 80), LANNER_SUMS_4(USE, i + 84)
 #define LANNER_SUMS_128(USE, i) LANNER_SUMS_64(USE, i), LANNER_SUMS_64(USE, i + 64)
 
 // sums[64 x N] += a[64 x 16] * b, each warp holding 16 rows as mma() does. b has N rows of 16
@@ -182,6 +185,7 @@ LANNER_DEVICE void pin(uint32_t (&registers)[N][4]) {
 LANNER_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
 LANNER_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
 LANNER_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
+LANNER_DEFINE_WGMMA(176, 88, 88, 89, 90, 91, 92, 93)
 LANNER_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
 
 // sums[64 x N] = a[64 x 32] * b in E4M3, or with `Accumulate` +=. Both are in shared memory.

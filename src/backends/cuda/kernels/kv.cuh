@@ -45,7 +45,7 @@ LANNER_DEVICE KeyRange visible_keys(const Attention& p, const RowInfo& row) {
 }
 
 // Most layers need only the scale, which kernels fold into the exponential.
-LANNER_DEVICE bool has_plain_scores(const Attention& p) {
+constexpr bool has_plain_scores(const Attention& p) {
   return p.softcap == 0 && !p.slopes && !p.mask.data && p.scale > 0;
 }
 

@@ -41,8 +41,9 @@ struct CachedTile {
   LANNER_DEVICE const KvPool& pool(bool is_value) const {
     return is_value ? cache.values : cache.keys;
   }
-  LANNER_DEVICE auto piece(bool is_value, int at) const {
-    const int64_t first = first_token * (Size / 8);
+  // Piece `at` of an atom; see piece_index.
+  LANNER_DEVICE auto piece(bool is_value, int atom, int at) const {
+    const int64_t first = first_token * (Size / 8) + atom * 64;
     if constexpr (R == Reading::Converted) {
       return load_converted(cache.type, pool(is_value).data, first + at);
     } else {
@@ -71,9 +72,10 @@ class alignas(128) StagedTile {
   static constexpr int kPieces = Shape::kKeys * Size / 8, kInCopy = 16 / sizeof(Piece);
 
  public:
-  // So many threads, from a multiple of that number, start the copies.
+  // So many threads, from a multiple of that number, start the copies. Well past `keys`, the tile
+  // keeps what it had.
   template <int Threads, bool Once>
-  LANNER_DEVICE void fetch(const CachedTile<Size, R>& from) {
+  LANNER_DEVICE void fetch(const CachedTile<Size, R>& from, int keys = Shape::kKeys) {
     const int thread = threadIdx.x % Threads;
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -82,6 +84,7 @@ class alignas(128) StagedTile {
       const uint32_t target = shared_address(pieces_[side] + placed(side, thread * kInCopy));
 #pragma unroll
       for (int i = 0; i < kPieces; i += Threads * kInCopy) {
+        if (i / Size * 8 >= keys) break;
         (Once ? copy16_async_once : copy16_async)(target + i * sizeof(Piece), source + i);
       }
     }
@@ -92,8 +95,8 @@ class alignas(128) StagedTile {
     }
   }
 
-  LANNER_DEVICE Piece piece(bool is_value, int at) const {
-    return pieces_[is_value][placed(is_value, at)];
+  LANNER_DEVICE Piece piece(bool is_value, int atom, int at) const {
+    return (pieces_[is_value] + placed(is_value, at))[atom * 64];
   }
   LANNER_DEVICE float2 scales(bool is_value, int pair) const { return scales_[is_value][pair]; }
 

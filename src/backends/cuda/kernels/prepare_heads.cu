@@ -13,11 +13,12 @@ constexpr int kWarps = 8;
 constexpr int query_count(const Heads& p) { return p.ready_queries ? p.query_heads : 0; }
 constexpr int write_count(const Heads& p) { return p.keys.data ? 2 * p.cache.heads : 0; }
 
-// `Size` is that of queries and keys.
-template <int Size, int ValueSize = Size>
-__global__ void __launch_bounds__(kWarps * 32)
-    prepare_kernel(const __grid_constant__ Heads p, Stamp stamp) {
+// `Size` is that of queries and keys. `Whole` heads have no padding and turn in full, which
+// takes a third of the instructions.
+template <int Size, int ValueSize = Size, bool Whole = false>
+__global__ void __launch_bounds__(kWarps * 32) prepare_kernel(Heads p, Stamp stamp) {
   __shared__ float2 turns[Size / 2];
+  if (Whole) p.cache.key_size = p.cache.value_size = Size, p.rope.pairs = Size / 2;
   let_next_kernel_start();
   const int row = blockIdx.x;
   const RowInfo info = p.rows[row];
@@ -40,10 +41,10 @@ __global__ void __launch_bounds__(kWarps * 32)
         .store_bf16(p.ready_queries + (int64_t{row} * p.query_heads + i) * Size);
   }
   for (i -= query_count(p); i < write_count(p); i += gridDim.y * kWarps) {
-    if (ValueSize != Size && i % 2) {
+    if (i % 2) {
       write_head<ValueSize>(p, true, row, i / 2, block + i / 2, info.position, turns);
     } else {
-      write_head<Size>(p, i % 2, row, i / 2, block + i / 2, info.position, turns);
+      write_head<Size>(p, false, row, i / 2, block + i / 2, info.position, turns);
     }
   }
 }
@@ -69,10 +70,13 @@ void launch_prepare_heads(Queue& queue, const Heads& p, int rows) {
   const int blocks_for_row =
       std::clamp(queue.card().multiprocessors / rows, 1, ceil_div(heads, kWarps));
   with_head_size(p.cache.size, [&](auto size) {
-    queue.launch(
-        p.cache.is_latent ? prepare_kernel<kLatentKeySize, kMaxHeadSize> : prepare_kernel<size>,
-        {dim3(rows, blocks_for_row), kWarps * 32}, p,
-        {"rope and cache write", 6.0 * rows * heads * p.cache.padded_key_size()});
+    const bool whole =
+        p.cache.key_size == size && p.cache.value_size == size && 2 * p.rope.pairs == size;
+    queue.launch(p.cache.is_latent ? prepare_kernel<kLatentKeySize, kMaxHeadSize>
+                 : whole           ? prepare_kernel<size, size, size <= 128>
+                                   : prepare_kernel<size>,
+                 {dim3(rows, blocks_for_row), kWarps * 32}, p,
+                 {"rope and cache write", 6.0 * rows * heads * p.cache.padded_key_size()});
   });
 }
 

@@ -137,6 +137,13 @@ __global__ void __maxnreg__(V == Variant::Copy ? 40 : 64)
     if (p.norm.gain) prefetch_to_l2(p.norm.gain + first);
     if (operand.norm.gain) prefetch_to_l2(operand.norm.gain + first);
   }
+  if (gridDim.y == 1 && gridDim.x > kFewRows) {
+    wait_for_inputs(nullptr);
+    for (int i = 0; i < p.terms; ++i) {
+      prefetch_row(in + i * p.term_stride, p.width * (V == Variant::SumBf16 ? 2 : 4));
+    }
+    if (p.residual.data) prefetch_row(row_of(p.residual, row), 4 * p.width);
+  }
   // The experts' products start no kernel before the router's logits are complete.
   const float* weights = V != Variant::Copy && p.routing.experts ? expert_weights : nullptr;
   if (weights) {
@@ -147,13 +154,6 @@ __global__ void __maxnreg__(V == Variant::Copy ? 40 : 64)
     __syncthreads();
   }
   wait_for_inputs(stamp);
-
-  if (gridDim.y == 1 && gridDim.x > kFewRows) {
-    for (int i = 0; i < p.terms; ++i) {
-      prefetch_row(in + i * p.term_stride, p.width * (V == Variant::SumBf16 ? 2 : 4));
-    }
-    if (p.residual.data) prefetch_row(row_of(p.residual, row), 4 * p.width);
-  }
 
   const auto residual_at = [&](int column) {
     return p.residual.data ? load4<V>(row_of(p.residual, row), column, p.width) : float4{};
@@ -198,6 +198,45 @@ __global__ void __maxnreg__(V == Variant::Copy ? 40 : 64)
   }
 }
 
+// The commonest map of many rows: one term joins the residual stream, which is normalized into an
+// operand. A thread asks for all of its inputs at once.
+constexpr int kHeldFours = 4, kMostResidualThreads = 512;
+
+template <Variant V>
+__global__ void __launch_bounds__(kMostResidualThreads, 2)
+    residual_kernel(const __grid_constant__ RowMap p, Stamp stamp) {
+  __shared__ float partial[32];
+  begin_kernel(stamp);
+  const int row = blockIdx.x;
+  const auto column = [&](int i) -> int { return (i * blockDim.x + threadIdx.x) * 4; };
+  float4 y[kHeldFours], gains[kHeldFours];
+#pragma unroll
+  for (int i = 0; i < kHeldFours; ++i) {
+    y[i] = load_term<V>(row_of(p.in, row), column(i), p.width) +
+           load4<V>(row_of(p.residual, row), column(i), p.width);
+  }
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kHeldFours; ++i) {
+    if (column(i) >= p.width) continue;
+    gains[i] = gain4(p.out.operand.norm, column(i));
+    *reinterpret_cast<float4*>(row_of(p.out.floats, row) + column(i)) = y[i];
+    squares += squares_of(y[i]);
+  }
+  const float factor = rms_factor(block_sum(squares, partial), p.width, p.out.operand.norm.epsilon);
+#pragma unroll
+  for (int i = 0; i < kHeldFours; ++i) {
+    if (column(i) < p.width) store_operand(p.out.operand, row, column(i), y[i] * factor * gains[i]);
+  }
+}
+
+bool only_joins_residual(const RowMap& map) {
+  return map.terms == 1 && !map.routing.experts && !map.picks && !map.norm.on && map.scale == 1 &&
+         map.residual.data && map.out.floats.data && map.out.operand.norm.on &&
+         !map.out.operand.squares && map.width % kChunkColumns == 0 &&
+         map.width <= 4 * kHeldFours * kMostResidualThreads;
+}
+
 Variant variant_for(const RowMap& map) {
   const auto aligned = [](const Floats& floats) {
     return reinterpret_cast<uintptr_t>(floats.data) % 16 == 0;
@@ -207,7 +246,8 @@ Variant variant_for(const RowMap& map) {
     return Variant::General;
   }
   if (map.in_is_bf16) return Variant::SumBf16;
-  return map.terms > 1 || map.routing.experts ? Variant::Sum : Variant::Copy;
+  return map.terms > 1 || map.routing.experts || map.out.operand.squares ? Variant::Sum
+                                                                         : Variant::Copy;
 }
 
 __global__ void group_norm_kernel(const GroupNorm p, Stamp stamp) {
@@ -308,13 +348,19 @@ void launch_row_map(Queue& queue, RowMap map, int rows, const char* name) {
                     (map.out.operand.scales ? 1
                      : map.out.operand.data ? 2
                                             : 0);
+  const Work work{name, 1.0 * bytes * rows * map.width};
+  if (!few && variant != Variant::General && only_joins_residual(map)) {
+    return queue.launch(
+        map.in_is_bf16 ? residual_kernel<Variant::SumBf16> : residual_kernel<Variant::Copy>,
+        {dim3(rows), round_up(map.width / 4 / kHeldFours, 32)}, map, work);
+  }
   queue.launch(variant == Variant::Copy      ? row_map_kernel<Variant::Copy>
                : variant == Variant::Sum     ? row_map_kernel<Variant::Sum>
                : variant == Variant::SumBf16 ? row_map_kernel<Variant::SumBf16>
                                              : row_map_kernel<Variant::General>,
                {dim3(rows, whole_row ? 1 : ceil_div(padded / 4, threads)), threads,
                 whole_row ? padded * 4 : 0},
-               map, {name, 1.0 * bytes * rows * map.width});
+               map, work);
 }
 
 void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows) {

@@ -29,7 +29,7 @@ struct RowMap {
   RmsNorm norm;
   Floats residual;
   float scale = 1;
-  Target out;  // its operand may have squares only if it sums experts, with no `norm`
+  Target out;  // its operand may have squares only with no `norm`
 };
 bool can_read_bf16(const RowMap& map);
 void launch_row_map(Queue& queue, RowMap map, int rows, const char* name);

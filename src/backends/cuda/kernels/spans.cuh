@@ -79,7 +79,8 @@ struct SpanKernel {
 SpanKernel row_kernel(const KvCache& cache, bool crowded);
 // The largest heads have no room for a second octet.
 SpanKernel run_kernel(const KvCache& cache, bool two_octets);
-// Takes a run's spans one after another, and needs no merge.
+// Takes a run's spans one after another, and needs no merge. For plain scores, and a bf16 cache
+// with heads of at most 256.
 void launch_prompt_runs(Queue& queue, const SpanLaunch& launch, int runs, const Work& work);
 
 }  // namespace lanner::cuda

@@ -29,23 +29,28 @@ struct Softmax {
 
   static LANNER_DEVICE float step_above(float score) { return fmaf(rintf(score / 32), 32, 16); }
 
-  // Rescales what has been summed. Returns what to subtract from scores.
+  // What to subtract from scores.
+  LANNER_DEVICE float base() const { return largest == -kInfinity ? 0 : largest; }
+
+  // Makes `largest` at least `step`. Returns by what power of two the sums are then too large.
   LANNER_DEVICE float raise_largest(float step) {
-    const float next = fmaxf(largest, step), base = next == -kInfinity ? 0 : next;
-    if (__any_sync(kAllLanes, next != largest && largest != -kInfinity)) {
-      const float factor = fast_exp2(largest - base), even = of_query(factor, 0),
-                  odd = of_query(factor, 1);
-      total *= factor;
+    const float before = largest;
+    largest = fmaxf(largest, step);
+    return before == -kInfinity ? 0 : largest - before;
+  }
+  LANNER_DEVICE void rescale(float excess) {
+    const float factor = fast_exp2(-excess), even = of_query(factor, 0), odd = of_query(factor, 1);
+    total *= factor;
 #pragma unroll
-      for (auto& four : sums) four[0] *= even, four[1] *= odd, four[2] *= even, four[3] *= odd;
-    }
-    largest = next;
-    return base;
+    for (auto& four : sums) four[0] *= even, four[1] *= odd, four[2] *= even, four[3] *= odd;
   }
 
   // Of finished strands. Gives the bits of Exchange::merge, and of merging spans in order.
   LANNER_DEVICE void add(const Softmax& other) {
-    const float weight = fast_exp2(other.largest - raise_largest(other.largest));
+    if (const float excess = raise_largest(other.largest); __any_sync(kAllLanes, excess != 0)) {
+      rescale(excess);
+    }
+    const float weight = fast_exp2(other.largest - base());
     const float weights[2] = {of_query(weight, 0), of_query(weight, 1)};
     total = fmaf(weight, other.total, total);
 #pragma unroll
@@ -127,22 +132,22 @@ class Strand {
     constexpr bool kLoadsTogether = std::is_same_v<Tile, CachedTile<Size, R>> && kSlab == Size &&
                                     R != Reading::Converted && Octets == 1;
     const int g = lane_id() / 4, t = lane_id() % 4;
-    const auto load = [&](bool is_value, int token, int piece) {
-      return tile.piece(is_value, piece_index<Size>(token, piece));
+    const auto load = [&](bool is_value, int eight, int token, int atom, int piece) {
+      return tile.piece(is_value, eight * Size / 64 + atom, piece_index<Size>(token, piece));
     };
     Piece keys[kEights][kSlab / 32], values[kEights][2][kSlab / 64];
     const auto load_keys = [&](int slab) {
 #pragma unroll
       for (int i = 0; i < kEights * kSlab / 32; ++i) {
         const int eight = i / (kSlab / 32), at = i % (kSlab / 32);
-        keys[eight][at] = load(false, eight * 8 + g, slab * kSlab / 8 + at * 4 + t);
+        keys[eight][at] = load(false, eight, g, slab * kSlab / 64 + at / 2, at % 2 * 4 + t);
       }
     };
     const auto load_values = [&](int slab) {
 #pragma unroll
       for (int i = 0; i < kEights * kSlab / 32; ++i) {
         const int eight = i / (kSlab / 32), odd = i / (kSlab / 64) % 2, at = i % (kSlab / 64);
-        values[eight][odd][at] = load(true, eight * 8 + 2 * t + odd, slab * kSlab / 8 + at * 8 + g);
+        values[eight][odd][at] = load(true, eight, 2 * t + odd, slab * kSlab / 64 + at, g);
       }
     };
     const auto scales = [&](bool is_value, int eight) {
@@ -176,7 +181,7 @@ class Strand {
       }
     }
 
-    uint32_t weights[Octets][kEights];
+    float excess[Octets];
 #pragma unroll
     for (int octet = 0; octet < Octets; ++octet) {
       const auto dot = [&](int i) -> float& { return dots[i / 2][octet * 2 + i % 2]; };
@@ -188,15 +193,25 @@ class Strand {
 #pragma unroll
         for (int i = 0; i < 2 * kEights; ++i) dot(i) = change(dot(i), i / 2 * 8 + 2 * t + i % 2);
       });
-      Softmax<Size>& softmax = octets[octet];
-      float next = -kInfinity;
+      float most = fmaxf(dot(0), dot(1));
 #pragma unroll
-      for (int i = 0; i < kEights; ++i) next = fmaxf(next, fmaxf(dot(2 * i), dot(2 * i + 1)));
-      const float base = softmax.raise_largest(softmax.step_above(warp_max<4>(next)));
+      for (int i = 2; i < 2 * kEights; ++i) most = fmaxf(most, dot(i));
+      excess[octet] = octets[octet].raise_largest(Softmax<Size>::step_above(warp_max<4>(most)));
+    }
+    if (__any_sync(kAllLanes, excess[0] != 0 || excess[Octets - 1] != 0)) {
+#pragma unroll
+      for (int octet = 0; octet < Octets; ++octet) octets[octet].rescale(excess[octet]);
+    }
+
+    uint32_t weights[Octets][kEights];
+#pragma unroll
+    for (int octet = 0; octet < Octets; ++octet) {
+      const float base = octets[octet].base();
 #pragma unroll
       for (int i = 0; i < kEights; ++i) {
-        const float even = fast_exp2(dot(2 * i) - base), odd = fast_exp2(dot(2 * i + 1) - base);
-        softmax.total += even + odd;
+        const float even = fast_exp2(dots[i][2 * octet] - base);
+        const float odd = fast_exp2(dots[i][2 * octet + 1] - base);
+        octets[octet].total += even + odd;
         weights[octet][i] =
             to_bf16_pair(even * (value_scales[i].x * kRaise), odd * (value_scales[i].y * kRaise));
       }
