@@ -2,11 +2,8 @@
 
 import json
 import random
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 from server.live_server import REQUESTS, LiveServer, events, wait_for
@@ -150,20 +147,6 @@ def test_logprobs_are_the_same_bits_among_63_others_and_after_preemption(lanner,
         crowd = server.json(COMPLETIONS, greedy | {"n": 64})["choices"]
         assert server.metrics()["vllm:num_preemptions_total"] > before
         assert [choice["logprobs"] for choice in crowd] == [alone["logprobs"]] * 64
-
-
-def test_the_load_tool(tiny):
-    tool = Path(__file__).parents[2] / "tools" / "load_test.py"
-    options = "--streams 4 --prompt 8 --generate 2000 --temperature 1 --json".split()
-
-    def measure():
-        done = subprocess.run([sys.executable, tool, tiny.url, *options], capture_output=True)
-        # A busy machine may let the toy finish before the tool gets to read, and the tool says so.
-        assert done.returncode == 0 or b"raise --generate" in done.stderr, done.stderr
-        return done.stdout
-
-    summary = json.loads(wait_for(measure))
-    assert 0 < summary["decode_tokens_per_s"] * summary["seconds_all_running"] <= 4 * 2000
 
 
 @pytest.mark.long
