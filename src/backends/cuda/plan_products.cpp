@@ -3,6 +3,7 @@
 #include <string>
 #include <utility>
 
+#include "backends/cuda/adapted_stage.h"
 #include "backends/cuda/costs.h"
 #include "backends/cuda/offload/expert_stream.h"
 #include "backends/cuda/plan.h"
@@ -75,12 +76,32 @@ struct LinearStage {
   int64_t sums_floats;
   Operand rounded;  // if the weights take E4M3 inputs that the operand does not have
 
-  void operator()(Queue& queue, const Frame&, int rows) const {
-    const bool skinny = is_skinny(queue, rows);
+  Product sized(const Queue& queue, int rows) const {
     Product p = product;
     p.rows = rows;
-    p.in = sized_for(p.in, rows, skinny);
-    p.out.operand = sized_for(p.out.operand, rows, skinny);
+    p.in = sized_for(p.in, rows, is_skinny(queue, rows));
+    p.out.operand = sized_for(p.out.operand, rows, is_skinny(queue, rows));
+    return p;
+  }
+
+  Work work(const Product& p) const { return work_of(p, name); }
+
+  RowMap finishing(const Product& p, const Terms& terms) const {
+    return {.in = terms.first,
+            .width = width,
+            .terms = terms.count,
+            .term_stride = terms.stride,
+            .curve = p.curve,
+            .gated = p.gated,
+            .up = p.up,
+            .residual = p.residual,
+            .out = p.out};
+  }
+
+  // If `unfinished` is given, any splits' sums are left as they are, and it then describes them.
+  void operator()(Queue& queue, const Frame&, int rows, Terms* unfinished = nullptr) const {
+    const bool skinny = is_skinny(queue, rows);
+    Product p = sized(queue, rows);
     const Work work = work_of(p, name);
     if (!multiplies_e4m3(queue, rows)) {
       p.in.scales = nullptr;
@@ -102,21 +123,18 @@ struct LinearStage {
     if (direct && p.splits == 1) return launch_wide(queue, p, work);
 
     p.split_stride = int64_t{rows} * sums.stride;
-    RowMap finish{.in = sums,
-                  .width = width,
-                  .terms = p.splits,
-                  .term_stride = p.split_stride,
-                  .curve = p.curve,
-                  .gated = p.gated,
-                  .up = p.up,
-                  .residual = p.residual,
-                  .out = p.out};
+    const Terms terms{sums, p.splits, p.split_stride};
+    RowMap finish = finishing(p, terms);
     // That rounding is far finer than the inputs'.
-    p.sums_in_bf16 = finish.in_is_bf16 = p.in.scales && can_read_bf16(finish);
+    p.sums_in_bf16 = finish.in_is_bf16 = p.in.scales && !unfinished && can_read_bf16(finish);
     p.gated = false;
     p.out = {.floats = sums};
     launch_wide(queue, p, work);
-    launch_row_map(queue, finish, rows, "finish product");
+    if (unfinished) {
+      *unfinished = terms;
+    } else {
+      launch_row_map(queue, finish, rows, "finish product");
+    }
   }
 
   // A large matrix fills the card without splitting, and then needs no second kernel.
@@ -306,22 +324,37 @@ void Plan::add(const Linear& op) {
                           e4m3 || !op.gated);
   const bool direct = op.gated ? p.curve.kind == Curve::Kind::Sigmoid && !p.out.floats.data
                                : !op.activation && !op.residual && !p.out.operand.data;
-  const int stride = round_up(columns, 4);
-  const int64_t whole = int64_t{scratch_.most_rows(op.out)} * stride;
+  const int most_rows = scratch_.most_rows(op.out);
+  const Operand rounded = has_e4m3_weights(program_, op) && !p.in.scales
+                              ? scratch_.temporary_operand(op.in.width, most_rows, true)
+                              : Operand{};
+  // With adapters, each part is padded.
+  const int stride = round_up(columns + (op.has_adapters() ? 3 * (p.part_count - 1) : 0), 4);
+  const int64_t whole = int64_t{most_rows} * stride;
   const int64_t floats = std::max(
       direct ? 0 : whole,
       std::min(kMaxSegments * whole, std::max(kSplitFloats, int64_t{4} * kSlabRows * stride)));
-  const Operand rounded = e4m3 && !p.in.scales ? scratch_.temporary_operand(
-                                                     op.in.width, scratch_.most_rows(op.in), true)
-                                               : Operand{};
-  stages.push_back(
-      {scratch_.rows_of(op.out), LinearStage{.name = str("product {} x {}", columns, op.in.width),
-                                             .product = p,
-                                             .width = op.out.width,
-                                             .direct = direct,
-                                             .sums = {scratch_.temporary<float>(floats), stride},
-                                             .sums_floats = floats,
-                                             .rounded = rounded}});
+  const LinearStage plain{.name = str("product {} x {}", columns, op.in.width),
+                          .product = p,
+                          .width = op.out.width,
+                          .direct = direct,
+                          .sums = {scratch_.temporary<float>(floats), stride},
+                          .sums_floats = floats,
+                          .rounded = rounded};
+  const Rows kind = scratch_.rows_of(op.out);
+  if (!op.has_adapters()) return stages.push_back({kind, plain});
+
+  AdaptedStage<LinearStage> stage{plain, plain, {.splits = rank_splits(p)}, kind};
+  stage.bare.product = bare_product(p, {scratch_.temporary<float>(whole), stride});
+  stage.bare.direct = true;
+  Adapters& adapters = stage.adapters;
+  for (size_t i = 0; i < op.parts.size(); ++i) {
+    LowRanks& own = adapters.projections[i] = weights_.low_ranks(op.parts[i]);
+    own.first_block = std::exchange(adapters.rank_blocks, adapters.rank_blocks + own.rank_blocks);
+  }
+  adapters.ranks = scratch_.temporary<float>(int64_t{most_rows} * adapters.splits *
+                                             adapters.rank_blocks * kRankBlock);
+  stages.push_back({kind, std::move(stage)});
 }
 
 void Plan::add(const Route& op) { routes_.push_back(&op); }

@@ -18,6 +18,13 @@ constexpr int kMaxLanes = 12;
 // The skinny product may read a chunk too many, which has to decode to finite numbers.
 constexpr int kReadPastEnd = layout_info(Layout::Dense).chunk_bytes();
 
+void upload_now(void* to, std::span<const uint16_t> values) {
+  check(cudaMemcpyAsync(to, values.data(), values.size_bytes(), cudaMemcpyHostToDevice,
+                        cudaStreamPerThread),
+        "copying weights");
+  check(cudaStreamSynchronize(cudaStreamPerThread), "copying weights");
+}
+
 }  // namespace
 
 PackedSize::PackedSize(const Packing& packed_as, int sources, int rows, int64_t columns, int count)
@@ -39,7 +46,7 @@ bool takes_e4m3_inputs(const Weight& weight, int experts) {
          weight.cols % kE4m3Columns == 0 && weight.rows / experts % 4 == 0;
 }
 
-bool takes_e4m3_inputs(const Program& program, const Linear& op) {
+bool has_e4m3_weights(const Program& program, const Linear& op) {
   return std::ranges::all_of(op.parts, [&](const Projection& part) {
     return takes_e4m3_inputs(program.weights[part.weight]);
   });
@@ -176,6 +183,15 @@ const uint16_t* WeightStore::bf16_rows(WeightId weight, int columns) {
   return rows_.back().data;
 }
 
+LowRanks WeightStore::low_ranks(const Projection& projection) {
+  if (projection.low_ranks.empty()) return {};
+  const LowRankShape shape = low_rank_shape(program_, projection.low_ranks);
+  low_ranks_.push_back({projection.low_ranks, reserve(shape.bytes)});
+  return {.places = reinterpret_cast<const LowRankPlace*>(low_ranks_.back().data),
+          .adapters = shape.adapters,
+          .rank_blocks = shape.rank_blocks};
+}
+
 void WeightStore::upload_rows(const PlacedRows& rows) const {
   const Weight& source = program_.weights[rows.weight];
   const std::vector<float> values = source.floats();
@@ -184,10 +200,7 @@ void WeightStore::upload_rows(const PlacedRows& rows) const {
     std::ranges::transform(std::span(values).subspan(row * source.cols, source.cols),
                            rounded.begin() + row * rows.stride, float_to_bf16);
   }
-  check(cudaMemcpyAsync(rows.data, rounded.data(), 2 * rounded.size(), cudaMemcpyHostToDevice,
-                        cudaStreamPerThread),
-        "copying weights");
-  check(cudaStreamSynchronize(cudaStreamPerThread), "copying weights");
+  upload_now(rows.data, rounded);
 }
 
 void WeightStore::upload_vectors() const {
@@ -244,6 +257,10 @@ void WeightStore::upload(const Card& card) const {
   pool.for_each(static_cast<int>(rows_.size()), [&](int index, int) {
     check(cudaSetDevice(card.index), "choosing the GPU");
     upload_rows(rows_[index]);
+  });
+  pool.for_each(static_cast<int>(low_ranks_.size()), [&](int index, int) {
+    check(cudaSetDevice(card.index), "choosing the GPU");
+    upload_now(low_ranks_[index].data, pack_low_ranks(program_, low_ranks_[index].low_ranks));
   });
   upload_vectors();
 }

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "backends/cuda/kernels/product.h"
+#include "backends/cuda/kernels/adapters.h"
 #include "program/program.h"
 
 namespace lanner::cuda {
@@ -40,6 +40,9 @@ class WeightStore {
   // Plain rows of bf16, each padded with zeros to a multiple of `columns`.
   const uint16_t* bf16_rows(WeightId weight, int columns);
 
+  // With no first_block yet.
+  LowRanks low_ranks(const Projection& projection);
+
   int64_t bytes() const { return bytes_; }
   void upload(const Card& card) const;
 
@@ -64,6 +67,11 @@ class WeightStore {
     uint16_t* data;
   };
 
+  struct PlacedLowRanks {
+    std::vector<LowRank> low_ranks;
+    uint8_t* data;
+  };
+
   // Whole tiles of one expert: what one thread reads, copies and packs at a time.
   struct Piece {
     const PlacedMatrix* matrix;
@@ -85,11 +93,16 @@ class WeightStore {
   std::vector<PlacedMatrix> matrices_;
   std::vector<PlacedVector> vectors_;
   std::vector<PlacedRows> rows_;
+  std::vector<PlacedLowRanks> low_ranks_;
   std::map<Format, uint32_t*> grids_;
 };
 
 // Whether a product with this weight can take its inputs in E4M3.
 bool takes_e4m3_inputs(const Weight& weight, int experts = 1);
-bool takes_e4m3_inputs(const Program& program, const Linear& op);
+bool has_e4m3_weights(const Program& program, const Linear& op);
+// Adapters read bf16, so their product rounds its inputs for itself.
+inline bool takes_e4m3_inputs(const Program& program, const Linear& op) {
+  return has_e4m3_weights(program, op) && !op.has_adapters();
+}
 
 }  // namespace lanner::cuda

@@ -11,11 +11,13 @@
 // it issues, not by memory.
 //
 // To mix experts, a team's warps divide among a row's experts too. Each weighs its own sums, so
-// adding them up also combines the experts, which saves a kernel.
+// adding them up also combines the experts, which saves a kernel. For one row with an adapter, one
+// more warp works out what that adds, while the others multiply.
 
 #include <optional>
+#include <type_traits>
 
-#include "backends/cuda/kernels/product.h"
+#include "backends/cuda/kernels/adapters.cuh"
 #include "backends/cuda/kernels/routing.cuh"
 #include "backends/cuda/kernels/segment_sums.cuh"
 #include "backends/cuda/kernels/skinny_ring.cuh"
@@ -41,6 +43,15 @@ struct Skinny {
   int blocks_for_rows;  // for one tile of rows
 };
 
+struct AdaptedSkinny : Skinny {
+  Adapters adapters;
+};
+
+LANNER_DEVICE float2* added_by_adapter() {
+  __shared__ float2 added[8 * kMaxWarps];
+  return added;
+}
+
 LANNER_DEVICE RowTile find_plain_rows(const Product& p, int index) {
   return {0, index * p.tile_rows, min(p.tile_rows, p.rows - index * p.tile_rows)};
 }
@@ -64,9 +75,10 @@ LANNER_DEVICE RowTile find_expert_rows(const Product& p, int index, bool mixes, 
   return {expert, index, mixes || expert >= 0 ? 1 : 0};
 }
 
-template <int Tiles, int Rows, bool General, bool TakesExperts = true>
+template <int Tiles, int Rows, bool General, bool TakesExperts = true, class Arguments = Skinny>
 __global__ void __maxnreg__(Rows > 8 || (General && Rows > 1) ? 96 : 64)
-    skinny_kernel(const __grid_constant__ Skinny arguments, Stamp stamp) {
+    skinny_kernel(const __grid_constant__ Arguments arguments, Stamp stamp) {
+  constexpr bool kAdapted = std::is_same_v<Arguments, AdaptedSkinny>;
   constexpr int kGroups = ceil_div(Rows, 8);
   extern __shared__ __align__(128) uint8_t rings[];
   constexpr bool kCanMix = TakesExperts && Rows == 1;
@@ -100,6 +112,12 @@ __global__ void __maxnreg__(Rows > 8 || (General && Rows > 1) ? 96 : 64)
   int first_tile = blockIdx.x % arguments.blocks_for_rows * division.tiles();
   const Matrix& part =
       plain ? p.find_part(first_tile, division.tiles()) : p.find_expert(rows.expert);
+  if constexpr (kAdapted) {
+    if (warp == division.warps()) {
+      take_row_up(p, part, arguments.adapters, first_tile, division.tiles(), added_by_adapter());
+      return __syncthreads();
+    }
+  }
 
   const int tile = first_tile + warp / team_warps * Tiles;
   const int first_chunk = p.segment_start(segment, division.segments);
@@ -156,7 +174,12 @@ __global__ void __maxnreg__(Rows > 8 || (General && Rows > 1) ? 96 : 64)
   // Each ring now holds its warp's sums, as [tile][row][16].
   const auto sum_of = [&](int segment, int tile, int row, int column) {
     const uint8_t* ring = rings + (tile / Tiles * team_warps + segment) * division.ring_bytes;
-    return reinterpret_cast<const float2*>(ring)[(tile % Tiles * Rows + row) * 8 + column / 2 % 8];
+    const int pair = column / 2 % 8;
+    const float2 sum =
+        reinterpret_cast<const float2*>(ring)[(tile % Tiles * Rows + row) * 8 + pair];
+    if (!kAdapted || segment > 0) return sum;
+    const float2 added = added_by_adapter()[tile * 8 + pair];
+    return float2{sum.x + added.x, sum.y + added.y};
   };
 #pragma unroll 1
   for (int index = threadIdx.x;;) {
@@ -255,6 +278,20 @@ Division divide(const Card& card, const Product& p, int segments) {
   return division ? *division : divide_finely(card, p, segments);
 }
 
+Grid grid_for(const Card& card, const Skinny& skinny) {
+  const auto& [p, division, blocks_for_rows] = skinny;
+  Grid grid{dim3(blocks_for_rows * p.row_tiles()), division.warps() * 32,
+            division.warps() * division.ring_bytes + p.grid_bytes()};
+  grid.one_each = static_cast<int>(grid.blocks.x) <= card.multiprocessors;
+  // Blocks that start early would crowd the first multiprocessors to have room. Asking for more
+  // shared memory holds each multiprocessor to its share.
+  if (!grid.one_each && card.hopper) {
+    const int share = ceil_div<int>(grid.blocks.x, card.multiprocessors);
+    grid.shared_bytes = std::max(grid.shared_bytes, card.shared_bytes / share - 1280);
+  }
+  return grid;
+}
+
 }  // namespace
 
 int skinny_tile_rows(int rows) { return rows == 1 ? 1 : rows <= 8 ? 8 : kSkinnyRows; }
@@ -276,18 +313,19 @@ bool can_mix_experts(const Card& card, const Product& p) {
 void launch_skinny(Queue& queue, const Product& p, const Work& work) {
   const Card& card = queue.card();
   const Division division = divide(card, p, queue.deterministic() ? skinny_segments(card, p) : 0);
-  auto* kernel = kernel_for(p, division.team_tiles);
-  const int blocks_for_rows = p.blocks(division.tiles());
-  Grid grid{dim3(blocks_for_rows * p.row_tiles()), division.warps() * 32,
-            division.warps() * division.ring_bytes + p.grid_bytes()};
-  grid.one_each = static_cast<int>(grid.blocks.x) <= card.multiprocessors;
-  // Blocks that start early would crowd the first multiprocessors to have room. Asking for more
-  // shared memory holds each multiprocessor to its share.
-  if (!grid.one_each && card.hopper) {
-    const int share = ceil_div<int>(grid.blocks.x, card.multiprocessors);
-    grid.shared_bytes = std::max(grid.shared_bytes, card.shared_bytes / share - 1280);
-  }
-  queue.launch(kernel, grid, Skinny{p, division, blocks_for_rows}, work);
+  const Skinny skinny{p, division, p.blocks(division.tiles())};
+  queue.launch(kernel_for(p, division.team_tiles), grid_for(card, skinny), skinny, work);
+}
+
+void launch_adapted_skinny(Queue& queue, const Product& p, const Adapters& adapters,
+                           const Work& work) {
+  const Division division = divide(queue.card(), p, 0);
+  const AdaptedSkinny skinny{{p, division, p.blocks(division.tiles())}, adapters};
+  Grid grid = grid_for(queue.card(), skinny);
+  grid.threads += 32;
+  queue.launch(p.is_general() ? skinny_kernel<1, 1, true, false, AdaptedSkinny>
+                              : skinny_kernel<1, 1, false, false, AdaptedSkinny>,
+               grid, skinny, work);
 }
 
 }  // namespace lanner::cuda
