@@ -44,14 +44,7 @@ double host_seconds(const Experts& op, int rows) {
   for (const Value value : op.hosted->in) width += value.width;
   std::vector<float> in(rows * width), out(int64_t{rows} * op.out.width);
   for (size_t i = 0; i < in.size(); ++i) in[i] = static_cast<float>(mix_bits(i) >> 40) * 0x1p-24F;
-  double least = INFINITY;
-  for (int run = 0; run < 2; ++run) {
-    const auto start = std::chrono::steady_clock::now();
-    op.hosted->host->run({}, rows, in, out);
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    least = std::min(least, taken.count());
-  }
-  return least;
+  return least_seconds(2, [&] { op.hosted->host->run({}, rows, in, out); });
 }
 
 int rows_that_take(const Experts& op, double seconds, int most_rows) {
@@ -125,6 +118,17 @@ std::vector<ExpertPiece> pieces_of_step(std::span<const HostedStack> stacks, int
 }
 
 bool may_stream_experts() { return rows_from_environment() != 0; }
+
+double least_seconds(int runs, const std::function<void()>& run) {
+  double least = INFINITY;
+  for (int i = 0; i < runs; ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    run();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    least = std::min(least, taken.count());
+  }
+  return least;
+}
 
 int least_streamed_rows(const Program& program, const Limits& limits,
                         double link_bytes_per_second) {

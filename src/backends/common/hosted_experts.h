@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "program/limits.h"
@@ -59,6 +60,9 @@ inline constexpr int kPiecesInFlight = 3;
 
 // Whether LANNER_STREAM_ROWS leaves streaming on.
 bool may_stream_experts();
+
+// Of the fastest of a few runs.
+double least_seconds(int runs, const std::function<void()>& run);
 
 // The fewest rows for which the host takes longer to run a layer's experts than the link does to
 // carry them. It times the host on the program's first hosted layer.

@@ -1,8 +1,7 @@
 #include "backends/cuda/offload/expert_stream.h"
 
 #include <algorithm>
-#include <chrono>
-#include <cmath>
+#include <utility>
 
 #include "backends/cuda/kernels/pack.h"
 #include "backends/cuda/kernels/packings.h"
@@ -87,15 +86,11 @@ void ExpertStream::pin() {
 double ExpertStream::measure_link() {
   const HostedStack& stack = stacks_.back();
   const ExpertPiece piece{&stack, 0, stack.experts_in_piece};
-  double least = INFINITY;
-  for (int run = 0; run < 4; ++run) {
-    const auto start = std::chrono::steady_clock::now();
+  const double seconds = least_seconds(4, [&] {
     copy(piece, slots_[0].data);
     check(cudaStreamSynchronize(copies_.get()), "streaming experts");
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    least = std::min(least, taken.count());
-  }
-  return static_cast<double>(stack.sources * piece.source_bytes()) / least;
+  });
+  return static_cast<double>(stack.sources * piece.source_bytes()) / seconds;
 }
 
 void ExpertStream::copy(const ExpertPiece& piece, uint8_t* to) {
