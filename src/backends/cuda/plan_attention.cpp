@@ -51,10 +51,7 @@ struct AttendStage {
     p.out.operand = sized_for(p.out.operand, rows, false);
     const bool has_tiles = takes_all(frame) && frame.tile_count > 0;
     const Runs runs = takes_all(frame) && !frame.one_row_each ? frame.runs : Runs{.count = rows};
-    const KvCache& cache = p.heads.cache;
-    const bool fast_tiles = queue.card().hopper &&
-                            (cache.type == KvType::BF16 || is_bytes(cache.type)) &&
-                            cache.size <= 256;
+    const bool fast_tiles = has_hopper_tiles(queue.card(), p.heads.cache);
     const bool e4m3 = p.out.operand.scales && multiplies_e4m3(queue, rows);
     const bool batched =
         runs.count > 0 && suits_batch_attention(queue, {p, runs, frame.longest}, has_tiles && e4m3);

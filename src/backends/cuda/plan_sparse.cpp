@@ -10,11 +10,17 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int64_t kScoreFloats = 16 << 20;
+// Tiles read every key and hide those that were not chosen. They always do up to the first length,
+// where either way is quick, and never beyond the second.
+constexpr int kFewMarkedKeys = 1024, kMostMarkedKeys = 65536;
+
+constexpr int marked_words(int keys) { return round_up(keys, 128) / 32; }
 
 struct GatheredStage {
   GatheredAttention planned;
   Rows kind;
   int group;
+  uint32_t* marks;
 
   void operator()(Queue& queue, const Frame& frame, int rows) const {
     GatheredAttention task = planned;
@@ -27,14 +33,51 @@ struct GatheredStage {
     launch_prepare_heads(queue, p.heads, rows);
 
     const bool takes_all = kind == Rows::All || frame.picks_all;
-    const bool shares = takes_all && !frame.one_row_each && !task.blocks.tokens;
-    const Runs tiles{frame.tiles, shares ? frame.tile_count : 0, kQueryTileRows};
     Work work = work_of(frame, takes_all);
-    for (const Runs& runs : {tiles, shares ? frame.runs : Runs{.count = rows}}) {
-      if (runs.count == 0) continue;
-      task.runs = runs;
+    const auto gather = [&](const Runs& runs, int first_row = 0) {
+      if (runs.count == 0) return;
+      task.runs = runs, task.first_row = first_row;
       launch_gathered_attention(queue, task, std::exchange(work, {work.name}));
+    };
+    if (!takes_all || frame.one_row_each) return gather({.count = rows});
+    if (!task.blocks.tokens) {
+      gather({frame.tiles, frame.tile_count, kQueryTileRows});
+      return gather(frame.runs);
     }
+    const int keys = keys_to_mark(queue, frame);
+    if (keys == 0) return gather({.count = rows});
+
+    TileAttention tiles{p, frame.tiles, frame.tile_count};
+    tiles.attention.chosen = {marks, marked_words(keys)};
+    launch_block_marks(queue, {p.heads.rows, task.blocks, tiles.attention.chosen}, rows);
+    (has_hopper_tiles(queue.card(), p.heads.cache)
+         ? launch_tile_attention_hopper
+         : launch_tile_attention_portable)(queue, tiles, std::exchange(work, {work.name}));
+    int first = 0;
+    for (const StepSequence& sequence : frame.step->sequences) {
+      if (!goes_in_tiles(sequence, queue.deterministic())) continue;
+      gather({.count = sequence.first_row - first}, first);
+      first = sequence.first_row + sequence.rows;
+    }
+    gather({.count = rows - first}, first);
+  }
+
+  // The most keys that a tile has, or 0 if its rows are better off gathering their own. On Hopper a
+  // block takes a key for its whole tile in about half the time that it takes to gather one.
+  int keys_to_mark(const Queue& queue, const Frame& frame) const {
+    int keys = 0, rows = 0;
+    for (const StepSequence& sequence : frame.step->sequences) {
+      if (!goes_in_tiles(sequence, queue.deterministic())) continue;
+      keys = std::max(keys, sequence.position + sequence.rows), rows += sequence.rows;
+    }
+    const Heads& heads = planned.attention.heads;
+    const int64_t jobs =
+        std::max(frame.tile_count * heads.query_heads, queue.card().multiprocessors);
+    const int64_t gathered =
+        int64_t{rows} * heads.cache.heads * std::min(keys, planned.blocks.most_keys());
+    const int gain = has_hopper_tiles(queue.card(), heads.cache) ? 2 : 1;
+    const bool pays = jobs * keys <= gain * gathered && keys <= kMostMarkedKeys;
+    return pays || keys <= kFewMarkedKeys ? keys : 0;
   }
 
   Work work_of(const Frame& frame, bool takes_all) const {
@@ -68,11 +111,14 @@ void Plan::add_gathered(const Attend& op, const Attention& attention) {
                          .partials = scratch_.temporary<float>(int64_t{kGatheredSplits} * op.heads *
                                                                (cache.size + 2))};
   if (op.value_queries) task.value_queries = operand_of(*op.value_queries, std::nullopt);
+  uint32_t* marks = nullptr;
   if (op.blocks) {
+    marks = scratch_.temporary<uint32_t>(int64_t{scratch_.most_rows(op.out)} *
+                                         marked_words(std::min(limits_.context, kMostMarkedKeys)));
     task.blocks = {scratch_.floats(op.blocks->list), op.blocks->list.width, op.blocks->tokens};
   }
   const Rows kind = scratch_.rows_of(op.out);
-  stages.push_back({kind, GatheredStage{task, kind, program_.caches[op.cache].group}});
+  stages.push_back({kind, GatheredStage{task, kind, program_.caches[op.cache].group, marks}});
 }
 
 void Plan::add(const ChooseBlocks& op) {

@@ -79,6 +79,12 @@ struct QueryTile {
   int first_row, rows;
 };
 
+// For each row, a bit for each key that it may see.
+struct KeyBits {
+  uint32_t* data = nullptr;
+  int words = 0;  // of a row; a multiple of 4
+};
+
 struct Attention {
   Heads heads;
   float scale, softcap;
@@ -89,6 +95,7 @@ struct Attention {
   // An operand only with no norm and no padding. Only batch attention and Hopper's tiles write its
   // E4M3 form, for heads of 128 or 256 and with no floats beside it.
   Target out;
+  KeyBits chosen;  // only for tiles, with heads of at most 256
 };
 
 // Short stretches of sequences, whose rows share their reads of the cache. One that crosses no
@@ -127,7 +134,9 @@ struct TileAttention {
   int tile_count;
 };
 void launch_tile_attention_portable(Queue& queue, const TileAttention& attention, const Work& work);
-// For a cache of bf16 or bytes, with heads of at most 256.
+inline bool has_hopper_tiles(const Card& card, const KvCache& cache) {
+  return card.hopper && (cache.type == KvType::BF16 || is_bytes(cache.type)) && cache.size <= 256;
+}
 void launch_tile_attention_hopper(Queue& queue, const TileAttention& attention, const Work& work);
 
 // Calls visit(std::integral_constant<int, size>).

@@ -194,7 +194,30 @@ __global__ void __launch_bounds__(kSelectThreads)
   }
 }
 
+__global__ void mark_kernel(const BlockMarks p, Stamp stamp) {
+  extern __shared__ uint32_t bits[];
+  const int row = blockIdx.x, tokens = p.blocks.tokens;
+  const int unfinished = (p.rows[row].position + 1) / tokens;
+  for (int i = threadIdx.x; i < p.out.words; i += blockDim.x) bits[i] = 0;
+  __syncthreads();
+  begin_kernel(stamp);
+  for (int i = threadIdx.x; i <= p.blocks.count; i += blockDim.x) {
+    const int block =
+        i < p.blocks.count ? static_cast<int>(row_of(p.blocks.list, row)[i]) : unfinished;
+    const int key = block * tokens;
+    if (key / 32 < p.out.words) atomicOr(bits + key / 32, ((1U << tokens) - 1) << key % 32);
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < p.out.words; i += blockDim.x) {
+    p.out.data[int64_t{row} * p.out.words + i] = bits[i];
+  }
+}
+
 }  // namespace
+
+void launch_block_marks(Queue& queue, const BlockMarks& marks, int rows) {
+  queue.launch(mark_kernel, {dim3(rows), 128, 4 * marks.out.words}, marks, {"mark chosen keys"});
+}
 
 void launch_block_choice(Queue& queue, const BlockChoice& p, int rows, int sequences, int longest) {
   queue.launch(store_kernel, {dim3(rows), 128}, p, {"store blocks' keys"});

@@ -31,6 +31,14 @@ struct GatheredAttention {
 inline constexpr int kGatheredSplits = 1024;
 void launch_gathered_attention(Queue& queue, const GatheredAttention& task, const Work& work);
 
+// Writes the keys of each row's blocks as bits, as many as there is room for.
+struct BlockMarks {
+  const RowInfo* rows;
+  BlockList blocks;
+  KeyBits out;
+};
+void launch_block_marks(Queue& queue, const BlockMarks& marks, int rows);
+
 // A ChooseBlocks op. The cache's keys are float32, as [page][four columns][block].
 struct BlockChoice {
   const RowInfo* rows;

@@ -28,6 +28,7 @@ class TileSoftmax {
   // Turns the dot products into probabilities, not yet normalized.
   LANNER_DEVICE void exponentiate(float (&s)[Keys / 2], int first_key) {
     if (!plain_) score(s, first_key);
+    if (Keys >= 32 && p_.chosen.data) hide_unchosen(s, first_key);
     if (first_key < common_.first || first_key + Keys > common_.end) hide_unseen(s, first_key);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -125,6 +126,22 @@ class TileSoftmax {
 #pragma unroll
       for (int i = 0; i < Keys / 2; ++i) {
         if (i / 2 % 2 == half && (key_offset(i) < first || key_offset(i) >= end)) s[i] = -kInfinity;
+      }
+    }
+  }
+
+  LANNER_DEVICE void hide_unchosen(float (&s)[Keys / 2], int first_key) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile_.first_row + min(own_row(half), tile_.rows - 1);
+      const uint32_t* words = p_.chosen.data + (int64_t{row} * p_.chosen.words + first_key / 32);
+#pragma unroll
+      for (int word = 0; word < Keys / 32; ++word) {
+        const uint32_t bits = words[word] >> lane_id() % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          if (i / 2 % 2 == half && !(bits >> key_offset(i) & 1)) s[word * 16 + i] = -kInfinity;
+        }
       }
     }
   }
