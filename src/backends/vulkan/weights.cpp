@@ -187,8 +187,10 @@ Weights::Weights(const Program& program) {
     for (const Matrix& matrix : std::visit(MatricesIn{program}, op)) {
       const Weight& shape = matrix.first(program);
       const int64_t rows = matrix.experts * padded_outputs(program, matrix);
-      add(key_of(Kind::Packed, matrix), matrix,
-          rows / kBandRows * band_bytes(shape.encoding(), shape.cols));
+      if (const auto* experts = std::get_if<Experts>(&op); !experts || !experts->hosted) {
+        add(key_of(Kind::Packed, matrix), matrix,
+            rows / kBandRows * band_bytes(shape.encoding(), shape.cols));
+      }
       if (uses_grid(shape.format)) {
         add(key_of(shape.format), matrix, 4 * std::ssize(packed_grid(shape.format)));
       }

@@ -12,6 +12,9 @@ struct Matrix {
   std::vector<Projection> parts;
   bool gated = false;  // the two parts' rows alternate, instead of following each other
   int experts = 1;
+  // Of streamed experts: where the piece that has arrived lies, and its share of them all.
+  Address piece = 0;
+  double share = 1;
 
   const Weight& first(const Program& program) const { return program.weights[parts[0].weight]; }
   uint32_t outputs(const Program& program) const;  // of one expert
@@ -35,7 +38,9 @@ class Weights final : public WeightSet {
   void upload(Context& context, const Program& program);
 
   // 0 for what is absent.
-  Address packed(const Matrix& matrix) const { return find(key_of(Kind::Packed, matrix)); }
+  Address packed(const Matrix& matrix) const {
+    return matrix.piece != 0 ? matrix.piece : find(key_of(Kind::Packed, matrix));
+  }
   Address bias(const Matrix& matrix) const { return find(key_of(Kind::Bias, matrix)); }
   Address grid(Format format) const { return find(key_of(format)); }
   Address floats(std::optional<WeightId> id) const {
