@@ -25,11 +25,15 @@ namespace {
 struct Target {
   const char* name;
   std::unique_ptr<Device> (*make)(const DeviceOptions&);
-  Tolerances tolerances;
   bool deterministic;  // and so held to the same bits in any batch
   bool (*available)() = [] { return true; };
   const char* variable = nullptr;  // set in the environment while the backend is made and used
   const char* value = nullptr;
+
+  // A card may choose its own arithmetic.
+  Tolerances tolerances(const Device& device) const {
+    return make == make_reference_device ? Tolerances{} : tolerances_of(device.info());
+  }
 };
 
 #ifdef LANNER_WITH_CUDA
@@ -43,28 +47,29 @@ bool has_vulkan() {
 #endif
 
 const Target kTargets[] = {
-    {"reference", make_reference_device, {}, true},
+    {"reference", make_reference_device, true},
 #ifdef __x86_64__
-    {"cpu_avx512", make_cpu_device, kCpu, true,
-     [] { return __builtin_cpu_supports("avx512vnni") != 0; }, "LANNER_CPU", "avx512"},
-    {"cpu_avxvnni", make_cpu_device, kCpu, true,
-     [] { return __builtin_cpu_supports("avxvnni") != 0; }, "LANNER_CPU", "avxvnni"},
-    {"cpu_avx2", make_cpu_device, kCpu, true, [] { return __builtin_cpu_supports("avx2") != 0; },
+    {"cpu_avx512", make_cpu_device, true, [] { return __builtin_cpu_supports("avx512vnni") != 0; },
+     "LANNER_CPU", "avx512"},
+    {"cpu_avxvnni", make_cpu_device, true, [] { return __builtin_cpu_supports("avxvnni") != 0; },
+     "LANNER_CPU", "avxvnni"},
+    {"cpu_avx2", make_cpu_device, true, [] { return __builtin_cpu_supports("avx2") != 0; },
      "LANNER_CPU", "avx2"},
 #elif defined(__aarch64__)
-    {"cpu_neon", make_cpu_device, kCpu, true,
-     [] { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }, "LANNER_CPU", "neon"},
+    {"cpu_neon", make_cpu_device, true, [] { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; },
+     "LANNER_CPU", "neon"},
 #endif
-    {"cpu_portable", make_cpu_device, kCpu, true, [] { return true; }, "LANNER_CPU", "portable"},
+    {"cpu_portable", make_cpu_device, true, [] { return true; }, "LANNER_CPU", "portable"},
 #ifdef LANNER_WITH_CUDA
-    {"cuda", make_cuda_device, kCuda, false, has_card},
-    {"cuda_portable", make_cuda_device, kCuda, false, has_card, "LANNER_CUDA_PORTABLE", "1"},
-    {"cuda_deterministic", make_cuda_device, kCuda, true, has_card},
+    {"cuda", make_cuda_device, false, has_card},
+    {"cuda_portable", make_cuda_device, false, has_card, "LANNER_CUDA_PORTABLE", "bf16"},
+    {"cuda_int8", make_cuda_device, false, has_card, "LANNER_CUDA_PORTABLE", "int8"},
+    {"cuda_deterministic", make_cuda_device, true, has_card},
 #endif
 #ifdef LANNER_WITH_VULKAN
-    {"vulkan", make_vulkan_device, kVulkan, false, has_vulkan},
-    {"vulkan_plain", make_vulkan_device, kVulkan, false, has_vulkan, "LANNER_VULKAN_PLAIN", "1"},
-    {"vulkan_deterministic", make_vulkan_device, kVulkan, true, has_vulkan},
+    {"vulkan", make_vulkan_device, false, has_vulkan},
+    {"vulkan_plain", make_vulkan_device, false, has_vulkan, "LANNER_VULKAN_PLAIN", "1"},
+    {"vulkan_deterministic", make_vulkan_device, true, has_vulkan},
 #endif
 };
 
@@ -168,7 +173,8 @@ class OpTest : public TargetTest {
   Trace expect_agreement(const char* form, const Program& program) const {
     const auto& [scenario, expected] = solve(case_, *kv_type_);
     Trace trace = run(program, scenario.schedule, 2);
-    const double tolerance = scenario.depth * target_.tolerances.of(scenario.arithmetic, *kv_type_);
+    const Tolerances tolerances = target_.tolerances(device_of(target_, 2));
+    const double tolerance = scenario.depth * tolerances.of(scenario.arithmetic, *kv_type_);
     const Comparison comparison = compare(trace, expected, tolerance);
     // For --gtest_output=json, to see how near each case comes to its tolerance.
     RecordProperty(form, str("{:.3g} of {:.3g}", comparison.worst, tolerance));
@@ -237,7 +243,7 @@ class SharingTest : public TargetTest {
       };
       const Trace trace = play(load, info.page_tokens, programs[turn], scenario, scenario.schedule,
                                info.kv_type, scenario.return_logits);
-      const double each = target_.tolerances.of(scenario.arithmetic, info.kv_type);
+      const double each = target_.tolerances(device).of(scenario.arithmetic, info.kv_type);
       EXPECT_EQ(compare(trace, solve(case_).expected, scenario.depth * each).faults, "");
     }
   }

@@ -9,8 +9,9 @@ namespace lanner::cuda {
 // A shape of the wide product's blocks, and roughly what it takes.
 struct WideShape {
   int tile_rows, weight_tiles;
-  double chunk_cycles, job_cycles;  // for each chunk of a job, and to start and end the job
-  int resident = 1;                 // blocks on a multiprocessor at once
+  // For each chunk of a job, and to start and end the job, if it has a multiprocessor to itself.
+  double chunk_cycles, job_cycles;
+  int resident = 1;  // blocks that run at once
 };
 
 // The numbers that choose among kernels and shapes, which were fitted to a card and not derived.
@@ -29,6 +30,10 @@ struct Costs {
   std::array<WideShape, 10> hopper_shapes;
   std::array<WideShape, 2> portable_shapes;
   std::array<WideShape, 3> e4m3_shapes;
+  std::array<WideShape, 1> int8_shapes;
+  // How much faster than bf16 the probe must find int8 for products to use it. The int8 product
+  // also has to round its inputs, and is less exact.
+  double least_int8_gain;
 };
 
 // Fitted to an H200, and used on every card.
@@ -53,7 +58,9 @@ inline constexpr Costs kCosts{
                        {128, 16, 1150, 5000},
                        {128, 12, 958, 5000},
                        {128, 8, 767, 5000}}},
-    .portable_shapes = {{{64, 8, 750, 2500, 2}, {128, 8, 1150, 5000, 2}}},
-    .e4m3_shapes = {{{128, 16, 600, 4000}, {128, 12, 480, 3500}, {128, 8, 380, 3000}}}};
+    .portable_shapes = {{{64, 8, 375, 1250}, {128, 8, 575, 2500}}},
+    .e4m3_shapes = {{{128, 16, 600, 4000}, {128, 12, 480, 3500}, {128, 8, 380, 3000}}},
+    .int8_shapes = {{{128, 16, 1900, 8000}}},
+    .least_int8_gain = 1.6};
 
 }  // namespace lanner::cuda

@@ -50,6 +50,27 @@ double fastest(cudaStream_t stream, Launch launch) {
   return least / 1e3;
 }
 
+// Operations a second.
+double product_rate(const Card& card, int rounds) {
+  const DeviceMemory memory = allocate_device(256, "a test of the tensor cores");
+  const Stream stream = make_stream();
+  Queue queue(stream.get(), card, false);
+  double operations = 0;
+  const double seconds = fastest(
+      stream.get(), [&] { operations = launch_product_probe(queue, memory.get(), rounds); });
+  return operations / seconds;
+}
+
+// Takes a few milliseconds. The two take turns, since an idle card's clock is still rising.
+bool gains_from_int8(Card card) {
+  double best[2] = {};
+  for (const bool int8 : {true, false, true, false}) {
+    card.int8 = int8;
+    best[int8] = std::max(best[int8], product_rate(card, 100));
+  }
+  return best[1] > kCosts.least_int8_gain * best[0];
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const DeviceOptions& options) : deterministic_(options.deterministic) {
@@ -69,15 +90,16 @@ class CudaDevice final : public Device {
              .multiprocessors = properties_.multiProcessorCount,
              .shared_bytes = static_cast<int>(properties_.sharedMemPerBlockOptin)};
     choose_device();
-    card_.hopper = runs_hopper_code() && !is_switched_on("LANNER_CUDA_PORTABLE");
+    choose_kernels();
   }
 
   DeviceInfo info() const override {
     const bool is_large = properties_.totalGlobalMem > kCosts.large_card_bytes;
     return {.name = str("cuda:{}", card_.index),
             .description =
-                str("{}, compute capability {}.{}, {} kernels", properties_.name, properties_.major,
-                    properties_.minor, card_.hopper ? "Hopper" : "portable"),
+                str("{}, compute capability {}.{}, {} kernels{}", properties_.name,
+                    properties_.major, properties_.minor, card_.hopper ? "Hopper" : "portable",
+                    card_.int8 ? " with int8 products" : ""),
             .host_memory = false,
             .page_tokens = kPageTokens,
             .step_rows = is_large ? kCosts.large_card_step_rows : kCosts.step_rows,
@@ -103,12 +125,9 @@ class CudaDevice final : public Device {
     const DeviceMemory memory = allocate_device(bytes, "a bandwidth test");
     const Stream stream = make_stream();
     Queue queue(stream.get(), card_, false);
-    double operations = 0;
     const double reading =
         fastest(stream.get(), [&] { launch_read_probe(queue, memory.get(), bytes); });
-    const double multiplying =
-        fastest(stream.get(), [&] { operations = launch_product_probe(queue, memory.get()); });
-    return {static_cast<double>(bytes) / reading, operations / multiplying};
+    return {static_cast<double>(bytes) / reading, product_rate(card_, 20000)};
   }
 
  private:
@@ -138,6 +157,20 @@ class CudaDevice final : public Device {
     return make_executor(sized, static_cast<const CudaWeights&>(weights),
                          static_cast<CudaKvStore&>(kv), static_cast<CudaScratch&>(scratch), card_,
                          deterministic_);
+  }
+
+  void choose_kernels() {
+    const std::string setting = environment_variable("LANNER_CUDA_PORTABLE");
+    const bool is_portable = is_switched_on("LANNER_CUDA_PORTABLE");
+    if (is_portable && setting != "1" && setting != "bf16" && setting != "int8") {
+      fail("LANNER_CUDA_PORTABLE is \"{}\", but must be 0, 1, bf16 or int8", setting);
+    }
+    card_.hopper = runs_hopper_code() && !is_portable;
+    // So that any card can stand in for a GeForce.
+    if (is_portable && setting != "1") card_.shared_bytes = kLeastSharedBytes;
+    // A deterministic run must give a prompt the bits that single rows get, which are bf16's.
+    if (card_.hopper || deterministic_ || setting == "bf16") return;
+    card_.int8 = setting == "int8" || gains_from_int8(card_);
   }
 
   void choose_device() const { check(cudaSetDevice(card_.index), "choosing the GPU"); }

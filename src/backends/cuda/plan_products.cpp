@@ -35,16 +35,29 @@ Work work_of(const Product& p, const std::string& name, double matrices = 1) {
 }
 
 void launch_wide(Queue& queue, const Product& product, const Work& work) {
+  if (product.int8.codes) return launch_wide_int8(queue, product, work);
   if (product.in.scales) return launch_wide_e4m3(queue, product, work);
   (queue.card().hopper ? launch_wide_hopper : launch_wide_portable)(queue, product, work);
 }
 
+enum class Inputs : uint8_t { Bf16, E4m3, Int8 };
+
 // The shapes that the card's kernel has. Each one's `resident` counts the whole card.
-std::vector<WideShape> wide_shapes(const Card& card, bool e4m3) {
-  std::vector<WideShape> shapes(kCosts.portable_shapes.begin(), kCosts.portable_shapes.end());
-  if (card.hopper) shapes.assign(kCosts.hopper_shapes.begin(), kCosts.hopper_shapes.end());
-  if (e4m3) shapes.assign(kCosts.e4m3_shapes.begin(), kCosts.e4m3_shapes.end());
-  for (WideShape& shape : shapes) shape.resident *= card.multiprocessors;
+std::vector<WideShape> wide_shapes(Queue& queue, Product p, Inputs inputs) {
+  const auto all = [](std::span<const WideShape> shapes) {
+    return std::vector(shapes.begin(), shapes.end());
+  };
+  const bool portable = inputs == Inputs::Bf16 && !queue.card().hopper;
+  std::vector<WideShape> shapes = inputs == Inputs::Int8   ? all(kCosts.int8_shapes)
+                                  : inputs == Inputs::E4m3 ? all(kCosts.e4m3_shapes)
+                                  : portable               ? all(kCosts.portable_shapes)
+                                                           : all(kCosts.hopper_shapes);
+  for (WideShape& shape : shapes) {
+    p.tile_rows = shape.tile_rows, p.weight_tiles = shape.weight_tiles;
+    const int sharing = portable ? resident_portable_blocks(queue, p) : 1;
+    shape.chunk_cycles *= sharing, shape.job_cycles *= sharing;
+    shape.resident = sharing * queue.card().multiprocessors;
+  }
   return shapes;
 }
 
@@ -56,10 +69,11 @@ double wide_cycles(const Product& p, const WideShape& shape) {
 
 // Gives `p` the shape that should finish first. cycles(trial, shape) may change the trial's splits.
 template <class Cycles>
-void choose_shape(const Card& card, Product& p, Cycles cycles) {
+void choose_shape(Queue& queue, Product& p, Cycles cycles) {
   double least = INFINITY;
   Product trial = p;
-  for (const WideShape& shape : wide_shapes(card, p.in.scales != nullptr)) {
+  const Inputs inputs = p.int8.codes ? Inputs::Int8 : p.in.scales ? Inputs::E4m3 : Inputs::Bf16;
+  for (const WideShape& shape : wide_shapes(queue, p, inputs)) {
     trial.tile_rows = shape.tile_rows, trial.weight_tiles = shape.weight_tiles;
     if (const double count = cycles(trial, shape); count < least) least = count, p = trial;
   }
@@ -74,7 +88,8 @@ struct LinearStage {
   bool direct;
   Floats sums;
   int64_t sums_floats;
-  Operand rounded;  // if the weights take E4M3 inputs that the operand does not have
+  Operand rounded;     // if the weights take E4M3 inputs that the operand does not have
+  uint8_t* int8_room;  // if the wide product rounds its inputs to int8
 
   Product sized(const Queue& queue, int rows) const {
     Product p = product;
@@ -115,7 +130,8 @@ struct LinearStage {
       p.tile_rows = skinny_tile_rows(rows);
       return launch_skinny(queue, p, work);
     }
-    choose_shape(queue.card(), p, [&](Product& trial, const WideShape& shape) {
+    if (int8_room && queue.card().int8) p.int8 = launch_round_to_int8(queue, p, int8_room);
+    choose_shape(queue, p, [&](Product& trial, const WideShape& shape) {
       const bool writes_e4m3 = direct && trial.in.scales && trial.out.operand.scales;
       return writes_e4m3 && shape.weight_tiles != kE4m3GatedTiles ? INFINITY
                                                                   : choose_splits(trial, shape);
@@ -144,7 +160,7 @@ struct LinearStage {
     const bool large = p.splits == 1 || p.blocks(6) >= card.multiprocessors;
     if (!direct || !(plain || (large && card.hopper && p.rows <= kMaxFactorRows))) return false;
     p.in_turn = std::exchange(p.splits, 1);
-    choose_shape(card, p, [&](const Product& trial, const WideShape& shape) {
+    choose_shape(queue, p, [&](const Product& trial, const WideShape& shape) {
       return plain || shape.tile_rows <= kMaxInTurnRows ? wide_cycles(trial, shape) : INFINITY;
     });
     launch_wide(queue, p, work_of(p, name));
@@ -167,7 +183,7 @@ struct LinearStage {
     raw.out = {.floats = sums};
     for (int first = 0; first < p.rows; first += slab) {
       raw.rows = std::min(slab, p.rows - first);
-      choose_shape(queue.card(), raw, wide_cycles);
+      choose_shape(queue, raw, wide_cycles);
       raw.in.data = p.in.data + int64_t{first} * kChunkColumns;
       launch_wide(queue, raw, work_of(raw, name));
       launch_finish_segments(queue, {p, sums, first, raw.rows});
@@ -200,6 +216,7 @@ struct ExpertsStage {
   ExpertOrder order;
   int* place_of;
   Operand gathered;
+  uint8_t* int8_room;  // in its place, if the wide products round their inputs to int8
   Floats hidden;  // where a wide product leaves ungated experts' sums, for a row kernel to activate
   RowMap combine;
   ExpertStream* stream;  // if the weights are on the host
@@ -221,12 +238,13 @@ struct ExpertsStage {
     Product first = in, second = out;
     first.rows = second.rows = assignments;
     first.tile_rows = second.tile_rows = skinny_tile_rows(sorted ? std::min(rows, average + 3) : 1);
-    const bool e4m3 = wide && can_e4m3;
+    const bool e4m3 = wide && can_e4m3, int8 = wide && int8_room && queue.card().int8;
     if (wide) {
       const int wanted = average > kCosts.medium_tile_expert_rows  ? 128
                          : average > kCosts.small_tile_expert_rows ? 64
                                                                    : 32;
-      const std::vector<WideShape> shapes = wide_shapes(queue.card(), e4m3);
+      const Inputs inputs = int8 ? Inputs::Int8 : e4m3 ? Inputs::E4m3 : Inputs::Bf16;
+      const std::vector<WideShape> shapes = wide_shapes(queue, first, inputs);
       const WideShape shape = std::ranges::min(
           shapes, {}, [&](const WideShape& other) { return std::abs(other.tile_rows - wanted); });
       first.tile_rows = second.tile_rows = shape.tile_rows;
@@ -234,7 +252,7 @@ struct ExpertsStage {
     }
     first.in = sized_for(in.in, rows, skinny_rows);
     first.out.operand = second.in = sized_for(out.in, slots, false);
-    Operand slot_rows = wide ? sized_for(gathered, slots, false) : Operand{};
+    Operand slot_rows = wide && !int8 ? sized_for(gathered, slots, false) : Operand{};
     if (!e4m3) slot_rows.scales = second.in.scales = nullptr;
     if (sorted) {
       first.order = second.order = order;
@@ -246,9 +264,10 @@ struct ExpertsStage {
                             .in = first.in,
                             .gathered = slot_rows};
       launch_expert_sort(queue, sort);
-      if (wide) first.in = sort.gathered;
+      if (sort.gathered.data) first.in = sort.gathered;
     }
-    const auto launch = [&](const Product& product, const Work& work) {
+    const auto launch = [&](Product product, const Work& work) {
+      if (int8) product.int8 = launch_round_to_int8(queue, product, int8_room);
       const auto multiply = wide ? launch_wide : launch_skinny;
       stream ? stream->multiply(queue, multiply, product, work) : multiply(queue, product, work);
     };
@@ -322,6 +341,9 @@ void Plan::add(const Linear& op) {
                           : p.part_count > 1 ? Writes::Floats
                                              : Writes::AnyOperandWithSquares,
                           e4m3 || !op.gated);
+  // A layer norm before the head can leave a few channels 100 times the rest, as in GPT-2.
+  const bool has_outliers = op.out == program_.logits && !op.norm;
+  const bool may_round = p.has_integer_codes() && !has_outliers;
   const bool direct = op.gated ? p.curve.kind == Curve::Kind::Sigmoid && !p.out.floats.data
                                : !op.activation && !op.residual && !p.out.operand.data;
   const int most_rows = scratch_.most_rows(op.out);
@@ -340,7 +362,10 @@ void Plan::add(const Linear& op) {
                           .direct = direct,
                           .sums = {scratch_.temporary<float>(floats), stride},
                           .sums_floats = floats,
-                          .rounded = rounded};
+                          .rounded = rounded,
+                          .int8_room = may_round ? scratch_.temporary<uint8_t>(
+                                                       Int8Operand::bytes(op.in.width, most_rows))
+                                                 : nullptr};
   const Rows kind = scratch_.rows_of(op.out);
   if (!op.has_adapters()) return stages.push_back({kind, plain});
 
@@ -415,7 +440,6 @@ void Plan::add(const Experts& op) {
       .order = {scratch_.temporary<int>(1), scratch_.temporary<ExpertTile>(assignments),
                 scratch_.temporary<int>(slots), scratch_.temporary<int>(assignments)},
       .place_of = scratch_.temporary<int>(assignments),
-      .gathered = scratch_.temporary_operand(op.in.width, slots, e4m3),
       .hidden = {op.up ? nullptr : scratch_.temporary<float>(int64_t{slots} * hidden_stride),
                  hidden_stride},
       .combine = {.in = {results.data, routing.per_row() * stride},
@@ -430,6 +454,11 @@ void Plan::add(const Experts& op) {
     stage.in.parts[1] = weights_.matrix(op.shared->gate, &op.shared->up);
     stage.out.parts[1] = weights_.matrix(op.shared->down);
   }
+  if (stage.in.has_integer_codes() && stage.out.has_integer_codes()) {
+    stage.int8_room =
+        scratch_.temporary<uint8_t>(Int8Operand::bytes(std::max(op.in.width, hidden), slots));
+  }
+  stage.gathered = scratch_.temporary_operand(op.in.width, slots, e4m3);
   if (op.hosted) return add_hosted(op, {scratch_.rows_of(op.out), std::move(stage)});
   stages.push_back({scratch_.rows_of(op.out), std::move(stage)});
 }

@@ -7,7 +7,9 @@
 namespace lanner::suite {
 
 Tolerances tolerances_of(const DeviceInfo& device) {
-  if (device.name.starts_with("cuda")) return kCuda;
+  if (device.name.starts_with("cuda")) {
+    return device.description.ends_with("int8 products") ? kCudaInt8 : kCuda;
+  }
   return device.name.starts_with("vulkan") ? kVulkan : kCpu;
 }
 

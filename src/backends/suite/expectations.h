@@ -32,10 +32,16 @@ inline constexpr Tolerances kCpu{2e-5, 2e-5, 7e-3, 1.8e-2, 1.5e-2, 4e-2, 2e-5};
 // Weights, activations, Q, K, V and probabilities in bf16; sums in f32. Rounding to FP8 makes
 // an error of 0.027.
 inline constexpr Tolerances kCuda{2e-5, 5e-3, 7e-3, 8e-3, 1.5e-2, 4e-2, 7e-3, 5e-2};
+// The same, but with int8 activations for quantized weights, as on the CPU.
+inline constexpr Tolerances kCudaInt8 = [] {
+  Tolerances tolerances = kCuda;
+  tolerances.quantized_product = kCpu.quantized_product;
+  return tolerances;
+}();
 // Products in f16 or f32; for a few rows, int8 activations for quantized weights.
 inline constexpr Tolerances kVulkan{2e-5, 2e-5, 2e-3, 1.8e-2, 1.5e-2, 4e-2, 2e-5};
 
-// Those above, by the device's name.
+// Those above, by the device's name and description.
 Tolerances tolerances_of(const DeviceInfo& device);
 
 // Whether the backend has all the ops and formats of the program.

@@ -17,7 +17,8 @@ void launch_marker(Queue& queue);
 
 // Reads the memory once.
 void launch_read_probe(Queue& queue, void* memory, size_t bytes);
-// Keeps the tensor cores busy, writes a word to `memory`, and returns the operations done.
-double launch_product_probe(Queue& queue, void* memory);
+// Keeps the tensor cores busy as the card's fastest product would, for some rounds of about a
+// microsecond. Writes a word to `memory`, and returns the operations done.
+double launch_product_probe(Queue& queue, void* memory, int rounds);
 
 }  // namespace lanner::cuda
