@@ -38,11 +38,13 @@ def present(command):
 
 @pytest.fixture(params=["reference", "cpu", "cuda", "vulkan"])
 def device(request):
-    if request.param in ("cuda", "vulkan") and request.param not in request.getfixturevalue(
-        "present"
-    ):
-        pytest.skip(f"`lanner devices` lists no {request.param} device")
-    return request.param
+    """A test may also ask for "cuda_int8", which forces those products."""
+    name, _, products = request.param.partition("_")
+    if name in ("cuda", "vulkan") and name not in request.getfixturevalue("present"):
+        pytest.skip(f"`lanner devices` lists no {name} device")
+    if products:
+        request.getfixturevalue("monkeypatch").setenv("LANNER_CUDA_PORTABLE", products)
+    return name
 
 
 @pytest.fixture

@@ -63,6 +63,9 @@ def published(tiny, tmp_path_factory):
     )
 
 
+@pytest.mark.parametrize(
+    "device", ["reference", "cpu", "cuda", "cuda_int8", "vulkan"], indirect=True
+)
 @pytest.mark.parametrize(("name", "method"), CASES)
 def test_matches_transformers(name, method, device, published, evaluate):
     model = published(name, method)
