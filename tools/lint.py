@@ -29,7 +29,7 @@ INCLUDES = {
     "backends/cuda": ["backends/common"],
     "backends/vulkan": ["backends/common"],
     "backends/suite": ["backends/common"],
-    "offload": ["program"],
+    "offload": ["backends/common"],
     "parallel": ["program"],
     "cache": ["base"],
     "scheduler": ["cache", "program"],

@@ -1,1 +1,1 @@
-lanner_library(offload lanner_program)
+lanner_library(offload lanner_backends_common)

@@ -1,7 +1,9 @@
 #include "offload/split_executor.h"
 
 #include <algorithm>
-#include <array>
+
+#include "backends/common/flights.h"
+#include "backends/common/plain_steps.h"
 
 namespace lanner {
 
@@ -14,10 +16,9 @@ Stage::Stage(const Part& part, int pages_in_page, std::unique_ptr<Executor> exec
       pages_in_page_(pages_in_page),
       executor_(std::move(executor)) {}
 
-const StepResult& Stage::run(const Step& whole, std::span<const Token> tokens,
-                             const Crossings& crossings, std::span<const TokenMask> masks) {
+const StepResult& Stage::run(const Step& whole, const Crossings& crossings,
+                             std::span<const TokenMask> masks) {
   step_ = whole;
-  step_.tokens.assign(tokens.begin(), tokens.end());
   step_.return_logits &= has_logits_;
   translate_pages(whole);
   if (!has_states_) {
@@ -55,29 +56,16 @@ class SplitExecutor final : public Executor {
         experts_(std::move(split.experts)),
         stages_(std::move(split.stages)),
         on_gpu_(stages_[split.gpu_stage].executor()),
-        last_sampled_(limits.sequences) {}
+        plain_steps_(limits.sequences) {}
 
   void submit(const Step& step) override { submitted_ = &step; }
 
   void sample(std::span<const TokenMask> masks) override {
-    const Step& step = *submitted_;
-    resolve_tokens(step);
-    for (Stage& stage : std::span(stages_).first(stages_.size() - 1)) {
-      const StepResult& result = stage.run(step, tokens_, crossings_, masks);
-      for (size_t i = 0; i < result.values.size(); ++i) {
-        keep(stage.outputs()[i], step, result.values[i]);
-      }
-    }
-    StepResult& result = results_[sampled_++ % results_.size()];
-    result = stages_.back().run(step, tokens_, crossings_, masks);
-    for (size_t i = 0; i < std::min(step.outputs.size(), result.outputs.size()); ++i) {
-      const StepOutput& output = step.outputs[i];
-      if (output.score != kNoToken) continue;
-      last_sampled_[step.sequences[output.sequence].slot] = std::max(result.outputs[i].token, 0);
-    }
+    plain_steps_.run(*submitted_, results_.start(),
+                     [&](const Step& step, StepResult& result) { run_plain(step, masks, result); });
   }
 
-  const StepResult& wait() override { return results_[awaited_++ % results_.size()]; }
+  const StepResult& wait() override { return results_.finish(); }
 
   void start_profile() override {
     for (const Stage& stage : stages_) stage.executor().start_profile();
@@ -99,12 +87,12 @@ class SplitExecutor final : public Executor {
   }
 
  private:
-  void resolve_tokens(const Step& step) {
-    tokens_ = step.tokens;
-    for (const StepSequence& sequence : step.sequences) {
-      std::ranges::replace(std::span(tokens_).subspan(sequence.first_row, sequence.rows),
-                           kLastSampled, last_sampled_[sequence.slot]);
+  void run_plain(const Step& step, std::span<const TokenMask> masks, StepResult& result) {
+    for (Stage& stage : std::span(stages_).first(stages_.size() - 1)) {
+      const StepResult& own = stage.run(step, crossings_, masks);
+      for (size_t i = 0; i < own.values.size(); ++i) keep(stage.outputs()[i], step, own.values[i]);
     }
+    result = stages_.back().run(step, crossings_, masks);
   }
 
   void keep(BufferId buffer, const Step& step, const std::vector<float>& values) {
@@ -137,10 +125,9 @@ class SplitExecutor final : public Executor {
   Executor& on_gpu_;
 
   const Step* submitted_ = nullptr;
-  std::vector<Token> tokens_, last_sampled_;
+  PlainSteps plain_steps_;
   Crossings crossings_;
-  std::array<StepResult, 2> results_;
-  int64_t sampled_ = 0, awaited_ = 0;
+  Flights<StepResult> results_;
 };
 
 }  // namespace

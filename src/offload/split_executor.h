@@ -19,8 +19,8 @@ class Stage {
   Executor& executor() const { return *executor_; }
   const std::vector<BufferId>& outputs() const { return outputs_; }
 
-  const StepResult& run(const Step& whole, std::span<const Token> tokens,
-                        const Crossings& crossings, std::span<const TokenMask> masks);
+  const StepResult& run(const Step& whole, const Crossings& crossings,
+                        std::span<const TokenMask> masks);
 
  private:
   void translate_pages(const Step& whole);

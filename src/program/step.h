@@ -14,6 +14,10 @@ namespace lanner {
 inline constexpr Token kLastSampled = -1;
 inline constexpr Token kNoToken = -2;
 inline constexpr Token kNoMemoryToSample = -3;
+// In place of a token: one of the guesses that the sequence's slot made last; see Step::rounds.
+inline constexpr Token kFirstGuess = -4;
+inline constexpr int kMaxGuesses = 31;
+constexpr Token guessed_token(int index) { return kFirstGuess - index; }
 inline constexpr int32_t kNoPage = -1;
 inline constexpr int32_t kNoState = -1;
 inline constexpr int kNoAdapter = -1;
@@ -46,11 +50,18 @@ struct StepSequence {
   int first_row, rows;
   int position;  // of the first row
   // Position p lies in page Step::pages[group][first_page + p / page_tokens]. The table covers
-  // every position to the last row's; pages wholly behind the first row's window may be kNoPage.
+  // every position that a row may have; pages wholly behind the first row's window may be kNoPage.
   int first_page;
   int32_t state = kNoState;  // the state slot that it goes on from; none at position 0
   int rope_shift = 0;        // rope turns a row by its position plus this; see RowDetails
   int adapter = kNoAdapter;  // of all its rows; see LowRank
+  // So many of its last rows are a draft. They sample, as does the row before them. A guess is
+  // accepted if each row up to it sampled the next row's token, and kLastSampled is then the sample
+  // of the last row that counts.
+  int guesses = 0;
+  // Only in a step with rounds. Unless 0, its rows move on by the guesses that its slot accepted
+  // last, which are no more than this.
+  int unsettled = 0;
 };
 
 inline constexpr int32_t kNoFloats = -1;
@@ -64,8 +75,7 @@ struct RowDetails {
   int64_t floats = kNoFloats;  // where its own start in Step::spliced
 };
 
-// A row whose logits are wanted. Several rows of a sequence may sample, as when a draft is checked;
-// kLastSampled then has no meaning for its slot until one samples alone.
+// A row whose logits are wanted.
 struct StepOutput {
   int row;
   int sequence;            // index into Step::sequences
@@ -81,6 +91,7 @@ struct StepOutput {
   // Up to kMaxUncounted tokens of the output that the slot's counts lack, and that count for this
   // row. They and the sample are then added to the counts, unless the row is `provisional`. All
   // but the first of a sequence's rows that sample are provisional, and none of them has a history.
+  // They may have a guessed_token() here, if a row of the step has one too.
   std::vector<Token> uncounted;
   bool provisional = false;
 };
@@ -112,6 +123,16 @@ struct Step {
     return found;
   }
   int pass = 0;  // of the program; a draft pass has no states, so `saves` is then empty
+  // Unless 0, the step makes guesses. It has no masks, histories, details or inputs, and runs so
+  // many times. Each later round takes kLastSampled, one position on. The samples of a sequence, in
+  // the order of rounds or else of outputs, become its slot's guesses.
+  int rounds = 0;
+  bool rounds_stay = false;  // only the noise moves on, and the rows keep their positions
+
+  // How far the sequence's rows may be from their given positions, in the last round.
+  int furthest_move(const StepSequence& sequence) const {
+    return sequence.unsettled + (rounds_stay || rounds == 0 ? 0 : rounds - 1);
+  }
 };
 
 // Bit t % 32 of word t / 32 allows token t. An empty mask allows all.
@@ -131,6 +152,7 @@ struct OutputResult {
   std::vector<TokenLogprob> top;  // best first, the lowest id on a tie
 };
 
+// The outputs and logits of a round follow those of the round before.
 struct StepResult {
   std::vector<OutputResult> outputs;
   std::vector<std::vector<float>> values;  // for each of Program::outputs, [its rows, width]

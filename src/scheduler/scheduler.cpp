@@ -89,6 +89,7 @@ void Scheduler::revise(Sequence& sequence, std::span<const Token> tokens, int ma
 void Scheduler::cut_back(Sequence& sequence, int position) {
   sequence.scheduled = position;
   sequence.draft.clear();
+  sequence.checked = 0;
   publish(sequence);
   cache_.settle_states(sequence.table, position, kNoPosition);
 }
@@ -205,7 +206,10 @@ int Scheduler::draft_budget() const {
   const int rows = prompts_wait ? spare / 2 : spare;
   if (!cache_.is_recurrent()) return rows;
   // Each row takes a state slot. Drafts leave chats their snapshots, and a prompt its two slots.
-  return std::min(rows, std::max(cache_.state_pool().spare() - (prompts_wait ? 2 : 0), 0));
+  // Those of the drafts in flight will be free by then.
+  int slots = cache_.state_pool().spare() - (prompts_wait ? 2 : 0);
+  for (const auto& sequence : running_) slots += sequence->checked;
+  return std::min(rows, std::max(slots, 0));
 }
 
 void Scheduler::trim_drafts() {

@@ -88,11 +88,13 @@ class Scheduler {
   // Whether the step last planned checks a draft. Its sequences then wait for it to complete.
   bool checks_drafts() const { return flights_[(planned_ + 1) % 2].checks_drafts; }
 
-  // For a step of a draft head's pass, which its drafter writes and runs with no other in flight.
+  // For a step of a draft head's pass, which its drafter writes. It runs before any step that is
+  // planned later, so nothing need be held for it.
   void start_guesses(Step& step, int pass) const;
-  // How many of these rows from `position` on the sequence has pages for. It takes spare ones.
+  // How many of these rows from `position` on the sequence has pages for, whatever the step in
+  // flight accepts. It takes spare ones.
   int room_for_guesses(Sequence& sequence, int position, int rows);
-  // Adds all but the rows' tokens.
+  // Adds all but the rows' tokens, once the step has its rounds.
   void add_guess_rows(Step& step, const Sequence& sequence, int position, int rows) const;
   const Limits& limits() const { return options_.limits; }
 

@@ -65,8 +65,10 @@ struct Sequence {
   bool awaits_mask = false;
   // Guesses at the next tokens, for the next step to check. The owner may set up to draft_room()
   // while the sequence is in no step. The scheduler may shorten the draft, and clears it
-  // afterwards.
+  // afterwards. While a step checks it, the owner may shorten it too, and must replace each
+  // guessed_token() by its value.
   std::vector<Token> draft;
+  int checked = 0;  // guesses in the step in flight
 
   std::vector<Token> tokens;  // the prompt, then each sample that the host has seen
   int prompt_tokens = 0;
@@ -100,12 +102,15 @@ struct Sequence {
   int draft_room() const {
     if (is_stopped() || awaits_mask || slot < 0 || !is_decoding()) return 0;
     if (spec.sampling.has_penalties() && !slot_has_history) return 0;
-    return std::max(0, row_limit() - known());
+    return std::max(0, row_limit() - newest_position() - 1);
   }
+  // Of its newest token, once the step in flight has sampled and if that accepts no guess.
+  int newest_position() const { return std::max(known() - 1, scheduled - checked); }
+  bool awaits_guesses() const { return !draft.empty() && draft.front() < 0; }
   // The rows that could run now. Past its known tokens, a sequence runs the sample in flight.
   int ready_rows() const {
     const int drafted = static_cast<int>(draft.size());
-    if (is_stopped() || (drafted > 0 && steps_in_flight > 0)) return 0;
+    if (is_stopped() || (drafted + checked > 0 && steps_in_flight > 0)) return 0;
     const int end = awaits_mask ? known() - 1 : std::max(known() + drafted, scheduled + 1);
     return std::max(0, std::min({end, row_limit(), first_awaited()}) - scheduled);
   }
@@ -120,7 +125,7 @@ struct Sequence {
   // The first position that it may yet be cut back to.
   int undo_from() const {
     if (spec.provisional) return prompt_tokens;
-    return draft.empty() ? kNoPosition : known();
+    return draft.empty() && checked == 0 ? kNoPosition : known();
   }
 };
 

@@ -57,7 +57,8 @@ void Scheduler::append_rows(Sequence& sequence, int rows) {
     const auto first = sequence.tokens.begin() + position;
     step.tokens.insert(step.tokens.end(), first, first + (rows - std::ssize(sequence.draft)));
     step.tokens.insert(step.tokens.end(), sequence.draft.begin(), sequence.draft.end());
-    flight.checks_drafts |= !sequence.draft.empty();
+    step.sequences.back().guesses = sequence.checked = static_cast<int>(sequence.draft.size());
+    flight.checks_drafts |= sequence.checked > 0;
   }
   if (cache_.is_recurrent()) {
     if (position > 0) step.sequences.back().state = sequence.table.states.back().slot;
@@ -84,6 +85,7 @@ int Scheduler::append_pages(Step& step, const Sequence& sequence, int position, 
 
 void Scheduler::start_guesses(Step& step, int pass) const {
   step.pass = pass;
+  step.rounds = 0;
   step.tokens.clear();
   step.sequences.clear();
   step.outputs.clear();
@@ -94,7 +96,7 @@ void Scheduler::start_guesses(Step& step, int pass) const {
 // Each running sequence is left a page, so that a guess never causes a preemption.
 int Scheduler::room_for_guesses(Sequence& sequence, int position, int rows) {
   const int page_tokens = cache_.page_tokens();
-  const int wanted = std::min(position + rows, options_.limits.context);
+  const int wanted = std::min(position + sequence.checked + rows, options_.limits.context);
   int end = wanted;
   for (size_t g = 0; g < cache_.groups(); ++g) {
     const PageTable::Group& held = sequence.table.groups[g];
@@ -103,7 +105,8 @@ int Scheduler::room_for_guesses(Sequence& sequence, int position, int rows) {
     const int pages = std::min<int>(held.pages.size() + spare, ceil_div(wanted, page_tokens));
     end = std::min(end, pages * page_tokens);
   }
-  return end > position && cache_.grow(sequence.table, end) ? end - position : 0;
+  const int room = end - position - sequence.checked;
+  return room > 0 && cache_.grow(sequence.table, end) ? room : 0;
 }
 
 void Scheduler::add_guess_rows(Step& step, const Sequence& sequence, int position, int rows) const {
@@ -113,8 +116,9 @@ void Scheduler::add_guess_rows(Step& step, const Sequence& sequence, int positio
        .rows = rows,
        .position = position,
        .first_page = step.pages.empty() ? 0 : static_cast<int>(step.pages[0].size()),
-       .rope_shift = rope_shift_at(sequence.spec.spans, sequence.known())});
-  append_pages(step, sequence, position, rows);
+       .rope_shift = rope_shift_at(sequence.spec.spans, sequence.known()),
+       .unsettled = sequence.checked});
+  append_pages(step, sequence, position, rows + step.furthest_move(step.sequences.back()));
 }
 
 void Scheduler::append_outputs(Sequence& sequence, int rows) {
@@ -178,11 +182,12 @@ void Scheduler::collect_outputs(Sequence& sequence, const Step& step, const Step
       outcomes_.push_back({Outcome::Kind::Scored, &sequence, output});
     } else {
       sequence.tokens.push_back(result.outputs[output].token);
-      const bool accepted = output > first && !sequence.draft.empty();
+      const bool accepted = output > first && sequence.checked > 0;
       sequence.uncounted += accepted && sequence.spec.sampling.has_penalties();
-      outcomes_.push_back({Outcome::Kind::Sampled, &sequence, output,
-                           accepted ? 0 : static_cast<int>(sequence.draft.size()), accepted});
-      if (output + 1 < end && sequence.tokens.back() != sequence.draft[output - first]) return;
+      outcomes_.push_back(
+          {Outcome::Kind::Sampled, &sequence, output, accepted ? 0 : sequence.checked, accepted});
+      const auto row = static_cast<size_t>(output - first);
+      if (row >= sequence.draft.size() || sequence.tokens.back() != sequence.draft[row]) return;
     }
   }
 }
@@ -201,7 +206,7 @@ std::span<const Outcome> Scheduler::complete(const StepResult& result) {
     while (output < std::ssize(step.outputs) && step.outputs[output].sequence == i) ++output;
     if (!sequence.is_stopped()) collect_outputs(sequence, step, result, first_output, output);
     int computed = part.position + part.rows;
-    if (!sequence.draft.empty()) {
+    if (part.guesses > 0) {
       computed = std::max(known, sequence.known() - 1);
       cut_back(sequence, computed);
     }

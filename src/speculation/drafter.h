@@ -6,7 +6,6 @@
 
 namespace lanner {
 
-class Executor;
 class Scheduler;
 
 struct DraftOrder {
@@ -20,14 +19,24 @@ class Drafter {
  public:
   virtual ~Drafter() = default;
 
-  // Before any other call: what runs the model. Both outlive the drafter's last call.
-  virtual void attach(Scheduler& /*scheduler*/, Executor& /*executor*/) {}
   // How many times its usual cost the next draft is likely to take.
   virtual double cost_factor() const { return 1; }
 
   // The chance that each of its next guesses is right, if those before it are.
   virtual void forecast(const Sequence& sequence, std::span<float> chances) = 0;
+
+  // For a drafter that guesses on the model's executor: the step that does so, or null. It may
+  // follow one step of the model that is in flight, which must be completed before collect_guesses.
+  virtual const Step* plan_guesses(Scheduler& /*scheduler*/,
+                                   std::span<const DraftOrder> /*orders*/) {
+    return nullptr;
+  }
+  // Whether the guesses are known only once they are collected.
+  virtual bool guesses_on_host() const { return false; }
+  virtual void collect_guesses(const StepResult& /*result*/) {}
+
   // Sets each sequence's draft, which may be shorter than ordered. They have just been forecast.
+  // Guesses that are planned and not yet collected stand there as guessed_token() until they are.
   virtual void draft(std::span<const DraftOrder> orders) = 0;
   // Before a sequence is removed.
   virtual void forget(const Sequence& sequence) = 0;

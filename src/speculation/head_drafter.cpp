@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <new>
 #include <unordered_map>
 
-#include "base/error.h"
 #include "program/noise.h"
 #include "scheduler/scheduler.h"
 
@@ -27,58 +25,72 @@ struct HeadRecord {
   std::vector<Token> guesses;  // from `first_guessed` on
   int first_guessed = 0;
   std::array<HitRate, kJudgedDepths> rates;
+  int planned = 0;  // guesses in the step that was planned last
 };
 
 class HeadDrafter final : public Drafter {
  public:
   HeadDrafter(DraftHead head, const PassCosts& costs) : head_(std::move(head)), costs_(costs) {}
 
-  void attach(Scheduler& scheduler, Executor& executor) override {
-    scheduler_ = &scheduler;
-    executor_ = &executor;
-  }
-
   void forecast(const Sequence& sequence, std::span<float> chances) override {
     HeadRecord& record =
         records_.try_emplace(&sequence, HeadRecord{.judged = sequence.known()}).first->second;
     judge(record, sequence);
+    const int most = is_guessing_ ? record.planned
+                     : is_block() ? head_.block_rows - 1
+                                  : kMaxGuesses;
     float chance = overall_.chance(kHeadPrior);
     for (int depth = 0; depth < std::ssize(chances); ++depth) {
       if (depth < kJudgedDepths) chance = record.rates[depth].chance(chance);
-      chances[depth] = is_block() && depth + 1 >= head_.block_rows ? 0 : chance;
+      chances[depth] = depth < most ? chance : 0;
     }
   }
 
   double cost_factor() const override {
+    if (is_guessing_) return 0;
     return head_.frequent && pass_ == kWholeDraftPass ? costs_.whole / costs_.frequent : 1;
   }
 
-  void draft(std::span<const DraftOrder> orders) override {
+  const Step* plan_guesses(Scheduler& scheduler, std::span<const DraftOrder> orders) override {
+    for (const Sequence* sequence : guessing_) {
+      if (sequence) records_.at(sequence).planned = 0;
+    }
+    guessing_.clear();
     pass_ = choose_pass(orders);
-    planned_ = 0;
-    is_block() ? plan_blocks(orders) : plan_chains(orders);
-    run();
-    for (const auto& [sequence, tokens, is_copied] : orders) {
-      HeadRecord& record = records_.at(sequence);
-      record.guesses = sequence->draft;
-      record.first_guessed = sequence->known();
+    scheduler.start_guesses(step_, pass_);
+    is_block() ? plan_blocks(scheduler, orders) : plan_chains(scheduler, orders);
+    is_guessing_ = !guessing_.empty();
+    return is_guessing_ ? &step_ : nullptr;
+  }
+
+  bool guesses_on_host() const override { return head_.selector.has_value(); }
+
+  void collect_guesses(const StepResult& result) override {
+    is_guessing_ = false;
+    for (size_t i = 0; i < step_.outputs.size();) {
+      const int index = step_.outputs[i].sequence;
+      if (Sequence* sequence = guessing_[index]) collect(*sequence, result, i);
+      while (i < step_.outputs.size() && step_.outputs[i].sequence == index) ++i;
     }
   }
 
-  void forget(const Sequence& sequence) override { records_.erase(&sequence); }
+  void draft(std::span<const DraftOrder> orders) override {
+    for (const auto& [sequence, tokens, is_copied] : orders) {
+      const HeadRecord& record = records_.at(sequence);
+      sequence->draft.resize(std::min(tokens, record.planned));
+      for (int depth = 0; Token& guess : sequence->draft) {
+        guess = is_guessing_ ? guessed_token(depth) : record.guesses[depth];
+        ++depth;
+      }
+    }
+  }
+
+  void forget(const Sequence& sequence) override {
+    records_.erase(&sequence);
+    std::ranges::replace(guessing_, &sequence, nullptr);
+  }
 
  private:
-  // A step of a draft pass, and beside each of its outputs, the guess that it makes.
-  struct Round {
-    struct Guess {
-      Sequence* sequence;
-      int depth;
-    };
-
-    Step step;
-    std::vector<Guess> guesses;
-  };
-
   bool is_block() const { return head_.steps == DraftHead::Steps::Block; }
 
   void judge(HeadRecord& record, const Sequence& sequence) {
@@ -112,101 +124,91 @@ class HeadDrafter final : public Drafter {
     return pays ? kFrequentDraftPass : kWholeDraftPass;
   }
 
-  // The round with this index, which is at most one past the last.
-  Round& round(size_t index) {
-    if (index == rounds_.size()) rounds_.emplace_back();
-    Round& round = rounds_[index];
-    if (index == planned_) {
-      ++planned_;
-      scheduler_->start_guesses(round.step, pass_);
-      round.guesses.clear();
-    }
-    return round;
+  // Adds rows from `position` on, of which the first has the sequence's newest token.
+  void add_rows(const Scheduler& scheduler, Sequence& sequence, int position, int rows) {
+    scheduler.add_guess_rows(step_, sequence, position, rows);
+    const int newest = sequence.newest_position();
+    step_.tokens.push_back(newest < sequence.known() ? sequence.tokens[newest] : kLastSampled);
+    step_.tokens.insert(step_.tokens.end(), rows - 1, head_.mask);
+    guessing_.push_back(&sequence);
   }
 
-  // Has a row of the step's last sequence guess what the model would sample `depth` tokens after
-  // the newest.
-  void add_guess(Round& round, Sequence& sequence, int depth, int row, int position) const {
-    StepOutput output{.row = row,
-                      .sequence = static_cast<int>(round.step.sequences.size()) - 1,
+  // Has one of those rows guess what the model would sample `depth` tokens after the newest.
+  void add_guess(int row, int depth) {
+    const Sequence& sequence = *guessing_.back();
+    const StepSequence& part = step_.sequences.back();
+    const int position = sequence.newest_position() + depth;
+    StepOutput output{.row = part.first_row + row,
+                      .sequence = static_cast<int>(step_.sequences.size()) - 1,
                       .sampling = sequence.spec.sampling,
                       .top_logprobs = head_.selector ? head_.selector->candidates : -1,
-                      .logit_bias = sequence.bias_at(sequence.known() + depth),
+                      .logit_bias = sequence.bias_at(position + 1),
                       .provisional = true};
-    output.sampling.seed =
-        shifted_seed(output.sampling.seed, sequence.known() - 1 + depth - position);
+    output.sampling.seed = shifted_seed(output.sampling.seed, position - (part.position + row));
     output.uncounted.assign(sequence.tokens.end() - sequence.uncounted, sequence.tokens.end());
-    round.step.outputs.push_back(std::move(output));
-    round.guesses.push_back({&sequence, depth});
+    step_.outputs.push_back(std::move(output));
+    records_.at(&sequence).planned += step_.rounds;
   }
 
-  void plan_chains(std::span<const DraftOrder> orders) {
-    const bool in_place = head_.steps == DraftHead::Steps::InPlace;
+  // Every sequence takes part in every round. One that lacks the pages for that is left out.
+  void plan_chains(Scheduler& scheduler, std::span<const DraftOrder> orders) {
+    const bool stays = step_.rounds_stay = head_.steps == DraftHead::Steps::InPlace;
+    const auto usable = [&](Sequence& sequence, int rounds) {
+      const int rows = stays ? 1 : rounds;
+      const int room =
+          scheduler.room_for_guesses(sequence, sequence.newest_position() - stays, rows);
+      return room == rows ? rounds : room;
+    };
+    const int most = scheduler.limits().outputs / static_cast<int>(orders.size());
     for (const auto& [sequence, tokens, is_copied] : orders) {
-      const int newest = sequence->known() - 1;
-      const int first = newest - in_place, rows = in_place ? 1 : tokens;
-      const int usable = scheduler_->room_for_guesses(*sequence, first, rows);
-      for (int depth = 0; depth < (usable == rows ? tokens : usable); ++depth) {
-        Round& own = round(depth);
-        const int position = in_place ? first : first + depth;
-        scheduler_->add_guess_rows(own.step, *sequence, position, 1);
-        own.step.sequences.back().rope_shift += in_place;
-        own.step.tokens.push_back(depth == 0 ? sequence->tokens.back() : kLastSampled);
-        add_guess(own, *sequence, depth, own.step.sequences.back().first_row, position);
-      }
+      step_.rounds = std::max(step_.rounds, usable(*sequence, std::min(tokens, most)));
+    }
+    for (const auto& [sequence, tokens, is_copied] : orders) {
+      if (step_.rounds == 0 || usable(*sequence, step_.rounds) < step_.rounds) continue;
+      add_rows(scheduler, *sequence, sequence->newest_position() - stays, 1);
+      step_.sequences.back().rope_shift += stays;
+      add_guess(0, 0);
     }
   }
 
   // The whole block runs even for a short draft, since its rows see each other.
-  void plan_blocks(std::span<const DraftOrder> orders) {
-    const int step_rows = scheduler_->limits().rows;
-    size_t index = 0;
+  void plan_blocks(Scheduler& scheduler, std::span<const DraftOrder> orders) {
+    step_.rounds = 1;
     for (const auto& [sequence, tokens, is_copied] : orders) {
-      const int newest = sequence->known() - 1;
+      const int newest = sequence->newest_position();
+      const int spare_rows = scheduler.limits().rows - static_cast<int>(step_.tokens.size());
+      if (spare_rows < head_.block_rows && !guessing_.empty()) return;
       const int rows =
-          scheduler_->room_for_guesses(*sequence, newest, std::min(head_.block_rows, step_rows));
+          scheduler.room_for_guesses(*sequence, newest, std::min(head_.block_rows, spare_rows));
       if (rows < 2) continue;
-      if (std::ssize(round(index).step.tokens) + rows > step_rows) ++index;
-      Round& own = round(index);
-      scheduler_->add_guess_rows(own.step, *sequence, newest, rows);
-      const int first_row = own.step.sequences.back().first_row;
-      own.step.tokens.push_back(sequence->tokens.back());
-      own.step.tokens.resize(first_row + rows, head_.mask);
-      for (int depth = 0; depth < std::min(tokens, rows - 1); ++depth) {
-        add_guess(own, *sequence, depth, first_row + 1 + depth, newest + 1 + depth);
-      }
+      add_rows(scheduler, *sequence, newest, rows);
+      for (int depth = 0; depth < std::min(tokens, rows - 1); ++depth) add_guess(1 + depth, depth);
     }
   }
 
-  // Each round starts before the results of the last are read.
-  void run() try {
-    for (size_t i = 0; planned_ > 0 && i <= planned_; ++i) {
-      if (i < planned_) {
-        executor_->submit(rounds_[i].step);
-        executor_->sample({});
-      }
-      if (i > 0) collect(rounds_[i - 1], executor_->wait());
+  // A guess from logits that are not finite is token 0, as it is on the device.
+  void collect(Sequence& sequence, const StepResult& result, size_t first_output) {
+    HeadRecord& record = records_.at(&sequence);
+    judge(record, sequence);
+    record.first_guessed = sequence.known();
+    record.guesses.clear();
+    for (int depth = 0; depth < record.planned; ++depth) {
+      const size_t output = first_output + depth * (is_block() ? 1 : step_.outputs.size());
+      const Token guess = head_.selector ? select(sequence, record.guesses, result, output)
+                                         : result.outputs[output].token;
+      record.guesses.push_back(std::max(guess, 0));
     }
-  } catch (const std::bad_alloc&) {
-    fail("memory ran out during a step");  // which leaves the executor in no known state
-  }
-
-  void collect(const Round& round, const StepResult& result) {
-    for (size_t i = 0; i < round.guesses.size(); ++i) {
-      const auto [sequence, depth] = round.guesses[i];
-      // Logits that are not finite end a draft.
-      if (result.outputs[i].token < 0 || std::ssize(sequence->draft) != depth) continue;
-      sequence->draft.push_back(head_.selector ? select(*sequence, result, i)
-                                               : result.outputs[i].token);
+    for (Token& guess : sequence.draft) {
+      if (guess <= kFirstGuess) guess = record.guesses[kFirstGuess - guess];
     }
   }
 
-  Token select(const Sequence& sequence, const StepResult& result, size_t output) {
+  Token select(const Sequence& sequence, std::span<const Token> draft, const StepResult& result,
+               size_t output) {
     const DraftHead::Selector& selector = *head_.selector;
     const size_t rank = selector.successors.cols;
     const auto hidden = std::span(result.values[pass_ - 1]).subspan(output * rank, rank);
     predecessor_.resize(rank), successor_.resize(rank);
-    const std::vector<Token>& draft = sequence.draft;
     selector.predecessors.decode_rows(draft.empty() ? sequence.tokens.back() : draft.back(),
                                       predecessor_);
     const Sampling& sampling = sequence.spec.sampling;
@@ -223,13 +225,12 @@ class HeadDrafter final : public Drafter {
 
   DraftHead head_;
   PassCosts costs_;
-  Scheduler* scheduler_ = nullptr;
-  Executor* executor_ = nullptr;
   int pass_ = kFrequentDraftPass;  // of the last draft
   HitRate overall_;                // of first guesses, in every sequence
   std::unordered_map<const Sequence*, HeadRecord> records_;
-  std::vector<Round> rounds_;
-  size_t planned_ = 0;
+  Step step_;
+  std::vector<Sequence*> guessing_;  // beside its sequences; null once forgotten
+  bool is_guessing_ = false;         // its result has yet to come
   std::vector<float> predecessor_, successor_;
 };
 

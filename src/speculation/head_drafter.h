@@ -12,8 +12,8 @@ struct PassCosts {
   double whole, frequent;
 };
 
-// Guesses with the draft passes of the model's own executor. A guess goes to the next step on the
-// device, so the host only waits for the last. It samples with each sequence's own noise.
+// Guesses with a draft pass of the model's own executor, in one step for all of a draft. It samples
+// with each sequence's own noise.
 std::unique_ptr<Drafter> make_head_drafter(DraftHead head, const PassCosts& costs);
 
 }  // namespace lanner

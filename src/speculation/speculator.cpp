@@ -30,7 +30,8 @@ void Speculator::Load::add(int length, bool is_copied) {
 double Speculator::time_of(int decoding, const Load& load) const {
   const double step = 1 + costs_.row * (decoding - 1 + load.rows);
   if (load.rows == 0) return step;
-  const double guessing = costs_.draft_step * load.longest + costs_.draft_row * load.drafter_rows +
+  const int rows = costs_.even_drafts ? load.drafter_sequences * load.longest : load.drafter_rows;
+  const double guessing = costs_.draft_step * load.longest + costs_.draft_row * rows +
                           (load.longest > 0 ? costs_.block_step : 0) +
                           costs_.block_rows * load.drafter_sequences;
   return step * costs_.slowdown + costs_.surcharge + cost_factor_ * guessing;
@@ -72,10 +73,11 @@ void Speculator::list_guesses(Sequence& sequence, double least_chance) {
 std::span<const DraftOrder> Speculator::choose(const Scheduler& scheduler) {
   const auto is_decoding = [](const auto& one) { return !one->removed && one->is_decoding(); };
   const auto decoding = static_cast<int>(std::ranges::count_if(scheduler.batch(), is_decoding));
+  orders_.clear();
+  uncopied_ = 0;
   if (decoding == 0) return {};
   double best_rate = decoding / time_of(decoding, {});
   cost_factor_ = drafter_->cost_factor();
-  orders_.clear();
   guesses_.clear();
   for (const auto& sequence : scheduler.batch()) list_guesses(*sequence, costs_.row * best_rate);
 
@@ -100,15 +102,20 @@ std::span<const DraftOrder> Speculator::choose(const Scheduler& scheduler) {
     orders_[guess.order].tokens = guess.length;
   }
   std::erase_if(orders_, [](const DraftOrder& order) { return order.tokens == 0; });
+  const auto copied = std::ranges::partition(orders_, std::logical_not(), &DraftOrder::is_copied);
+  uncopied_ = orders_.size() - copied.size();
   return orders_;
 }
 
-std::span<const DraftOrder> Speculator::draft(const Scheduler& scheduler) {
-  const std::span<const DraftOrder> orders = choose(scheduler);
-  if (orders.empty()) return orders;
-  const auto copied = std::ranges::partition(orders_, std::logical_not(), &DraftOrder::is_copied);
-  if (copied.size() < orders.size()) drafter_->draft(orders.first(orders.size() - copied.size()));
-  if (!copied.empty()) copier_->draft(orders.last(copied.size()));
+const Step* Speculator::plan_guesses(Scheduler& scheduler) {
+  if (uncopied_ == 0) return nullptr;
+  return drafter_->plan_guesses(scheduler, std::span(orders_).first(uncopied_));
+}
+
+std::span<const DraftOrder> Speculator::draft() {
+  const std::span<const DraftOrder> orders = orders_;
+  if (uncopied_ > 0) drafter_->draft(orders.first(uncopied_));
+  if (uncopied_ < orders.size()) copier_->draft(orders.subspan(uncopied_));
   for (const auto& [sequence, tokens, is_copied] : orders) {
     if (!sequence->spec.fixed_draft) continue;
     // Any tokens cost as much to check, if they differ, as a mixture's choices of experts would.

@@ -12,13 +12,14 @@ namespace lanner {
 // Times, of which a step that decodes one sequence takes 1.
 struct DraftCosts {
   double row = 0;         // of each further row in a step
-  double slowdown = 1;    // the factor on a step with drafts, which cannot overlap with the host
+  double slowdown = 1;    // the factor on a step with drafts, which overlaps less with the host
   double draft_step = 0;  // of a drafter's step for each guess, less its rows
   double draft_row = 0;
   double surcharge = 0;  // on a step with drafts, whose kernels are not those for one row
   // For a drafter that guesses a whole block in one step: that step, and each sequence's rows in
   // it.
   double block_step = 0, block_rows = 0;
+  bool even_drafts = false;  // the drafter makes each draft as long as the longest
 };
 
 // Decides how many tokens each sequence drafts: those for which the batch as a whole can expect the
@@ -30,12 +31,15 @@ class Speculator {
   Speculator(std::unique_ptr<Drafter> drafter, const DraftCosts& costs, int most_tokens,
              std::unique_ptr<Drafter> copier = nullptr);
 
-  void attach(Scheduler& scheduler, Executor& executor) { drafter_->attach(scheduler, executor); }
   // The drafts that are worth making, going by the tokens that are known. Valid until the next
   // call.
   std::span<const DraftOrder> choose(const Scheduler& scheduler);
-  // Makes them, with no step in flight.
-  std::span<const DraftOrder> draft(const Scheduler& scheduler);
+  // As in Drafter, for the drafts that were chosen last.
+  const Step* plan_guesses(Scheduler& scheduler);
+  bool guesses_on_host() const { return drafter_->guesses_on_host(); }
+  void collect_guesses(const StepResult& result) { drafter_->collect_guesses(result); }
+  // Sets those drafts, with no step of the model in flight.
+  std::span<const DraftOrder> draft();
   // Before a sequence is removed.
   void forget(const Sequence& sequence);
 
@@ -63,6 +67,7 @@ class Speculator {
   std::vector<float> chances_, copier_chances_;
   std::vector<Guess> guesses_;
   std::vector<DraftOrder> orders_;
+  size_t uncopied_ = 0;  // those come first
 };
 
 }  // namespace lanner

@@ -40,6 +40,7 @@ RUNS = [
     (8, "vulkan", ATTENTION, RUN_ONCE),
     (8, "vulkan_deterministic", SAME_BITS, ""),
     (8, "vulkan", "attend_plain_*:attend_head_25_13_*", "*_kv_f16"),
+    (8, "vulkan_guesses", "*", ""),
     (8, "vulkan", "linear_f8_g32:linear_int4_g128z:linear_iq3_s", ""),
 ]
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "program/step.h"
+#include "backends/common/step_tables.h"
 
 // The host's side of sampling on a GPU.
 
@@ -36,12 +36,13 @@ inline void expand_mask(TokenMask mask, std::span<uint32_t> row) {
 template <class Sampled, class TopOf>
 void collect_samples(const Step& step, int vocabulary, const Sampled* sampled, const TopOf& top_of,
                      std::vector<OutputResult>& results) {
-  results.resize(step.outputs.size());
+  results.resize(result_count(step));
   for (size_t i = 0; i < results.size(); ++i) {
     OutputResult& result = results[i];
     result.token = static_cast<Token>(sampled[i].token);
     result.logprob = sampled[i].logprob;
-    const int wanted = result.token == kNoToken ? 0 : step.outputs[i].top_logprobs;
+    const int wanted =
+        result.token == kNoToken ? 0 : step.outputs[i % step.outputs.size()].top_logprobs;
     result.top.resize(std::clamp(wanted, 0, vocabulary));
     for (size_t rank = 0; rank < result.top.size(); ++rank) {
       result.top[rank] = top_of(sampled[i], rank);

@@ -39,7 +39,7 @@ HostExecutor::HostExecutor(const Program& program, const Limits& limits, ThreadP
       limits_(limits),
       pool_(pool),
       sampler_(vocabulary_of(program), limits.sequences),
-      last_sampled_(limits.sequences) {
+      plain_steps_(limits.sequences) {
   for (int pass = 0; pass < program.passes(); ++pass) logits_.push_back(program.logits_of(pass));
   // An executor cannot recover from running out of memory in a step.
   rows_.all.reserve(limits.rows);
@@ -54,12 +54,16 @@ void HostExecutor::submit(const Step& step) {
 }
 
 void HostExecutor::sample(std::span<const TokenMask> masks) {
-  const Step& step = *std::exchange(submitted_, nullptr);
+  plain_steps_.run(*std::exchange(submitted_, nullptr), results_.start(),
+                   [&](const Step& step, StepResult& result) { run_plain(step, masks, result); });
+}
+
+void HostExecutor::run_plain(const Step& step, std::span<const TokenMask> masks,
+                             StepResult& result) {
   locate_rows(step);
   write_inputs(step);
   forward(step, rows_);
 
-  StepResult& result = results_.start();
   result.values.resize(outputs_.size());
   for (size_t i = 0; i < outputs_.size(); ++i) {
     result.values[i].clear();
@@ -89,11 +93,6 @@ void HostExecutor::sample_outputs(const Step& step, std::span<const TokenMask> m
                    result.outputs[i]);
     });
   }
-  for (size_t i = 0; i < step.outputs.size(); ++i) {
-    const StepOutput& output = step.outputs[i];
-    if (output.score != kNoToken) continue;
-    last_sampled_[step.sequences[output.sequence].slot] = std::max(result.outputs[i].token, 0);
-  }
 }
 
 const StepResult& HostExecutor::wait() { return results_.finish(); }
@@ -104,9 +103,7 @@ void HostExecutor::locate_rows(const Step& step) {
     const StepSequence& sequence = step.sequences[s];
     for (int i = 0; i < sequence.rows; ++i) {
       const int row = sequence.first_row + i;
-      const Token token = step.tokens[row];
-      rows_.all.push_back({token == kLastSampled ? last_sampled_[sequence.slot] : token,
-                           sequence.position + i, s, row});
+      rows_.all.push_back({step.tokens[row], sequence.position + i, s, row});
     }
   }
   rows_.picked.clear();

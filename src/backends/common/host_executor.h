@@ -5,6 +5,7 @@
 
 #include "backends/common/flights.h"
 #include "backends/common/host_memory.h"
+#include "backends/common/plain_steps.h"
 #include "base/thread_pool.h"
 #include "program/backend.h"
 #include "program/sampler.h"
@@ -12,7 +13,7 @@
 namespace lanner {
 
 struct RowInfo {
-  Token token;  // never kLastSampled
+  Token token;
   int position;
   int sequence;  // index into Step::sequences
   int row;       // among all the step's rows
@@ -73,6 +74,7 @@ class HostExecutor : public Executor {
   virtual void forward(const Step& step, const StepRows& rows) = 0;
 
  private:
+  void run_plain(const Step& step, std::span<const TokenMask> masks, StepResult& result);
   void locate_rows(const Step& step);
   void write_inputs(const Step& step);
   void read_value(Value value, std::vector<float>& out);
@@ -84,7 +86,7 @@ class HostExecutor : public Executor {
   Limits limits_;
   ThreadPool& pool_;
   Sampler sampler_;
-  std::vector<Token> last_sampled_;  // in each slot
+  PlainSteps plain_steps_;
 
   const Step* submitted_ = nullptr;
   StepRows rows_;

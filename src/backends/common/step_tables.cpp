@@ -2,13 +2,15 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace lanner {
 
 void check_step(const Step& step, const Limits& limits) {
-  if (std::ssize(step.tokens) > limits.rows || std::ssize(step.outputs) > limits.outputs) {
+  if (std::ssize(step.tokens) > limits.rows ||
+      std::cmp_greater(result_count(step), limits.outputs)) {
     fail("a step has {} rows and {} outputs, but there is room for {} and {}", step.tokens.size(),
-         step.outputs.size(), limits.rows, limits.outputs);
+         result_count(step), limits.rows, limits.outputs);
   }
 }
 
@@ -21,9 +23,26 @@ bool picks_all_rows(const Step& step) {
 int length_bucket(const Step& step, int least) {
   int longest = least;
   for (const StepSequence& sequence : step.sequences) {
-    longest = std::max(longest, sequence.position + sequence.rows);
+    longest = std::max(longest, sequence.position + sequence.rows + step.furthest_move(sequence));
   }
   return static_cast<int>(std::bit_ceil<unsigned>(longest));
+}
+
+bool checks_drafts(const Step& step) {
+  return std::ranges::any_of(step.sequences, [](const auto& one) { return one.guesses > 0; });
+}
+
+int guesses_after(const Step& step, size_t output) {
+  const StepSequence& sequence = step.sequences[step.outputs[output].sequence];
+  const int later_rows = sequence.first_row + sequence.rows - 1 - step.outputs[output].row;
+  return later_rows == sequence.guesses ? sequence.guesses : 0;
+}
+
+int guess_word(const Step& step, size_t output) {
+  if (step.rounds == 0) return 0;
+  size_t first = output;
+  while (first > 0 && step.outputs[first - 1].sequence == step.outputs[output].sequence) --first;
+  return slot_word(guessed_token(static_cast<int>(output - first)));
 }
 
 int spliced_width(const Program& program) {

@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "backends/common/kept_rows.h"
+#include "backends/common/slot_words.h"
 #include "base/sizes.h"
 #include "program/limits.h"
 #include "program/program.h"
@@ -24,6 +26,17 @@ bool picks_all_rows(const Step& step);
 // The length of the longest sequence, or `least`, rounded up to a power of two so that consecutive
 // steps can replay the same launches.
 int length_bucket(const Step& step, int least);
+
+// Of each round, and of the one that a step without rounds has.
+inline size_t result_count(const Step& step) {
+  return step.outputs.size() * std::max(step.rounds, 1);
+}
+
+bool checks_drafts(const Step& step);
+// How many guesses follow this output's row, if it is the one before a draft; otherwise 0.
+int guesses_after(const Step& step, size_t output);
+// The slot's word that gets this output's guess in the first round; 0 in a step without rounds.
+int guess_word(const Step& step, size_t output);
 
 // Calls visit(sequence, row, position) for each row in order.
 template <class Visit>
@@ -106,6 +119,32 @@ class TableWriter {
   uint64_t target_;
   int64_t alignment_, used_bytes_ = 0;
 };
+
+// The most RowPlaces that describe_moves appends.
+inline int64_t most_later_places(const Limits& limits) {
+  return limits.rows + int64_t{2} * kMaxGuesses * limits.sequences;
+}
+
+// Fills in `moving`, for a step with rounds, and appends the places that it points to.
+// `entry_of(places)` is what the kernels know a RowPlaces by.
+template <class EntryOf>
+void describe_moves(TableWriter& writer, const Step& step, const KeptLayout& kept,
+                    std::span<MovingRow> moving, const EntryOf& entry_of) {
+  using Entry = decltype(entry_of(RowPlaces{}));
+  if (step.rounds == 0) return;
+  for (const StepSequence& sequence : step.sequences) {
+    const int count = kept.width() > 0 ? sequence.rows + step.furthest_move(sequence) : 0;
+    uint64_t address = 0;
+    const std::span<Entry> places = writer.append<Entry>(count, address);
+    for (int i = 0; i < count; ++i) {
+      places[i] = entry_of(kept.places_of(step, sequence, sequence.position + i));
+    }
+    for (int i = 0; i < sequence.rows; ++i) {
+      moving[sequence.first_row + i] = {count > 0 ? address + i * sizeof(Entry) : 0,
+                                        sequence.unsettled > 0};
+    }
+  }
+}
 
 // Appends the first `width` floats of each row that has some, and calls found(row, their address).
 template <class Found>

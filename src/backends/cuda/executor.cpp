@@ -28,8 +28,8 @@ struct Flight {
   StepData data;
   Sampler::Transfers transfers;
   Event uploaded = make_event(), done = make_event();
-  // By the step's pass, rows, sequences, runs, longest run and longest sequence.
-  ReplayCache<std::array<int, 6>, Graph> graphs;
+  // By the step's pass, rows, sequences, runs, longest run, longest sequence and rounds.
+  ReplayCache<std::array<int, 8>, Graph> graphs;
   Frame frame;
   StepResult result;
 };
@@ -57,7 +57,7 @@ class CudaExecutor final : public Executor {
                .kept = reinterpret_cast<float*>(kv.kept.get()),
                .pinned = reinterpret_cast<float*>(pinned_.get()),
                .expert_stream = expert_stream_ ? &*expert_stream_ : nullptr,
-               .last_sampled = sampler_.last_sampled(),
+               .slot_words = sampler_.slot_words(),
                .scratch_offsets = values.offsets,
                .pages = kv.pages});
     stages_ = std::move(plan.stages);
@@ -93,24 +93,24 @@ class CudaExecutor final : public Executor {
     if (expert_stream_) expert_stream_->start(flight.frame);
     for (size_t i = 0; i < inputs_.size(); ++i) write(inputs_[i], flight.frame, step.inputs[i]);
 
+    const bool returns_logits = !logits_.empty() && step.return_logits;
+    flight.result.logits.resize(returns_logits ? result_count(step) * logits_[0].width : 0);
     if (is_worth_a_graph(flight.frame)) {
       check(cudaGraphLaunch(graph_for(flight), stream_.get()), "starting a step");
     } else {
-      launch_stages(flight.frame);
+      launch_rounds(flight);
     }
 
     flight.result.values.resize(outputs_.size());
     for (size_t i = 0; i < outputs_.size(); ++i)
       read(outputs_[i], flight.frame, flight.result.values[i]);
-    flight.result.logits.clear();
-    if (!logits_.empty() && step.return_logits)
-      read(logits_[step.pass], flight.frame, flight.result.logits);
+    if (step.rounds == 0) read_logits(flight, 0);
   }
 
   void sample(std::span<const TokenMask> masks) override {
     choose_device();
     const Flight& flight = flights_.newest();
-    if (!logits_.empty() && flight.frame.picked.count > 0) {
+    if (!logits_.empty() && flight.frame.picked.count > 0 && flight.frame.step->rounds == 0) {
       queue_.fence();
       sampler_.launch(queue_, flight.frame, logits_[flight.frame.step->pass].floats, masks,
                       flight.transfers);
@@ -168,9 +168,34 @@ class CudaExecutor final : public Executor {
     if (stamps_) launch_marker(queue_);
   }
 
+  // A step without rounds samples later, once it has its masks.
+  void launch_rounds(Flight& flight) {
+    const Frame& frame = flight.frame;
+    const Step& step = *frame.step;
+    if (step.rounds == 0) return launch_stages(frame);
+    queue_.fence();
+    for (int round = 0; round < step.rounds; ++round) {
+      sampler_.start_round(queue_, frame, round);
+      launch_stages(frame);
+      read_logits(flight, round);
+      sampler_.launch(queue_, frame, logits_[step.pass].floats, {}, flight.transfers, round);
+    }
+    if (stamps_) launch_marker(queue_);
+  }
+
+  void read_logits(Flight& flight, int round) {
+    if (flight.result.logits.empty()) return;
+    const Port& port = logits_[flight.frame.step->pass];
+    const int rows = flight.frame.picked.count;
+    float* first = flight.result.logits.data() + int64_t{round} * rows * port.width;
+    copy_rows({first, port.width}, port.floats, port.width, rows, stream_.get());
+    queue_.fence();
+  }
+
   // Decoding, and checking a few drafts: shapes that soon come again.
   bool is_worth_a_graph(const Frame& frame) const {
     static_assert(kSkinnyRows < kLeastDeltaChunkRows, "a graph's key knows nothing of chunks");
+    if (frame.step->rounds > 0 && frame.step->return_logits) return false;
     return !pinned_ && !frame.has_spans && frame.picks_all &&
            (frame.one_row_each || (frame.all.count <= kSkinnyRows && frame.tile_count == 0));
   }
@@ -178,12 +203,17 @@ class CudaExecutor final : public Executor {
   cudaGraphExec_t graph_for(Flight& flight) {
     const Frame& frame = flight.frame;
     if (stamps_) flight.graphs.clear();  // each profiled step stamps places of its own
-    const std::array shape{
-        frame.step->pass, frame.all.count,      static_cast<int>(frame.step->sequences.size()),
-        frame.runs.count, frame.runs.most_rows, frame.longest};
+    const std::array shape{frame.step->pass,
+                           frame.all.count,
+                           static_cast<int>(frame.step->sequences.size()),
+                           frame.runs.count,
+                           frame.runs.most_rows,
+                           frame.longest,
+                           frame.step->rounds,
+                           int{frame.step->rounds_stay}};
     const auto record = [&] {
       Capture capture(stream_.get());
-      launch_stages(frame);
+      launch_rounds(flight);
       return capture.finish();
     };
     return flight.graphs.find(shape, record).get();

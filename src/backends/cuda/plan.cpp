@@ -36,7 +36,7 @@ Plan::Plan(const Program& program, const Limits& limits, const Allocations& memo
 void Plan::add(const Embed& op) {
   const Lookup planned{.table = weights_.matrix({.weight = op.table}),
                        .width = op.out.width,
-                       .last_sampled = memory_.last_sampled,
+                       .slot_words = memory_.slot_words,
                        .by = op.by,
                        .scale = op.scale,
                        .out = scratch_.floats(op.out)};

@@ -18,7 +18,7 @@ struct Allocations {
   float* kept;
   float* pinned;  // for values on their way to a partner on the host
   ExpertStream* expert_stream;
-  Token* last_sampled;
+  Token* slot_words;
   std::span<const int64_t> scratch_offsets;
   std::span<const int> pages;
 };

@@ -1,6 +1,7 @@
 #include "backends/cuda/sampler.h"
 
 #include "backends/common/gpu_sampling.h"
+#include "backends/cuda/kernels/guesses.h"
 #include "base/sizes.h"
 
 namespace lanner::cuda {
@@ -22,7 +23,7 @@ int64_t Sampler::count_bytes(const Limits& limits, int vocabulary) {
 }
 
 Sampler::Sampler(const Limits& limits, int vocabulary, CudaScratch& scratch)
-    : last_sampled_(allocate_device(int64_t{sizeof(Token)} * limits.sequences, "sampling state")) {
+    : slot_words_(allocate_device(int64_t{4} * kSlotWords * limits.sequences, "sampling state")) {
   if (vocabulary > kMaxRuns * kRunTokens) {
     fail("the CUDA backend samples from at most {} tokens, not {}", kMaxRuns * kRunTokens,
          vocabulary);
@@ -33,7 +34,7 @@ Sampler::Sampler(const Limits& limits, int vocabulary, CudaScratch& scratch)
       reinterpret_cast<RunSummary*>(planned_.adjusted + int64_t{limits.outputs} * vocabulary);
   planned_.counts =
       reinterpret_cast<TokenCount*>(scratch.arenas[CudaScratch::kPenaltyCounts].get());
-  planned_.last_sampled = reinterpret_cast<Token*>(last_sampled_.get());
+  planned_.slot_words = reinterpret_cast<int32_t*>(slot_words_.get());
 }
 
 void Sampler::reset_counts(cudaStream_t stream, int slot, const StepOutput& output) const {
@@ -59,8 +60,23 @@ const uint32_t* Sampler::copy_masks(std::span<const TokenMask> masks,
   return first;
 }
 
+// The tables are the device's own copy, which only this changes.
+void Sampler::start_round(Queue& queue, const Frame& frame, int round) const {
+  launch_round_start(queue, {.all = const_cast<RowInfo*>(frame.all.info),
+                             .picked = const_cast<RowInfo*>(frame.picked.info),
+                             .outputs = const_cast<OutputInfo*>(frame.outputs),
+                             .places = const_cast<RowPlaces*>(frame.places),
+                             .moving = frame.moving,
+                             .slot_words = slot_words(),
+                             .rows = frame.all.count,
+                             .picked_rows = frame.picked.count,
+                             .round = round,
+                             .stride = frame.step->rounds_stay ? 0 : 1});
+}
+
 void Sampler::launch(Queue& queue, const Frame& frame, Floats logits,
-                     std::span<const TokenMask> masks, const Transfers& transfers) const {
+                     std::span<const TokenMask> masks, const Transfers& transfers,
+                     int round) const {
   for (const StepOutput& output : frame.step->outputs) {
     if (output.history.empty()) continue;
     reset_counts(queue.stream(), frame.step->sequences[output.sequence].slot, output);
@@ -69,10 +85,13 @@ void Sampler::launch(Queue& queue, const Frame& frame, Floats logits,
   Sample sample = planned_;
   sample.logits = logits;
   sample.outputs = frame.outputs;
-  sample.biases = frame.biases;
   sample.masks = copy_masks(masks, transfers);
-  sample.results = reinterpret_cast<SampledOutput*>(transfers.results.get());
+  sample.results = reinterpret_cast<SampledOutput*>(transfers.results.get()) +
+                   int64_t{round} * frame.picked.count;
   launch_sample(queue, sample, frame.picked.count);
+  if (!checks_drafts(*frame.step)) return;
+  launch_acceptance(queue, {frame.picked.info, frame.outputs, sample.results, slot_words()},
+                    frame.picked.count);
 }
 
 void Sampler::collect(const Step& step, const Transfers& transfers,

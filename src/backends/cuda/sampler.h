@@ -5,8 +5,8 @@
 
 namespace lanner::cuda {
 
-// Launches the sampling kernels for one executor. They work in the scratch, and only each slot's
-// last token is the executor's own.
+// Launches the sampling kernels for one executor. They work in the scratch, and only the slots'
+// words are the executor's own.
 class Sampler {
  public:
   // One step's masks and results, in host memory that the kernels reach directly.
@@ -21,9 +21,11 @@ class Sampler {
   static int64_t working_bytes(const Limits& limits, int vocabulary);
   static int64_t count_bytes(const Limits& limits, int vocabulary);
 
-  Token* last_sampled() const { return planned_.last_sampled; }
+  int32_t* slot_words() const { return planned_.slot_words; }
+  // For a step with rounds, before each one's pass.
+  void start_round(Queue& queue, const Frame& frame, int round) const;
   void launch(Queue& queue, const Frame& frame, Floats logits, std::span<const TokenMask> masks,
-              const Transfers& transfers) const;
+              const Transfers& transfers, int round = 0) const;
   void collect(const Step& step, const Transfers& transfers,
                std::vector<OutputResult>& results) const;
 
@@ -31,7 +33,7 @@ class Sampler {
   void reset_counts(cudaStream_t stream, int slot, const StepOutput& output) const;
   const uint32_t* copy_masks(std::span<const TokenMask> masks, const Transfers& transfers) const;
 
-  DeviceMemory last_sampled_;
+  DeviceMemory slot_words_;
   Sample planned_{};
 };
 

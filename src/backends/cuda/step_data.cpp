@@ -62,27 +62,23 @@ void append_delta_runs(TableWriter& writer, const Step& step, bool deterministic
   }
 }
 
-void append_outputs(TableWriter& writer, const Step& step, std::span<const RowInfo> rows,
-                    Frame& frame) {
-  const auto outputs = writer.append(step.outputs.size(), frame.outputs);
-  int bias_count = 0;
+// Fills in `outputs`, and appends the biases that they point to.
+void describe_outputs(TableWriter& writer, const Step& step, std::span<const RowInfo> rows,
+                      std::span<OutputInfo> outputs) {
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     const StepOutput& output = step.outputs[i];
-    const auto biases = static_cast<int>(output.logit_bias.size());
-    const auto uncounted = static_cast<int>(output.uncounted.size());
-    const RowInfo& row = rows[output.row];
-    outputs[i] = {output.sampling, row.slot, row.position, output.score,      output.top_logprobs,
-                  bias_count,      biases,   uncounted,    output.provisional};
-    bias_count += biases + uncounted;
-  }
-}
-
-void append_biases(TableWriter& writer, const Step& step, Frame& frame) {
-  size_t count = 0;
-  for (const StepOutput& output : step.outputs)
-    count += output.logit_bias.size() + output.uncounted.size();
-  auto bias = writer.append(count, frame.biases).begin();
-  for (const StepOutput& output : step.outputs) {
+    outputs[i] = {.sampling = output.sampling,
+                  .slot = rows[output.row].slot,
+                  .position = rows[output.row].position,
+                  .score = output.score,
+                  .top_logprobs = output.top_logprobs,
+                  .biases = static_cast<int>(output.logit_bias.size()),
+                  .uncounted = static_cast<int>(output.uncounted.size()),
+                  .provisional = output.provisional,
+                  .guesses = guesses_after(step, i),
+                  .guess_word = guess_word(step, i)};
+    const size_t count = output.logit_bias.size() + output.uncounted.size();
+    auto bias = writer.append(count, outputs[i].bias_list).begin();
     for (const auto& [token, value] : output.logit_bias) *bias++ = {token, value};
     for (const Token token : output.uncounted) *bias++ = {token, 0};
   }
@@ -91,12 +87,13 @@ void append_biases(TableWriter& writer, const Step& step, Frame& frame) {
 }  // namespace
 
 int64_t StepData::capacity(const Program& program, const Limits& limits) {
-  const int64_t for_row = sizeof(RowInfo) + sizeof(RowPlaces) + 2 * sizeof(QueryTile) +
-                          sizeof(DeltaRun) + sizeof(DeltaChunk) +
+  const int64_t for_row = sizeof(RowInfo) + sizeof(RowPlaces) + sizeof(MovingRow) +
+                          2 * sizeof(QueryTile) + sizeof(DeltaRun) + sizeof(DeltaChunk) +
                           round_up<int64_t>(sizeof(float) * spliced_width(program), kAlignment);
   const int64_t for_output =
       sizeof(RowInfo) + sizeof(OutputInfo) + (kMaxLogitBiases + kMaxUncounted) * sizeof(LogitBias);
   return limits.rows * for_row + limits.outputs * for_output +
+         int64_t{sizeof(RowPlaces)} * most_later_places(limits) + limits.sequences * kAlignment +
          4 * most_page_entries(limits, kPageTokens, program.groups.size()) + kSections * kAlignment;
 }
 
@@ -153,10 +150,12 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
 
   if (!step.saves.empty()) append_delta_runs(writer, step, deterministic, frame.delta);
   const auto picked = writer.append(step.outputs.size(), frame.picked.info);
-  append_outputs(writer, step, rows, frame);
+  const auto outputs = writer.append(step.outputs.size(), frame.outputs);
+  const auto moving = writer.append(step.rounds > 0 ? rows.size() : 0, frame.moving);
   interleave_pages(step, writer.append(page_entries(step), frame.pages),
                    [](size_t, int32_t page) { return page; });
-  append_biases(writer, step, frame);
+  describe_outputs(writer, step, rows, outputs);
+  describe_moves(writer, step, kept_, moving, [](RowPlaces places) { return places; });
   append_spliced(writer, step, spliced_width_, [&](int row, uint64_t address) {
     rows[row].spliced = reinterpret_cast<const float*>(address);
   });

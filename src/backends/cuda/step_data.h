@@ -25,8 +25,8 @@ struct DeltaRuns {
   int chunk_count = 0, chunked_rows = 0;
 };
 
-// A step as the launches see it; the pointers are the device's. With no tiles or chunks, all but
-// `biases` follow from the number of rows, sequences and outputs, so a graph can be replayed.
+// A step as the launches see it; the pointers are the device's. With no tiles or chunks, they
+// follow from the number of rows, sequences and outputs, so a graph can be replayed.
 struct Frame {
   const Step* step = nullptr;
   RowSet all, picked;
@@ -44,7 +44,7 @@ struct Frame {
   const RowPlaces* places = nullptr;  // for each row, if the program keeps any
   const int* pages = nullptr;         // see KvCache
   const OutputInfo* outputs = nullptr;
-  const LogitBias* biases = nullptr;
+  const MovingRow* moving = nullptr;  // for each row, if the step has rounds
 
   const RowSet& rows(Rows which) const { return which == Rows::All ? all : picked; }
 };

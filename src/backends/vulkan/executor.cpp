@@ -49,8 +49,8 @@ struct Flight {
   explicit Flight(Context& context) : forward(context), sampling(context) {}
 
   Commands forward, sampling;
-  // Decode steps, by their pass, rows, sequences, longest sequence and size of tables.
-  ReplayCache<std::array<int64_t, 5>, Commands> recordings;
+  // Decode steps, by their pass, rows, sequences, longest sequence, size of tables and rounds.
+  ReplayCache<std::array<int64_t, 7>, Commands> recordings;
   Memory description, inputs, outputs, logits;
   Sampler::Transfers transfers;
   const Step* step = nullptr;
@@ -104,6 +104,9 @@ class VulkanExecutor final : public Executor {
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
       std::ranges::copy(std::as_bytes(std::span(step.inputs[i])), flight.inputs[i].mapped);
     }
+    if (step.return_logits && program_.logits && flight.logits.empty()) {
+      flight.logits = host_copies({{"logits", *program_.logits}});
+    }
     flight.running = &forward_commands(flight);
     flight.running->submit();
   }
@@ -114,14 +117,9 @@ class VulkanExecutor final : public Executor {
     flight.running->resume(*flight.step);
     Commands& commands = flight.sampling;
     commands.begin(profiling_);
-    if (program_.logits && flight.frame.picked.count > 0) {
-      const Place& logits = buffers_[program_.logits_of(flight.step->pass)->buffer];
-      if (flight.step->return_logits) {
-        if (flight.logits.empty()) flight.logits = host_copies({{"logits", *program_.logits}});
-        commands.copy(logits, flight.logits[0], buffer_bytes(*program_.logits, flight.frame));
-      }
-      sampler_.record(commands, flight.transfers, *flight.step, flight.frame, logits.address,
-                      masks);
+    if (program_.logits && flight.frame.picked.count > 0 && flight.step->rounds == 0) {
+      sampler_.record(commands, flight.transfers, *flight.step, flight.frame,
+                      record_logits(flight, commands, 0), masks);
     }
     commands.end();
     commands.submit_to_wait();
@@ -141,7 +139,8 @@ class VulkanExecutor final : public Executor {
     if (program_.logits) {
       sampler_.collect(flight.transfers, *flight.step, result_.outputs);
       if (flight.step->return_logits && flight.frame.picked.count > 0) {
-        read(*program_.logits, flight.frame, flight.logits[0], result_.logits);
+        const auto* first = reinterpret_cast<const float*>(flight.logits[0].mapped);
+        result_.logits.assign(first, first + result_.outputs.size() * program_.logits->width);
       }
     }
     if (profiling_) {
@@ -194,17 +193,27 @@ class VulkanExecutor final : public Executor {
   Commands& forward_commands(Flight& flight) {
     const Frame& frame = flight.frame;
     const bool decodes = frame.picks_all && !frame.has_spans && frame.tiles.count == 0;
-    if (!decodes || profiling_) {
+    const Step& step = *flight.step;
+    if (!decodes || profiling_ || (step.rounds > 0 && step.return_logits)) {
       record_forward(flight, flight.forward);
       return flight.forward;
     }
-    const std::array<int64_t, 5> key = {flight.step->pass, frame.all.count, frame.runs.count,
-                                        frame.longest, frame.bytes};
+    const std::array<int64_t, 7> key = {step.pass,       frame.all.count, frame.runs.count,
+                                        frame.longest,   frame.bytes,     step.rounds,
+                                        step.rounds_stay};
     return flight.recordings.find(key, [&] {
       Commands commands(context_);
       record_forward(flight, commands);
       return commands;
     });
+  }
+
+  // Returns their address, and copies them to the host if the step asks.
+  Address record_logits(const Flight& flight, Commands& commands, int round) const {
+    const Place& logits = buffers_[program_.logits_of(flight.step->pass)->buffer];
+    const int64_t bytes = buffer_bytes(*program_.logits, flight.frame);
+    if (flight.step->return_logits) commands.copy(logits, flight.logits[0] + round * bytes, bytes);
+    return logits.address;
   }
 
   void record_forward(const Flight& flight, Commands& commands) const {
@@ -224,12 +233,21 @@ class VulkanExecutor final : public Executor {
                     buffers_,
                     scratch_[VulkanScratch::kWorkspace].address,
                     exchange_,
-                    sampler_.last_sampled(),
+                    sampler_.slot_words(),
                     frame,
                     commands};
-    for (const Op& op : ops_of_pass(program_, flight.step->pass)) {
-      if (frame.rows(rows_of(program_, op)).count == 0) continue;
-      std::visit([&](const auto& kind) { record(pass, kind); }, op);
+    const auto record_ops = [&] {
+      for (const Op& op : ops_of_pass(program_, flight.step->pass)) {
+        if (frame.rows(rows_of(program_, op)).count == 0) continue;
+        std::visit([&](const auto& kind) { record(pass, kind); }, op);
+      }
+    };
+    if (flight.step->rounds == 0) record_ops();
+    for (int round = 0; round < flight.step->rounds; ++round) {
+      sampler_.start_round(commands, *flight.step, frame, round);
+      record_ops();
+      sampler_.end_round(commands, flight.transfers, frame, record_logits(flight, commands, round),
+                         round);
     }
     for (size_t i = 0; i < program_.outputs.size(); ++i) {
       const Value value = program_.outputs[i].value;

@@ -17,9 +17,11 @@ constexpr int kLeastLength = 256;
 
 using LogitBias = std::pair<Token, float>;
 
-OutputInfo info_of(const StepOutput& output, const RowInfo& row) {
+OutputInfo info_of(const Step& step, size_t index, const RowInfo& row) {
+  const StepOutput& output = step.outputs[index];
   const Sampling& sampling = output.sampling;
   return {.noise_key = noise_key(sampling.seed, row.position),
+          .mixed_seed = mix_bits(sampling.seed),
           .bias_count = static_cast<uint>(output.logit_bias.size()),
           .temperature = sampling.temperature,
           .top_p = sampling.top_p,
@@ -33,7 +35,10 @@ OutputInfo info_of(const StepOutput& output, const RowInfo& row) {
           .score = output.score,
           .penalized = sampling.has_penalties(),
           .provisional = output.provisional,
-          .uncounted = static_cast<uint>(output.uncounted.size())};
+          .uncounted = static_cast<uint>(output.uncounted.size()),
+          .position = row.position,
+          .guesses = static_cast<uint>(guesses_after(step, index)),
+          .guess_word = static_cast<uint>(guess_word(step, index))};
 }
 
 void share_attention(const Step& step, Tiling tiling, TableWriter& writer, Frame& frame) {
@@ -70,23 +75,27 @@ void describe_states(const Step& step, const StateSlots& states, TableWriter& wr
   }
 }
 
+std::array<Address, 2> addresses_of(const KeptMemory& kept, RowPlaces places) {
+  return {kept.address(places.own), kept.address(places.before)};
+}
+
 void describe_places(const Step& step, const KeptMemory& kept, TableWriter& writer, Frame& frame) {
   const auto rows = writer.append<std::array<Address, 2>>(step.tokens.size(), frame.places);
   for_each_row(step, [&](const StepSequence& sequence, int row, int position) {
-    const RowPlaces places = kept.layout.places_of(step, sequence, position);
-    rows[row] = {kept.address(places.own), kept.address(places.before)};
+    rows[row] = addresses_of(kept, kept.layout.places_of(step, sequence, position));
   });
 }
 
 }  // namespace
 
 int64_t description_capacity(const Program& program, const Limits& limits) {
-  const int64_t for_row = sizeof(RowInfo) + 5 * sizeof(uint) + 2 * sizeof(QueryTile) +
-                          sizeof(RecurrentRow) +
-                          sizeof(float) * round_up(spliced_width(program), 2) + 2 * sizeof(Address);
+  const int64_t for_row =
+      sizeof(RowInfo) + 5 * sizeof(uint) + 2 * sizeof(QueryTile) + sizeof(RecurrentRow) +
+      sizeof(float) * round_up(spliced_width(program), 2) + 2 * sizeof(Address) + sizeof(MovingRow);
   const int64_t for_output = sizeof(RowInfo) + 2 * sizeof(uint) + sizeof(OutputInfo) +
                              (kMaxLogitBiases + kMaxUncounted) * sizeof(LogitBias);
   return limits.rows * for_row + limits.outputs * for_output +
+         int64_t{2 * sizeof(Address)} * most_later_places(limits) +
          int64_t{sizeof(Address)} * most_page_entries(limits, kPageTokens, program.groups.size());
 }
 
@@ -106,6 +115,7 @@ Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
   share_attention(step, tiling, writer, frame);
   if (!step.saves.empty()) describe_states(step, states, writer, frame);
   if (kept.layout.width() > 0) describe_places(step, kept, writer, frame);
+  const auto moving = writer.append<MovingRow>(step.rounds > 0 ? rows.size() : 0, frame.moving);
 
   Address tables = 0;
   interleave_pages(step, writer.append<Address>(page_entries(step), tables),
@@ -127,12 +137,14 @@ Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
                  .span_end = details.span_end};
     frame.mean_keys += (position + 1.0) / frame.all.count;
   });
+  describe_moves(writer, step, kept.layout, moving,
+                 [&](RowPlaces places) { return addresses_of(kept, places); });
   append_spliced(writer, step, spliced_floats,
                  [&](int row, Address address) { rows[row].spliced = address; });
   for (size_t i = 0; i < outputs.size(); ++i) {
     const StepOutput& output = step.outputs[i];
     picked[i] = rows[output.row];
-    outputs[i] = info_of(output, picked[i]);
+    outputs[i] = info_of(step, i, picked[i]);
     const auto biases = writer.append<LogitBias>(output.logit_bias.size() + output.uncounted.size(),
                                                  outputs[i].biases);
     auto next = std::ranges::copy(output.logit_bias, biases.begin()).out;

@@ -26,6 +26,7 @@ struct Frame {
   Address recurrent_rows = 0;
   RowSet first_rows;
   Address places = 0;  // if the program keeps rows: each row's RowPlaces, as two Addresses
+  Address moving = 0;  // if the step has rounds: a MovingRow for each row
   Address outputs = 0;
   uint32_t longest = 0;  // a power of two that no sequence's length exceeds
   int64_t bytes = 0;     // of the description, rounded up

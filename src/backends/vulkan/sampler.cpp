@@ -8,6 +8,8 @@
 namespace lanner::vulkan {
 
 static_assert(kTopLogprobs == kMaxTopLogprobs && kInPrompt == kPromptBit);
+static_assert(kSlotLastSampled == kLastSampledWord && kSlotAccepted == kAcceptedWord &&
+              kSlotWordCount == kSlotWords && sizeof(MovingRowInfo) == sizeof(MovingRow));
 
 // Each slot's penalty counts, each output's adjusted logits, and the summaries of their runs.
 std::array<int64_t, 3> Sampler::arena_sizes(const Limits& limits, int64_t vocabulary) {
@@ -23,10 +25,10 @@ Sampler::Sampler(Context& context, const Limits& limits, int vocabulary, const M
       counts_(scratch[first_arena]),
       adjusted_(scratch[first_arena + 1]),
       runs_(scratch[first_arena + 2]),
-      last_sampled_(device_, Where::Device, int64_t{4} * limits.sequences, "sampling") {
+      slot_words_(device_, Where::Device, int64_t{4} * kSlotWords * limits.sequences, "sampling") {
   Commands commands(context);
   commands.begin();
-  commands.clear(last_sampled_[0], int64_t{4} * limits.sequences);
+  commands.clear(slot_words_[0], int64_t{4} * kSlotWords * limits.sequences);
   commands.end();
   commands.submit_to_wait();
   commands.wait();
@@ -67,14 +69,47 @@ Address Sampler::copy_masks(Transfers& transfers, std::span<const TokenMask> mas
 void Sampler::record(Commands& commands, Transfers& transfers, const Step& step, const Frame& frame,
                      Address logits, std::span<const TokenMask> masks) const {
   replace_counts(commands, transfers, step);
+  const Address results = transfers.results[0].address;
+  record_picks(commands, frame, logits, copy_masks(transfers, masks), results);
+  if (checks_drafts(step)) record_guesses(commands, frame, {.results = results}, "accept guesses");
+}
+
+void Sampler::start_round(Commands& commands, const Step& step, const Frame& frame,
+                          int round) const {
+  record_guesses(commands, frame, {.round = round, .stride = step.rounds_stay ? 0 : 1},
+                 "start a round");
+}
+
+void Sampler::end_round(Commands& commands, const Transfers& transfers, const Frame& frame,
+                        Address logits, int round) const {
+  record_picks(commands, frame, logits, 0,
+               transfers.results[0].address + sizeof(SampledOutput) * round * frame.picked.count);
+}
+
+void Sampler::record_guesses(Commands& commands, const Frame& frame, GuessArguments arguments,
+                             std::string_view name) const {
+  arguments.all = frame.all.infos;
+  arguments.picked = frame.picked.infos;
+  arguments.outputs = frame.outputs;
+  arguments.places = frame.places;
+  arguments.moving = frame.moving;
+  arguments.slot_words = slot_words();
+  arguments.rows = frame.all.count;
+  arguments.picked_rows = frame.picked.count;
+  const uint32_t threads = device_.abilities().lanes;
+  commands.dispatch({"guesses", threads}, {ceil_div(frame.all.count, threads)}, arguments, {name});
+}
+
+void Sampler::record_picks(Commands& commands, const Frame& frame, Address logits, Address masks,
+                           Address results) const {
   const SampleArguments arguments{.logits = logits,
                                   .adjusted = adjusted_.address,
                                   .outputs = frame.outputs,
                                   .runs = runs_.address,
                                   .counts = counts_.address,
-                                  .last_sampled = last_sampled(),
-                                  .results = transfers.results[0].address,
-                                  .masks = copy_masks(transfers, masks),
+                                  .slot_words = slot_words(),
+                                  .results = results,
+                                  .masks = masks,
                                   .vocabulary = vocabulary_};
   const uint32_t outputs = frame.picked.count;
   commands.dispatch({"scan_logits", 4 * device_.abilities().lanes},

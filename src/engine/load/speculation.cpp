@@ -18,7 +18,8 @@
 namespace lanner {
 namespace {
 
-static_assert(kMaxDraftTokens < kKeptPositions && 2 * kMaxDraftTokens <= kMaxUncounted);
+static_assert(kMaxDraftTokens <= kMaxGuesses && kMaxDraftTokens < kKeptPositions &&
+              2 * kMaxDraftTokens <= kMaxUncounted);
 
 // Models of one family differ in their control tokens, and in how far the list is padded.
 constexpr int kMaxExtraTokens = 1024;
@@ -59,7 +60,8 @@ DraftCosts draft_costs(const ModelPlan& plan) {
                    .slowdown = speeds_of(plan).slowdown,
                    .draft_step = (draft.first_row - draft.further_row) / target.first_row,
                    .draft_row = draft.further_row / target.first_row,
-                   .surcharge = speeds_of(plan).surcharge};
+                   .surcharge = speeds_of(plan).surcharge,
+                   .even_drafts = model.head.has_value()};
   if (model.head && model.head->steps == DraftHead::Steps::Block) {
     costs.block_step = std::exchange(costs.draft_step, 0);
     costs.block_rows = std::exchange(costs.draft_row, 0) * model.head->block_rows;

@@ -133,7 +133,6 @@ void Loop::when_idle(const std::function<void(Executor&, Clock::time_point)>& er
 }
 
 void Loop::run() {
-  if (speculator_) speculator_->attach(scheduler_, *executor_);
   try {
     for (bool idle = true;;) {
       try {
@@ -186,6 +185,7 @@ void Loop::start_afresh() {
   if (is_unsampled_) sample({});
   while (steps_in_flight_ > 0) wait();
   speculator_.reset();
+  is_guessing_ = false;
   awaited_masks_.clear();
   restorable_.clear();
   {

@@ -74,12 +74,15 @@ class Loop {
   bool advance();
   void restore_prefixes();
   void speculate();
+  void start_guesses();
+  void collect_guesses();
   void prepare_masks();
   Generation* masked_generation(const StepOutput& output) const;
   void sample_with_masks(const Step& step);
   void order_masks(Generation& generation);
   void collect_masks();
   void fail_job(Job& job);
+  void start_step(const Step& step);
   void sample(std::span<const TokenMask> masks);
   const StepResult& wait();
   void complete_step();
@@ -98,6 +101,7 @@ class Loop {
   ScoreCache scores_;
   bool is_unsampled_ = false;  // a step is submitted, and waits for its masks
   int steps_in_flight_ = 0;    // sampled, and not yet awaited
+  bool is_guessing_ = false;   // one of those is a draft head's
   int64_t image_tickets_ = 0;
   Clock::time_point step_ended_;
   std::vector<TokenMask> masks_;

@@ -53,8 +53,7 @@ bool Loop::advance() {
   if (!step && !had_step) return feed_images();  // for a sequence that has just started
   if (step) {
     note_queue_times(scheduler_);
-    on_device([&] { executor_->submit(*step); });
-    is_unsampled_ = true;
+    start_step(*step);
     const std::lock_guard lock(mutex_);
     refresh_statistics();
   }
@@ -63,9 +62,9 @@ bool Loop::advance() {
                         return masked_generation(output) != nullptr;
                       });
   if (step && !masked) sample({});
-  if (had_step) complete_step();
+  if (had_step) is_guessing_ ? collect_guesses() : complete_step();
   if (masked) sample_with_masks(*step);
-  if (step && (!options_.overlap || scheduler_.checks_drafts())) complete_step();
+  if (step && !options_.overlap) complete_step();
   if (options_.keeper)
     options_.keeper->save_beside_steps(scheduler_, steps_in_flight_ > 0 ? step : nullptr);
   return true;
@@ -102,20 +101,43 @@ void Loop::restore_prefixes() {
   });
 }
 
-// A draft follows the newest token, so the step in flight must end first. That is worth it only if
-// the tokens before it already promise a draft.
+// A step that checks drafts is planned with the tokens before them known, so the step in flight
+// must end first. A head's guesses are queued behind it, and keep the device busy meanwhile:
+//
+//   device:  check n, accept   | guess n + 1            | check n + 1, accept | guess n + 2
+//   host:    queue guess n + 1 | read n, queue the check | read the guesses, queue guess n + 2
 void Loop::speculate() {
   if (steps_in_flight_ > 0) {
-    if (speculator_->choose(scheduler_).empty()) return;
+    if (speculator_->choose(scheduler_).empty() && !scheduler_.checks_drafts()) return;
+    start_guesses();
     complete_step();
   }
-  for (const DraftOrder& order : speculator_->draft(scheduler_)) {
-    generation_of(*order.sequence)->trim_draft();
+  speculator_->choose(scheduler_);
+  if (!is_guessing_) start_guesses();
+  // Where the host computes, nothing is lost by waiting, and a grammar may then spare it rows.
+  if (is_guessing_ && (!options_.overlap || speculator_->guesses_on_host())) collect_guesses();
+  for (const DraftOrder& order : speculator_->draft()) generation_of(*order.sequence)->trim_draft();
+}
+
+void Loop::start_guesses() {
+  const Step* step = speculator_->plan_guesses(scheduler_);
+  if (!step) return;
+  start_step(*step);
+  sample({});
+  is_guessing_ = true;
+}
+
+void Loop::collect_guesses() {
+  is_guessing_ = false;
+  speculator_->collect_guesses(wait());
+  for (const auto& sequence : scheduler_.batch()) {
+    if (Generation* generation = generation_of(*sequence)) generation->trim_draft();
   }
 }
 
 // Gets the masks of the sequences whose tokens are all known. Those that must wait longer for
-// their masks sit out the next step.
+// their masks sit out the next step. A draft that is still on the device gets them during that
+// step.
 void Loop::prepare_masks() {
   const auto for_each_resting = [&](const auto& action) {
     for (const auto& sequence : scheduler_.batch()) {
@@ -125,10 +147,11 @@ void Loop::prepare_masks() {
   };
   for_each_resting([&](Generation& generation, Sequence& sequence) {
     if (generation.constraint->is_slow()) sequence.draft.clear();
-    order_masks(generation);
+    if (!sequence.awaits_guesses()) order_masks(generation);
   });
   collect_masks();
   for_each_resting([&](const Generation& generation, Sequence& sequence) {
+    if (sequence.awaits_guesses()) return;
     sequence.awaits_mask = !generation.constraint->covers(sequence.draft);
     if (sequence.awaits_mask) sequence.draft.clear();
   });
@@ -158,7 +181,7 @@ void Loop::sample_with_masks(const Step& step) {
     const std::optional<Constraint>& constraint = generation->constraint;
     if (constraint && !constraint->covers(sequence.draft)) {
       scheduler_.retract(sequence);
-    } else {
+    } else if (row <= std::ssize(sequence.draft)) {  // the grammar may have ended the draft
       masks_[i] = generation->mask(row);
     }
     // A slow grammar's next step is not planned until its mask is ready.
@@ -214,6 +237,11 @@ void Loop::fail_job(Job& job) {
   job.mailbox.fail(std::current_exception());
   abandon(job);
   refresh_statistics();
+}
+
+void Loop::start_step(const Step& step) {
+  on_device([&] { executor_->submit(step); });
+  is_unsampled_ = true;
 }
 
 void Loop::sample(std::span<const TokenMask> masks) {

@@ -1,5 +1,7 @@
 // Makes a model say given texts while its draft head guesses, and prints the logits of each guess.
-// The steps check drafts of which none, some or all are right, whatever the head guessed.
+// The steps check drafts of which none, some or all are right, whatever the head guessed. Two
+// drafts in three are started while the step before is in flight, and so follow what the device
+// accepts.
 //
 // Standard input: {"model", "draft", "device", "frequent", "guesses", "waves": [[{"tokens",
 // "prompt"}]]}
@@ -7,7 +9,6 @@
 #include <deque>
 #include <iostream>
 #include <iterator>
-#include <map>
 
 #include "base/json.h"
 #include "engine/load/model_plan.h"
@@ -16,37 +17,6 @@
 
 namespace lanner {
 namespace {
-
-using Logits = std::vector<float>;
-
-// Has each step return its logits, and keeps them by slot.
-class Spy final : public Executor {
- public:
-  explicit Spy(Executor& own) : own_(own) {}
-
-  std::map<int, std::vector<Logits>> logits;
-
-  void submit(const Step& step) override {
-    steps_.emplace_back(step).return_logits = true;
-    own_.submit(steps_.back());
-  }
-  void sample(std::span<const TokenMask> masks) override { own_.sample(masks); }
-  const StepResult& wait() override {
-    const StepResult& result = own_.wait();
-    const Step& step = steps_.front();
-    const auto width = std::ssize(result.logits) / std::ssize(step.outputs);
-    for (auto row = result.logits.begin(); const StepOutput& output : step.outputs) {
-      logits[step.sequences[output.sequence].slot].emplace_back(row, row + width);
-      row += width;
-    }
-    steps_.pop_front();
-    return result;
-  }
-
- private:
-  Executor& own_;
-  std::deque<Step> steps_;
-};
 
 struct Text {
   std::vector<Token> tokens;
@@ -72,11 +42,8 @@ class Rehearsal {
       : vocabulary_(plan.model.vocabulary_size),
         guesses_(order["guesses"]),
         executor_(executor),
-        spy_(executor),
         scheduler_(scheduler_options(plan)),
-        drafter_(make_head_drafter(*plan.model.head, {order["frequent"] ? 9.0 : 1.0, 1})) {
-    drafter_->attach(scheduler_, spy_);
-  }
+        drafter_(make_head_drafter(*plan.model.head, {order["frequent"] ? 9.0 : 1.0, 1})) {}
 
   void run(const Json& wave) {
     std::vector<Sequence*> sequences;
@@ -88,9 +55,13 @@ class Rehearsal {
                                            .resume_from = one["prompt"]},
                                           &text));
     }
-    do {
-      draft();
-    } while (step());
+    while (start_step()) {
+      const bool is_ahead = ++turn_ % 3 != 0;
+      if (!is_ahead) scheduler_.complete(executor_.wait());
+      const bool is_guessing = turn_ % 5 != 0 && start_guesses();  // some steps are plain ones
+      if (is_ahead) scheduler_.complete(executor_.wait());
+      if (is_guessing) draft();
+    }
     for (Sequence* sequence : sequences) {
       drafter_->forget(*sequence);
       scheduler_.remove(*sequence);
@@ -98,25 +69,52 @@ class Rehearsal {
   }
 
  private:
-  void draft() {
+  std::vector<DraftOrder> order_drafts() {
     std::vector<DraftOrder> orders;
     for (const auto& sequence : scheduler_.batch()) {
       if (sequence->draft_room() == 0) continue;
       drafter_->forecast(*sequence, {});
       orders.push_back({sequence.get(), std::min(guesses_, sequence->draft_room())});
     }
-    // Some steps are plain ones.
-    if (orders.empty() || ++turn_ % 5 == 0) return;
-    spy_.logits.clear();
+    return orders;
+  }
+
+  bool start_guesses() {
+    const std::vector<DraftOrder> orders = order_drafts();
+    const Step* step = orders.empty() ? nullptr : drafter_->plan_guesses(scheduler_, orders);
+    if (!step) return false;
+    guessing_ = *step;
+    guessing_.return_logits = true;
+    executor_.submit(guessing_);
+    executor_.sample({});
+    return true;
+  }
+
+  Json logits_of(const Sequence& sequence, const StepResult& result) const {
+    Json rows = Json::array();
+    for (size_t i = 0; i < result.outputs.size() && rows.size() < sequence.draft.size(); ++i) {
+      const StepOutput& output = guessing_.outputs[i % guessing_.outputs.size()];
+      if (guessing_.sequences[output.sequence].slot != sequence.slot) continue;
+      const auto row = std::span(result.logits).subspan(i * vocabulary_, vocabulary_);
+      rows.push_back(std::vector(row.begin(), row.end()));
+    }
+    return rows;
+  }
+
+  void draft() {
+    const StepResult& result = executor_.wait();
+    drafter_->collect_guesses(result);
+    const std::vector<DraftOrder> orders = order_drafts();
     drafter_->draft(orders);
     for (const DraftOrder& order : orders) {
       Sequence& sequence = *order.sequence;
+      if (sequence.draft.empty()) continue;
       const Text& text = text_of(sequence);
       rounds.push_back({{"text", text.number},
                         {"known", sequence.known()},
                         {"cached", sequence.cached_tokens},
                         {"guesses", sequence.draft},
-                        {"logits", spy_.logits[sequence.slot]}});
+                        {"logits", logits_of(sequence, result)}});
       const int right = (turn_ + text.number) % (guesses_ + 1);
       for (int i = 0; i < std::ssize(sequence.draft); ++i) {
         sequence.draft[i] = (text.tokens[sequence.known() + i] + (i >= right)) % vocabulary_;
@@ -124,7 +122,7 @@ class Rehearsal {
     }
   }
 
-  bool step() {
+  bool start_step() {
     const Step* step = scheduler_.plan();
     if (!step) return false;
     std::vector<std::vector<uint32_t>> masks;
@@ -136,13 +134,12 @@ class Rehearsal {
     }
     executor_.submit(*step);
     executor_.sample(std::vector<TokenMask>(masks.begin(), masks.end()));
-    scheduler_.complete(executor_.wait());
     return true;
   }
 
   int vocabulary_, guesses_, turn_ = 0;
   Executor& executor_;
-  Spy spy_;
+  Step guessing_;
   Scheduler scheduler_;
   std::unique_ptr<Drafter> drafter_;
   std::deque<Text> texts_;

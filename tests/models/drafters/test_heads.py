@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from models.comparison import REFERENCE_LIMIT
-from models.drafters.tiny_heads import HEADS, make_head
+from models.drafters.tiny_heads import GGUF_HEADS, HEADS, make_head
 from models.variants import VOCABULARY
 
 GUESSES = 4
@@ -75,7 +75,7 @@ def test_logits_match_through_rejections_and_a_prefix_hit(bin_dir, head, name, d
     check_logits(own, rehearse(bin_dir, own.files("safetensors"), device), device)
 
 
-@pytest.mark.parametrize("name", [name for name in HEADS if hasattr(HEADS[name][0], "gguf")])
+@pytest.mark.parametrize("name", GGUF_HEADS)
 def test_a_gguf_has_the_same_head(bin_dir, head, name):
     own = head(name)
     check_logits(own, rehearse(bin_dir, own.files("gguf"), "reference"), "reference")

@@ -249,6 +249,8 @@ class Eagle3(Head):
         modules["lm_head"] = torch.nn.Linear(self.width, self.TOKENS, bias=False)
         if self.settings.get("norm_before_fc"):
             modules["input_norm"] = norm(3 * self.width)
+        if self.settings.get("fc_norm"):
+            modules["fc_norm"] = torch.nn.ModuleList(norm(self.width) for _ in range(3))
         self.own = randomize(torch.nn.ModuleDict(modules), VARIANTS["llama"])
         self.tokens = torch.randperm(VOCABULARY)[: self.TOKENS].sort().values
         self.rotary = modeling_llama.LlamaRotaryEmbedding(config)
@@ -292,11 +294,14 @@ class Eagle3(Head):
         x = x + layer.mlp(layer.post_attention_layernorm(x))
         logits = torch.full((*x.shape[:2], VOCABULARY), -torch.inf)
         logits[..., self.tokens] = self.own.lm_head(self.own.norm(x))
-        return x, logits
+        return self.own.norm(x) if self.settings.get("norm_output") else x, logits
 
     def logits(self, tokens, guesses):
         streams = self.run_model(tokens).hidden_states
-        joined = torch.cat([streams[depth][0] for depth in self.depths], -1)
+        parts = [streams[depth][0] for depth in self.depths]
+        if "fc_norm" in self.own:
+            parts = [norm(part) for norm, part in zip(self.own.fc_norm, parts, strict=True)]
+        joined = torch.cat(parts, -1)
         if "input_norm" in self.own:
             joined = self.own.input_norm(joined)
         return self.chain(self.own.fc(joined), tokens, guesses)
@@ -415,10 +420,16 @@ HEADS = {
     "mtp_glm": (LayerAfterLast, "glm4_moe", {}),
     "eagle3": (Eagle3, "llama", {}),
     "eagle3_normed": (Eagle3, "qwen3", NORMED | {"eagle_aux_hidden_state_layer_ids": [1, 3, 7]}),
+    "eagle3_each_normed": (Eagle3, "llama", {"fc_norm": True, "norm_output": True}),
     "dflash": (DFlash, "qwen3_5", {}),
     "dflash2": (DFlash, "llama", DFLASH2),
     "assistant": (Assistant, "gemma4_donors", {}),
 }
+
+
+# Those of which llama.cpp has a GGUF form.
+GGUF_HEADS = [name for name, (kind, *_) in HEADS.items() if hasattr(kind, "gguf")]
+GGUF_HEADS.remove("eagle3_each_normed")
 
 
 def make_head(name, root, for_engine=False):

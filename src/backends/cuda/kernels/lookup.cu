@@ -1,10 +1,10 @@
 // Embedding rows, a warp to a chunk. Decodes 16 rows to keep one, which is the price of a tied head
 // and embedding sharing their memory.
 
+#include "backends/common/slot_words.h"
 #include "backends/cuda/kernels/chunk.cuh"
 #include "backends/cuda/kernels/product.h"
 #include "backends/cuda/kernels/values.cuh"
-#include "program/step.h"
 
 namespace lanner::cuda {
 namespace {
@@ -17,10 +17,9 @@ __global__ void lookup_kernel(const __grid_constant__ Lookup p, Stamp stamp) {
   wait_for_inputs(stamp);
   const int chunks = ceil_div(p.width, kChunkColumns), chunk = blockIdx.y * kWarps + warp_id();
   if (chunk >= chunks) return;
-  int index = p.by == Embed::By::Token      ? info.token
-              : p.by == Embed::By::Position ? info.position
-                                            : info.type;
-  if (index == kLastSampled) index = p.last_sampled[info.slot];
+  const int index = p.by == Embed::By::Token      ? known_token(p.slot_words, info.slot, info.token)
+                    : p.by == Embed::By::Position ? info.position
+                                                  : info.type;
 
   const int tile = index / kTileRows;
   const GeneralReader<> reader(p.table, {0, tile, chunk, 0, chunks}, p.table.grid);

@@ -199,7 +199,7 @@ struct Lookup {
   Matrix table;
   int width;
   const RowInfo* rows;
-  const int* last_sampled;  // by slot
+  const int* slot_words;
   Embed::By by;
   float scale;
   Floats out;

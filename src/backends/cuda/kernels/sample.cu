@@ -5,6 +5,7 @@
 // it. Top-p takes the winner of the noise, and if too much mass lies above it, tries again among
 // those above: the first to pass is the one that would have won among the survivors.
 
+#include "backends/common/slot_words.h"
 #include "backends/cuda/kernels/sample.h"
 #include "backends/cuda/kernels/values.cuh"
 #include "program/noise.h"
@@ -69,7 +70,7 @@ struct Output {
     return run * kRunTokens + i * 32 + lane_id();
   }
   LANNER_DEVICE Token uncounted(const Sample& p, int i) const {
-    return p.biases[info.first_bias + info.biases + i].token;
+    return known_token(p.slot_words, info.slot, info.bias_list[info.biases + i].token);
   }
   LANNER_DEVICE float score(float logit, Token token) const {
     return logit / info.sampling.temperature + gumbel_noise(key, token);
@@ -103,7 +104,7 @@ LANNER_DEVICE void adjust(const Sample& p, const Output& out, int run, float (&x
     store();
     __syncwarp();
     for (int i = lane_id(); i < out.info.biases; i += 32) {
-      const LogitBias bias = p.biases[out.info.first_bias + i];
+      const LogitBias bias = out.info.bias_list[i];
       if (bias.token / kRunTokens == run) out.adjusted[bias.token] += bias.bias;
     }
     __syncwarp();
@@ -393,7 +394,8 @@ __global__ void __launch_bounds__(kPickThreads) pick_kernel(const Sample p, Stam
     p.results[blockIdx.x].token = token;
     p.results[blockIdx.x].logprob = 0;
     // The next step may be under way before the host learns of a failure, and needs some token.
-    if (samples) p.last_sampled[out.info.slot] = max(token, 0);
+    int32_t* own = p.slot_words + out.info.slot * kSlotWords;
+    if (samples) own[kLastSampledWord] = own[out.info.guess_word] = max(token, 0);
   }
   if (token == kNoToken) return;
   if (threadIdx.x == 0 && samples && out.penalized && !out.info.provisional) {

@@ -17,9 +17,11 @@ struct OutputInfo {
   int slot, position;
   Token score;
   int top_logprobs;
-  int first_bias, biases;
+  const LogitBias* bias_list;
+  int biases;
   int uncounted;  // these tokens follow its biases
   bool provisional;
+  int guesses, guess_word;  // see guesses_after and guess_word in backends/common/step_tables.h
 };
 
 struct SampledOutput {
@@ -47,12 +49,11 @@ struct Sample {
   float* adjusted;  // [output][vocabulary], written where anything changes a logit
   int vocabulary;
   const OutputInfo* outputs;
-  const LogitBias* biases;
   // Null, or host memory with a row of 1 + vocabulary / 32 words for each output: whether it has a
   // mask, then the mask.
   const uint32_t* masks;
   TokenCount* counts;  // [slot][vocabulary]
-  Token* last_sampled;
+  int32_t* slot_words;
   RunSummary* runs;
   SampledOutput* results;  // host memory
 };

@@ -17,7 +17,7 @@ struct Pass {
   std::span<const Place> buffers;
   Address workspace;       // each op's to use, as far as its workspace_bytes
   const Memory& exchange;  // on the host: what partners read, and what they write
-  Address last_sampled;
+  Address slot_words;
   const Frame& frame;
   Commands& commands;
 

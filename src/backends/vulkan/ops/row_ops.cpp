@@ -76,7 +76,7 @@ void record(const Pass& pass, const Embed& op) {
       EmbedArguments{.table = pass.weights.packed(matrix_of(op)),
                      .grid = pass.weights.grid(pass.program.weights[op.table].format),
                      .rows = pass.rows(op.out).infos,
-                     .last_sampled = pass.last_sampled,
+                     .slot_words = pass.slot_words,
                      .result = pass.address(op.out),
                      .width = pass.stride(op.out),
                      .by = shader_kind(op.by),

@@ -2,6 +2,7 @@
 // A workgroup decodes one row of a packed table, which a tied head multiplies by too.
 
 #include "common.glsl"
+#include "slots.glsl"
 #include "weights.glsl"
 
 layout(push_constant) uniform Arguments { EmbedArguments p; };
@@ -10,10 +11,9 @@ void main() {
   share_grid(p.grid);
   const uint row = gl_WorkGroupID.x, chunks = ceil_div(p.width, kChunkColumns);
   RowInfos rows = RowInfos(p.rows);
-  int index = rows.at[row].token;
+  int index = int(known_token(p.slot_words, rows.at[row].slot, rows.at[row].token));
   if (p.by == kByPosition) index = rows.at[row].position;
   if (p.by == kByType) index = rows.at[row].type;
-  if (index < 0) index = int(Words(p.last_sampled).at[rows.at[row].slot]);
   const WeightRow weights = weight_row(p.table, chunks, index);
   for (uint c = THREAD; c < chunks; c += kThreads) {
     Chunk chunk;

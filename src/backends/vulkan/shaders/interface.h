@@ -27,6 +27,14 @@ struct RowInfo {
   int rope_time, rope_row, rope_column, span_end;  // as in RowDetails
 };
 
+// As in backends/common/slot_words.h.
+const int kSlotLastSampled = 0, kSlotAccepted = 1, kSlotWordCount = 34;
+
+struct MovingRowInfo {
+  Address places;
+  int is_unsettled, padding;
+};
+
 struct QueryTile {
   uint first_row, rows;
   uint place;  // of a run's first row, among the rows that are in no tile
@@ -49,7 +57,7 @@ struct ActivationArguments {
 const uint kByToken = 0, kByPosition = 1, kByType = 2;
 
 struct EmbedArguments {
-  Address table, grid, rows, last_sampled, result;
+  Address table, grid, rows, slot_words, result;
   uint width, by;
   float scale;
 };
@@ -219,13 +227,15 @@ const uint kRunTokens = 256, kTopLogprobs = 20;
 const uint kInPrompt = 0x80000000U;  // a flag beside a token's uses in the output
 
 struct OutputInfo {
-  uint64_t noise_key;
+  uint64_t noise_key, mixed_seed;
   Address biases;  // pairs of a token and a float
   uint bias_count;
   float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
   int top_k, top_logprobs, slot, score;
   uint penalized, provisional;
-  uint uncounted;  // these tokens follow its biases, as pairs too
+  uint uncounted;            // these tokens follow its biases, as pairs too
+  int position;              // of the noise
+  uint guesses, guess_word;  // see guesses_after and guess_word in backends/common/step_tables.h
 };
 
 struct RunSummary {
@@ -241,9 +251,16 @@ struct SampledOutput {
 };
 
 struct SampleArguments {
-  Address logits, adjusted, outputs, runs, counts, last_sampled, results;
+  Address logits, adjusted, outputs, runs, counts, slot_words, results;
   Address masks;  // one for every output, if any has one
   uint vocabulary;
+};
+
+// With results, it accepts guesses. Without, it starts a round.
+struct GuessArguments {
+  Address all, picked, outputs, places, moving, slot_words, results;
+  uint rows, picked_rows;
+  int round, stride;
 };
 
 struct ProbeArguments {

@@ -156,7 +156,8 @@ void main() {
   if (THREAD == 0) {
     SampledOutputs(p.results).at[OUTPUT].token = failed ? kNoToken : token;
     SampledOutputs(p.results).at[OUTPUT].logprob = 0;
-    if (samples) Words(p.last_sampled).at[INFO.slot] = token;
+    Words own = Words(row_at(p.slot_words, INFO.slot, kSlotWordCount));
+    if (samples) own.at[kSlotLastSampled] = own.at[INFO.guess_word] = token;
   }
   if (THREAD == 0 && samples && !failed && INFO.penalized != 0 && INFO.provisional == 0) {
     own_counts().at[token] += 1;

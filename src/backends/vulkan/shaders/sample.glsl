@@ -2,6 +2,7 @@
 // noise.
 
 #include "reduce.glsl"
+#include "slots.glsl"
 
 layout(push_constant) uniform Arguments { SampleArguments p; };
 
@@ -18,14 +19,12 @@ Floats adjusted_logits() { return Floats(row_at(p.adjusted, OUTPUT, p.vocabulary
 Words own_counts() { return Words(row_at(p.counts, INFO.slot, p.vocabulary)); }
 // In range even past the last; see last_before.
 uint uncounted_token(uint i) {
-  return min(WordPairs(INFO.biases).at[INFO.bias_count + i].x, p.vocabulary - 1);
+  const int token = int(WordPairs(INFO.biases).at[INFO.bias_count + i].x);
+  return min(known_token(p.slot_words, INFO.slot, token), p.vocabulary - 1);
 }
 
 float gumbel_noise(uint64_t key, uint token) {
-  uint64_t x = key + token;
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ul;
-  x = (x ^ x >> 27) * 0x94d049bb133111ebul;
-  const float u = min((float(uint((x ^ x >> 31) >> 32)) + 0.5) / 4294967296.0, 0.99999994);
+  const float u = min((float(uint(mix_bits(key + token) >> 32)) + 0.5) / 4294967296.0, 0.99999994);
   // -log(1 - u), by its series where the logarithm would lose the small values that decide.
   float series = 1.0 / 8;
   UNROLLED for (int n = 7; n > 0; --n) series = fma(series, u, 1.0 / n);
