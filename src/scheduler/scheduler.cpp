@@ -12,6 +12,8 @@ namespace {
 constexpr int kMixedChunkDivisor = 4;
 constexpr int kFewDecodes = 32, kRowsForADecode = 48;
 constexpr int kMinMixedRows = 64;
+// A step with a large batch gives up to half of its rows to end in this time.
+constexpr std::chrono::milliseconds kMixedStepTime{88};
 
 // Without a prefix cache, a cached page is seldom found again, so it is not worth new memory.
 CacheShape shape_of(const SchedulerOptions& options) {
@@ -198,6 +200,14 @@ const Step* Scheduler::plan() {
   return &step;
 }
 
+void Scheduler::pace(std::chrono::microseconds took) {
+  const auto rows = std::ssize(flights_[(completed_ + 1) % 2].step.tokens);
+  const int least = options_.chunk_rows / 2;
+  if (rows < least || took.count() <= 0) return;
+  paced_rows_ = static_cast<int>(
+      std::clamp<int64_t>(rows * kMixedStepTime / took, least, options_.chunk_rows));
+}
+
 int Scheduler::draft_budget() const {
   const int spare = std::min(options_.limits.rows, options_.limits.outputs) - running();
   const bool prompts_wait =
@@ -232,7 +242,11 @@ Scheduler::Budget Scheduler::prompt_budget() const {
   if (decoding > 0) {
     const int least = std::max(options_.chunk_rows / kMixedChunkDivisor, kMinMixedRows);
     // A large batch stays full only if prompts arrive as fast as answers end.
-    rows = std::min(rows, least + kRowsForADecode * std::max(decoding - kFewDecodes, 0));
+    const int batch = decoding + std::min(waiting(), static_cast<int>(free_slots_.size()));
+    rows = std::min(rows, least + kRowsForADecode * std::max(batch - kFewDecodes, 0));
+    if (paced_rows_ < options_.chunk_rows) {
+      rows = std::min(rows, std::max(paced_rows_ - decoding, least));
+    }
   }
   return {.rows = rows, .outputs = options_.limits.outputs - decoding};
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <memory>
 #include <span>
 #include <vector>
@@ -82,6 +83,9 @@ class Scheduler {
   const Sequence& sequence_of(const StepOutput& output) const;
   // Takes the result of the oldest step in flight. The outcomes are valid until the next plan().
   std::span<const Outcome> complete(const StepResult& result);
+
+  // How long the step last completed took. Prompts get fewer rows if that kept streams waiting.
+  void pace(std::chrono::microseconds took);
 
   // The rows, and outputs, that a step has for drafts.
   int draft_budget() const;
@@ -178,6 +182,7 @@ class Scheduler {
 
   std::array<Flight, 2> flights_;
   int64_t planned_ = 0, completed_ = 0, preemptions_ = 0;
+  int paced_rows_ = options_.chunk_rows;  // the most in a step that has both decodes and prompts
   // A preemption is due, which must wait until the step in flight no longer names its victim.
   bool must_drain_ = false;
   bool has_retracted_ = false;

@@ -104,6 +104,7 @@ class Loop {
   bool is_guessing_ = false;   // one of those is a draft head's
   int64_t image_tickets_ = 0;
   Clock::time_point step_ended_;
+  bool ran_back_to_back_ = false;  // the next step had been started by then
   std::vector<TokenMask> masks_;
   std::vector<Generation*> awaited_masks_;
   std::vector<std::shared_ptr<Job>> ended_;

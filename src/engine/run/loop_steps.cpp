@@ -257,8 +257,12 @@ const StepResult& Loop::wait() {
 
 void Loop::complete_step() {
   const StepResult& result = wait();
-  step_ended_ = Clock::now();
+  const Clock::time_point last_ended = std::exchange(step_ended_, Clock::now());
   const std::span<const Outcome> outcomes = scheduler_.complete(result);
+  if (std::exchange(ran_back_to_back_, steps_in_flight_ > 0 || is_unsampled_)) {
+    scheduler_.pace(
+        std::chrono::duration_cast<std::chrono::microseconds>(step_ended_ - last_ended));
+  }
   const std::lock_guard lock(mutex_);
   for (const Outcome& outcome : outcomes) {
     Generation* generation = generation_of(*outcome.sequence);
