@@ -557,6 +557,17 @@ def write_tower(out: BinaryIO, text_width: int) -> None:
     write(out, {**keys, **{f"clip.vision.{key}": size for key, size in sizes.items()}}, table)
 
 
+def write_adapter(out: BinaryIO, s: Shape, model: list[Tensor], rank: int) -> None:
+    roles = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    table = []
+    for t in model:
+        if t.name.endswith(tuple(f".{role}.weight" for role in roles)):
+            table.append(Tensor(f"{t.name}.lora_a", (t.dims[0], rank), "bf16"))
+            table.append(Tensor(f"{t.name}.lora_b", (rank, t.dims[1]), "bf16"))
+    keys = {"general.architecture": s.arch, "general.type": "adapter", "adapter.type": "lora"}
+    write(out, {**keys, "adapter.lora.alpha": float(rank)}, table)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shape", choices=SHAPES)
@@ -564,6 +575,7 @@ def main() -> None:
     parser.add_argument("path")
     parser.add_argument("--mmproj", help="also write a vision tower of Qwen3.5's size there")
     parser.add_argument("--layers", type=int, help="write only so many, for a quick look")
+    parser.add_argument("--lora-rank", type=int, help="write only an adapter, of this rank")
     args = parser.parse_args()
     shape = SHAPES[args.shape]
     if args.layers is not None:
@@ -572,6 +584,8 @@ def main() -> None:
         shape = replace(shape, layers=args.layers)
     table = list(tensors(shape, args.mix))
     with open(args.path, "wb") as out:
+        if args.lora_rank:
+            return write_adapter(out, shape, table, args.lora_rank)
         write(out, metadata(args.shape, shape, args.mix), table)
     if args.mmproj:
         with open(args.mmproj, "wb") as out:

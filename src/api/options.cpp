@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <filesystem>
 
 #include "base/ascii.h"
 #include "base/json.h"
@@ -48,7 +49,28 @@ OptionValue cache_type(std::optional<KvType>& target) {
           }};
 }
 
+// Each is PATH or NAME=PATH.
+OptionValue adapter_list(std::vector<NamedAdapter>& target) {
+  const auto read = [&target](const RequestField& given) {
+    for (const RequestField& item : given.is_list() ? given.items() : std::vector{given}) {
+      std::string word;
+      text(word).read(item);
+      const auto [name, source] = split_named(word);
+      if (name.empty() || source.empty()) item.reject("must be PATH or NAME=PATH");
+      target.push_back({name, source});
+    }
+  };
+  return {.type = FieldType::Strings, .read = read, .repeats = true};
+}
+
 }  // namespace
+
+std::pair<std::string, std::string> split_named(const std::string& word) {
+  std::error_code ignored;
+  const size_t equals = word.find('=');
+  if (equals == word.npos || std::filesystem::exists(word, ignored)) return {word, word};
+  return {word.substr(0, equals), word.substr(equals + 1)};
+}
 
 std::vector<Option> option_table(EngineOptions& options) {
   return {
@@ -85,6 +107,8 @@ std::vector<Option> option_table(EngineOptions& options) {
        text(options.draft)},
       {"draft_tokens", "N", "The most tokens in a draft (15, or 7 with a small or recurrent model)",
        integer(options.draft_tokens, 1, kMaxDraftTokens)},
+      {"lora", "[NAME=]PATH", "A LoRA adapter: a PEFT folder, its Hugging Face id, or a GGUF",
+       adapter_list(options.adapters)},
       {"mmproj", "FILE", "A GGUF's vision tower; by default, the one beside it",
        text(options.mmproj)},
       {"no_vision", "", "Leave the vision tower out", flag(options.vision, false)},

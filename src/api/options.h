@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "api/request/fields.h"
@@ -32,6 +33,9 @@ struct Option {
 
 // Each row stores its value in `options`, whose present values are the defaults.
 std::vector<Option> option_table(EngineOptions& options);
+
+// The name and the source of NAME=SOURCE. Any other word, or one that names a file, is both.
+std::pair<std::string, std::string> split_named(const std::string& word);
 
 // A word that is no number stays a string, so that its reader refuses it and says what it takes.
 Json as_number(const std::string& word);

@@ -48,10 +48,11 @@ namespace {
 constexpr int kCancelCheckMs = 50;
 
 Request read_request(const lanner_params& params, const Engine& engine) {
-  std::vector<std::string_view> names;
+  std::vector<std::string_view> names = {"adapter"};
   for (const FieldSpec& field : request_fields()) names.push_back(field.name);
   const RequestField fields = params.read(names);
   Request request = read_request_fields(fields);
+  if (fields["adapter"]) request.adapter = fields["adapter"].string();
   if (fields["messages"]) {
     if (fields["prompt"]) fail<InvalidRequest>("give a prompt or messages, not both");
     request.chat = std::make_shared<const Json>(chat_of_chat_completion(fields));

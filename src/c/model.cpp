@@ -125,11 +125,12 @@ lanner_status lanner_embed(lanner_model* model, const lanner_params* request,
     Engine& engine = required(model, "model")->engine();
     const RequestField fields =
         required(request, "request")
-            ->read({"input", "truncate", "normalize", "dimensions", "prompt_name"});
+            ->read({"input", "truncate", "normalize", "dimensions", "prompt_name", "adapter"});
     EmbedRequest embed{.truncate = read_truncation(fields),
                        .dimensions = fields["dimensions"].integer(1, INT_MAX)};
     if (const RequestField flag = fields["normalize"]) embed.normalize = flag.flag(false);
     if (const RequestField name = fields["prompt_name"]) embed.prompt_name = name.string();
+    if (const RequestField name = fields["adapter"]) embed.adapter = name.string();
     const RequestField input = fields["input"];
     if (input.is_list() && !input.json().empty() && input.json()[0].is_number()) {
       embed.inputs.emplace_back(read_tokens(input));
@@ -148,8 +149,9 @@ lanner_status lanner_rerank(lanner_model* model, const lanner_params* request,
   return create(result, [&] {
     Engine& engine = required(model, "model")->engine();
     const RequestField fields =
-        required(request, "request")->read({"query", "documents", "truncate"});
+        required(request, "request")->read({"query", "documents", "truncate", "adapter"});
     RerankRequest rerank{.query = fields["query"].string(), .truncate = read_truncation(fields)};
+    if (const RequestField name = fields["adapter"]) rerank.adapter = name.string();
     for (const RequestField& document : read_inputs(fields["documents"])) {
       rerank.documents.push_back(document.string());
     }

@@ -80,28 +80,6 @@ std::vector<std::string> weight_files(const ModelFiles& folder) {
   return names;
 }
 
-bool names_a_text_model(std::string_view name) {
-  return name.find("language_model.") != name.npos || name.starts_with("model.text_model.");
-}
-
-// Nothing for another part's tensor, or for one that is only a stored constant.
-std::optional<std::string_view> name_in_part(std::string_view name, bool multimodal,
-                                             ModelPart part) {
-  constexpr std::string_view kLeftovers[] = {".attn.bias",   ".attn.masked_bias", ".inv_freq",
-                                             "position_ids", ".cos_cached",       ".sin_cached",
-                                             "t2d",          ".token_ordering"};
-  if (std::ranges::any_of(kLeftovers, [&](auto ending) { return name.ends_with(ending); }))
-    return {};
-  const bool is_text = !multimodal || names_a_text_model(name) || name.starts_with("lm_head.") ||
-                       name.starts_with("mtp.");
-  if (is_text != (part == ModelPart::Text)) return {};
-  for (const std::string_view prefix :
-       {"model.", "language_model.", "text_model.", "model.", "transformer."}) {
-    if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
-  }
-  return name;
-}
-
 // A list of 64-bit integers, each as a row of four 16-bit digits, the lowest first.
 Weight as_digits(const FileRegion& region) {
   return {.name = region.name,
@@ -160,6 +138,27 @@ Tensors tensors_of_part(StoredTensors stored, const ModelFiles& folder, Contents
 
 }  // namespace
 
+bool names_a_text_model(std::string_view name) {
+  return name.find("language_model.") != name.npos || name.starts_with("model.text_model.");
+}
+
+std::optional<std::string_view> name_in_part(std::string_view name, bool multimodal,
+                                             ModelPart part) {
+  constexpr std::string_view kLeftovers[] = {".attn.bias",   ".attn.masked_bias", ".inv_freq",
+                                             "position_ids", ".cos_cached",       ".sin_cached",
+                                             "t2d",          ".token_ordering"};
+  if (std::ranges::any_of(kLeftovers, [&](auto ending) { return name.ends_with(ending); }))
+    return {};
+  const bool is_text = !multimodal || names_a_text_model(name) || name.starts_with("lm_head.") ||
+                       name.starts_with("mtp.");
+  if (is_text != (part == ModelPart::Text)) return {};
+  for (const std::string_view prefix :
+       {"model.", "language_model.", "text_model.", "model.", "transformer."}) {
+    if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
+  }
+  return name;
+}
+
 bool stays_in_folder(std::string_view name) {
   const fs::path path(name);  // on Windows, \a and C:a count as relative, yet leave the folder
   return !name.empty() && name.find('\0') == name.npos && !path.has_root_path() &&
@@ -186,6 +185,12 @@ Tensors read_safetensors(const ModelFiles& folder, ModelPart part) {
     add_shard(folder.path() / name, Contents::Present, stored);
   }
   return tensors_of_part(std::move(stored), folder, Contents::Present, part);
+}
+
+StoredTensors read_safetensors_file(const fs::path& path) {
+  StoredTensors stored;
+  add_shard(path, Contents::Present, stored);
+  return stored;
 }
 
 void check_safetensors_headers(const ModelFiles& folder, std::span<const fs::path> beginnings) {

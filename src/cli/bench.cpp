@@ -105,7 +105,8 @@ class Bench final : public Command {
       : Command("bench", "Time prefill and decode, beside the device's ceilings",
                 {"lanner bench model.gguf",
                  "lanner bench model.gguf --prompt 256 --batch 1,8,64 --json",
-                 "lanner bench model.gguf --prompt 4 --depth 0,8192 --profile"}) {
+                 "lanner bench model.gguf --prompt 4 --depth 0,8192 --profile",
+                 "lanner bench model.gguf --batch 64 --lora a=first --lora b=second"}) {
     add({
         model_argument(engine_options_.model),
         {"--prompt", "N,...", "Tokens of each prompt", integers(prompts_, 1, kMaxBenchTokens)},
@@ -123,7 +124,7 @@ class Bench final : public Command {
         json_flag(json_),
     });
     add(sampling_options(request_));
-    add(loading_options(engine_options_));
+    add(loading_options(engine_options_, Adapters::Many));
   }
 
   void run() override {

@@ -164,7 +164,7 @@ class Inspect final : public Command {
         {"--program", "", "Also print the fused program", flag(with_program_)},
         json_flag(json_),
     });
-    add(loading_options(engine_options_));
+    add(loading_options(engine_options_, Adapters::Many));
   }
 
   void run() override {

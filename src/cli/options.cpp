@@ -24,8 +24,16 @@ void read_word(const OptionValue& value, const std::string& name, const std::str
   value.read(RequestField(as_type(value.type, name, word), name));
 }
 
-std::vector<Option> loading_options(EngineOptions& options) {
+std::vector<Option> loading_options(EngineOptions& options, Adapters adapters) {
   std::vector<Option> flags = option_table(options);
+  Option& lora = *std::ranges::find(flags, "lora", &Option::name);
+  if (adapters == Adapters::Many) lora.help += "; may be repeated";
+  lora.value.read = [&options, adapters, read = lora.value.read](const RequestField& given) {
+    if (adapters == Adapters::One && !options.adapters.empty()) {
+      given.reject("is given twice, and only `lanner serve` can choose among adapters");
+    }
+    read(given);
+  };
   for (Option& option : flags) {
     option.name = option_name(option.name);
     option.group = "LOADING";

@@ -14,7 +14,9 @@ namespace lanner {
 // Converts a word of the command line to the type that the option `name` takes, and stores it.
 void read_word(const OptionValue& value, const std::string& name, const std::string& word);
 
-std::vector<Option> loading_options(EngineOptions& options);
+// A command that applies its adapter to all that it runs takes just one.
+enum class Adapters : uint8_t { One, Many };
+std::vector<Option> loading_options(EngineOptions& options, Adapters adapters = Adapters::One);
 std::vector<Option> sampling_options(Request& request);
 // One row of the table of options, and one of the table of request fields.
 Option loading_option(std::string_view name, EngineOptions& options);

@@ -19,6 +19,7 @@ struct Engine::Parts {
   ModelMemory held;
   DeviceInfo device;
   std::unique_ptr<ModelText> text;
+  AdapterSet adapters;
   std::unique_ptr<MemoryBudget> request_memory;
   std::unique_ptr<JobMaker> job_maker;    // for a model that generates
   std::shared_ptr<PageStore> page_store;  // null unless the options ask for one

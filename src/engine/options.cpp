@@ -1,5 +1,6 @@
 #include "engine/options.h"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "base/error.h"
@@ -17,6 +18,13 @@ void check_options(const EngineOptions& options) {
   }
   if (!options.mmproj.empty() && !std::filesystem::exists(options.mmproj)) {
     fail("{}: no such file", option_setting("mmproj", options.mmproj));
+  }
+  if (std::ssize(options.adapters) > kMaxAdapters) {
+    fail("a model may have at most {} adapters, not {}", kMaxAdapters, options.adapters.size());
+  }
+  for (const NamedAdapter& adapter : options.adapters) {
+    if (std::ranges::count(options.adapters, adapter.name, &NamedAdapter::name) == 1) continue;
+    fail("two adapters are named {}; give each {} as NAME=PATH", adapter.name, option_name("lora"));
   }
   if (options.kv_disk_bytes > 0 && options.kv_disk.empty()) {
     fail("{} needs {}", option_name("kv_disk_size"), option_name("kv_disk"));

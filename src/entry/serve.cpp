@@ -1,7 +1,7 @@
 #include "entry/serve.h"
 
 #include <algorithm>
-#include <filesystem>
+#include <set>
 
 #include "base/json.h"
 #include "base/os/process.h"
@@ -25,21 +25,16 @@ std::vector<Option> in_group(const char* group, std::vector<Option> options) {
 
 // MODEL, or NAME=MODEL.
 NamedModel named_model(const std::string& word, EngineOptions options) {
-  std::error_code ignored;
-  const size_t equals = word.find('=');
-  if (equals == word.npos || std::filesystem::exists(word, ignored)) {
-    options.model = word;
-    return {word, std::move(options)};
-  }
-  options.model = word.substr(equals + 1);
-  if (equals == 0 || options.model.empty()) fail<UsageError>("'{}' must be NAME=MODEL", word);
-  return {word.substr(0, equals), std::move(options)};
+  auto [name, source] = split_named(word);
+  if (name.empty() || source.empty()) fail<UsageError>("'{}' must be NAME=MODEL", word);
+  options.model = std::move(source);
+  return {std::move(name), std::move(options)};
 }
 
 // A table of the config file, with a model's own loading options.
 NamedModel configured_model(const Json& table, const std::string& source, EngineOptions options) {
   NamedModel model{.options = std::move(options)};
-  std::vector<Option> own = loading_options(model.options);
+  std::vector<Option> own = loading_options(model.options, Adapters::Many);
   std::erase_if(own, [](const Option& option) {  // the models share a device and a store
     return option.name == "--device" || option.name == "--gpu-memory" ||
            option.name == "--tensor-parallel" || option.name == "--kv-host-memory" ||
@@ -61,6 +56,7 @@ class Serve final : public Command {
                 {"lanner serve HuggingFaceTB/SmolLM2-135M-Instruct",
                  "lanner serve model.gguf --host 0.0.0.0 --api-key \"$KEY\" --name coder",
                  "lanner serve chat=model.gguf embed=sentence-transformers/all-MiniLM-L6-v2",
+                 "lanner serve model.gguf --lora sql=./sql-adapter --lora legal=./legal.gguf",
                  "lanner serve --port 11434 --idle-unload 300",
                  "LANNER_MAX_BATCH=16 lanner serve --config lanner.toml"}) {
     serving_.loading.max_waiting = 1024;
@@ -121,7 +117,7 @@ class Serve final : public Command {
              text(server_.certificate_file)},
             {"--tls-key", "FILE", "Its private key, in PEM", text(server_.private_key_file)},
         }));
-    add(loading_options(serving_.loading));
+    add(loading_options(serving_.loading, Adapters::Many));
     add(in_group("DEFAULTS FOR REQUESTS", default_options()));
   }
 
@@ -184,19 +180,38 @@ class Serve final : public Command {
   std::vector<NamedModel> read_models(const Json& configured) {
     const std::string inherited = environment_variable("LANNER_MODEL");
     if (model_words_.empty() && !inherited.empty()) model_words_.push_back(inherited);
+    const Json listed = model_words_.empty() ? configured : Json(model_words_);
+    EngineOptions common = serving_.loading;
+    // Among several models, the catalog finds the one that each adapter is for.
+    (listed.size() == 1 ? serving_.loading : common).adapters.clear();
     std::vector<NamedModel> models;
-    for (const Json& one : model_words_.empty() ? configured : Json(model_words_)) {
+    for (const Json& one : listed) {
       const std::string source = str("{}: model {}", config_file_, models.size() + 1);
       if (!one.is_object() && !one.is_string())
         fail<UsageError>("{} must be a string or a table", source);
-      NamedModel model = one.is_object() ? configured_model(one, source, serving_.loading)
-                                         : named_model(one.get<std::string>(), serving_.loading);
+      NamedModel model = one.is_object() ? configured_model(one, source, common)
+                                         : named_model(one.get<std::string>(), common);
       if (std::ranges::count(models, model.name, &NamedModel::name) > 0) {
         fail<UsageError>("two models are named {}; give each as NAME=MODEL", model.name);
       }
       models.push_back(std::move(model));
     }
     return models;
+  }
+
+  void check_adapter_names() const {
+    std::vector<NamedAdapter> adapters = serving_.loading.adapters;
+    if (serving_.models.empty() && !adapters.empty()) fail<UsageError>("--lora needs a MODEL");
+    std::set<std::string> names = {name_};
+    for (const NamedModel& model : serving_.models) {
+      names.insert({model.name, model.options.model});
+      adapters.insert(adapters.end(), model.options.adapters.begin(), model.options.adapters.end());
+    }
+    for (const NamedAdapter& adapter : adapters) {
+      if (names.insert(adapter.name).second) continue;
+      fail<UsageError>("the name {} is taken; give each adapter its own, as NAME=PATH",
+                       adapter.name);
+    }
   }
 
   void check_usage() const {
@@ -207,6 +222,7 @@ class Serve final : public Command {
     if (serving_.models.size() != 1 && !serving_.loading.mmproj.empty()) {
       fail<UsageError>("--mmproj is for one MODEL; with several, put each beside its model");
     }
+    check_adapter_names();
     if (serving_.models.size() != 1 && has_ranks)
       fail<UsageError>("--tensor-parallel needs one MODEL");
     if (has_ranks && (serving_.pool.idle_seconds > 0 || serving_.pool.memory_bytes > 0)) {

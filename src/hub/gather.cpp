@@ -12,6 +12,7 @@
 #include "checkpoint/safetensors.h"
 #include "models/drafters/drafters.h"
 #include "models/family.h"
+#include "models/files/adapter_file.h"
 #include "models/files/retrieval_config.h"
 #include "models/files/standard_config.h"
 #include "text/tokenizer/tokenizer.h"
@@ -86,6 +87,10 @@ class Gatherer {
 
   // Weights come last, so a snapshot that has them has everything.
   fs::path gather_folder() {
+    const bool has_only_adapter =
+        revision_.files.contains(kAdapterConfigFile) && !revision_.files.contains("config.json");
+    if (fetch_ == Fetch::Adapter || (has_only_adapter && fetch_ != Fetch::TextOnly))
+      return gather_adapter();
     const bool needs_config =
         fetch_ != Fetch::TextOnly || !revision_.files.contains("tokenizer.json");
     if (needs_config && revision_.files.contains("config.json")) {
@@ -126,6 +131,15 @@ class Gatherer {
   }
 
  private:
+  fs::path gather_adapter() {
+    obtain(std::string(kAdapterConfigFile));
+    check_adapter_config(
+        {ModelFiles(folder_).read_json(kAdapterConfigFile).json(), label(kAdapterConfigFile)});
+    obtain(std::string(kAdapterWeightsFile));
+    if (source_ == FileSource::Cache) require_whole_safetensors(folder_ / kAdapterWeightsFile);
+    return folder_;
+  }
+
   // A draft head has no tokenizer of its own.
   fs::path gather_head() {
     if (fetch_ == Fetch::TextOnly) return folder_;

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "hub/gather.h"
 #include "hub/model_id.h"
+#include "models/files/adapter_file.h"
 #include "models/model.h"
 #include "text/chat/chat_template.h"
 #include "text/tokenizer/tokenizer.h"
@@ -20,6 +21,10 @@ constexpr int kPatienceIfCachedSeconds = 3;
 
 // The reason, if the files would fail to load. No matrix is read.
 std::optional<std::string> why_it_cannot_run(const fs::path& path, Fetch fetch) try {
+  if (fetch == Fetch::Adapter) {
+    read_adapter(path);
+    return std::nullopt;
+  }
   const ModelFiles files(path);
   Tokenizer::load(files);
   files.generation_defaults();
@@ -135,6 +140,11 @@ fs::path locate(std::string_view model, Fetch fetch, bool offline) {
   std::error_code ignored;
   if (fs::exists(fs::symlink_status(model, ignored))) return model;
   const std::optional<ModelId> id = parse_model_id(model);
+  if (!id && fetch == Fetch::Adapter) {
+    fail(
+        "{}: no such file or folder; an adapter is a PEFT folder, a GGUF file or a Hugging Face id",
+        model);
+  }
   if (!id) {
     fail(
         "{}: no such file or folder; a model is a folder, a GGUF file, or a Hugging Face id such "

@@ -10,6 +10,7 @@ enum class Fetch : uint8_t {
   TextOnly,  // the tokenizer and template need no weights
   Everything,
   Checked,  // everything, with each cached file compared with the hub's, and replaced if it differs
+  Adapter,  // a LoRA adapter, and no model that may lie beside it
 };
 
 // The folder or GGUF file that MODEL names: a local path, or `owner/name[:TAG][@REVISION]` on the

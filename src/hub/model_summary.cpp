@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "checkpoint/gguf_file.h"
+#include "models/adapters.h"
 
 namespace lanner {
 namespace {
@@ -37,7 +38,8 @@ ModelSummary summarize_model(const Model& model, const fs::path& path) {
                        .context_length = model.context_length,
                        .output_width = model.output_width()};
   std::map<Format, int64_t> bytes_in;
-  for (const Weight& weight : model.program.weights) {
+  const Program base = without_adapters(model.program);
+  for (const Weight& weight : base.weights) {
     summary.parameters += weight.rows * weight.cols;
     bytes_in[weight.format] += weight.bytes();
   }

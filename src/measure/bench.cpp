@@ -70,6 +70,8 @@ class Trial {
   void submit(int sequence, std::mt19937& fresh) {
     Request request{.sampling = bench_.sampling, .max_tokens = bench_.generate + 1};
     request.ignore_eos = true;
+    const std::vector<NamedAdapter>& adapters = parts_.options.adapters;
+    if (!adapters.empty()) request.adapter = adapters[sequence % adapters.size()].name;
     SamplingOptions& sampling = request.sampling;
     sampling.temperature = sampling.temperature.value_or(0);
     sampling.top_k = sampling.top_k.value_or(0);

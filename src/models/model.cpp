@@ -1,10 +1,12 @@
 #include "models/model.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/option_name.h"
+#include "models/adapters.h"
 #include "models/drafters/drafters.h"
 #include "models/family.h"
 #include "models/files/layout.h"
@@ -86,7 +88,9 @@ Model build_model(const ModelFiles& files, const BuildOptions& options) {
     fail("{} is a draft head, and no whole model; name it with {} beside the model that it is for",
          files.path().string(), option_name("draft"));
   }
-  Checkpoint checkpoint = open_checkpoint(files);
+  AdapterFitter adapters(options.adapters);
+  Checkpoint checkpoint =
+      open_checkpoint(files, std::bind_front(&AdapterFitter::attach, &adapters));
   const Config config = checkpoint.config();
   const Family& family = family_of(config);
   if (!options.mix.empty()) checkpoint = quantized(checkpoint, options.mix, options.threads);
@@ -110,8 +114,13 @@ Model build_model(const ModelFiles& files, const BuildOptions& options) {
   const bool has_predictor = checkpoint.has(predictor + "eh_proj.weight");
   if (has_predictor) checkpoint.ignore(predictor);
   checkpoint.warn_about_unused();
-  if (config.has("retrieval")) return retrieval_model(std::move(net), result, family.is_encoder);
+  if (config.has("retrieval")) {
+    model = retrieval_model(std::move(net), result, family.is_encoder);
+    adapters.take_up(model.program, /*has_tower=*/false);
+    return model;
+  }
   model.program = std::move(net).finish(result);
+  adapters.take_up(model.program, model.tower != nullptr);
   model.vocabulary_size = result.width;
   model.source = checkpoint.source();
   if (has_predictor && family.predictor_layer) {

@@ -50,7 +50,8 @@ void Scheduler::append_rows(Sequence& sequence, int rows) {
                             .first_row = static_cast<int>(step.tokens.size()),
                             .rows = rows,
                             .position = position,
-                            .first_page = flight.table_entries});
+                            .first_page = flight.table_entries,
+                            .adapter = sequence.spec.adapter});
   if (position == sequence.known()) {
     step.tokens.push_back(kLastSampled);
   } else {

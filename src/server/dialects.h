@@ -17,7 +17,8 @@ namespace lanner {
 struct ServedModel {
   Engine& engine;
   const ModelText& text;
-  std::string name;
+  std::string name;     // as replies give it
+  std::string adapter;  // empty for none
   int context;
   double load_seconds;  // that the request waited for it
 

@@ -32,7 +32,9 @@ void refuse_llama_cpp_fields(const RequestField& body) {
 
 // Those of SGLang and of Transformers.
 void refuse_other_fields(const RequestField& body) {
-  refuse_fields(body, {"lora_path", "no_stop_trim", "stop_regex", "custom_logit_processor"});
+  refuse_fields(body, {"lora_path", "adapter"},
+                "is not supported; give an adapter's name as model");
+  refuse_fields(body, {"no_stop_trim", "stop_regex", "custom_logit_processor"});
   refuse_fields(body, {"max_new_tokens"}, "is not supported; give max_tokens");
   for (const char* name : {"do_sample", "separate_reasoning"}) refuse_unless(body[name], true);
   refuse_unless(body["num_beams"], 1);

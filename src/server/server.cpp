@@ -50,7 +50,7 @@ void drain(Router& router, const HttpServer& http, ModelPool& pool, int seconds)
 
 std::string what_is_served(ServerState& state) {
   if (!state.catalog.has_sole_model()) {
-    const size_t count = state.catalog.cards().size();
+    const auto count = std::ranges::count(state.catalog.cards(), "", &ModelCard::adapter);
     return str("{} model{}, loaded on demand,", count, count == 1 ? "" : "s");
   }
   const ModelStatus model = state.pool.statuses().front();

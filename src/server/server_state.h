@@ -14,7 +14,7 @@ namespace lanner {
 // What a server serves, and how.
 struct ServingOptions {
   std::vector<NamedModel> models;  // with none, those of the cache
-  EngineOptions loading;           // for those, and the device of all
+  EngineOptions loading;  // for those, and the device of all; and adapters that are for any
   std::vector<ModelAlias> aliases;
   PoolOptions pool;
   ResponseStoreOptions responses;
@@ -28,14 +28,16 @@ struct ServerState {
       : pool(options.models.size() == 1 ? options.models[0].options : options.loading, options.pool,
              options.models.size() != 1),
         catalog(options.models.size() == 1
-                    ? ModelCatalog(pool.load_sole(options.models[0]))
+                    ? ModelCatalog(pool.load_sole(options.models[0]), options.aliases)
                     : ModelCatalog(options.models, options.aliases, options.loading)),
         responses(options.responses),
         defaults(options.defaults) {}
 
   // The model that a request's body names.
   ModelCard card_for(const RequestField& body, std::optional<Task> task) {
-    return catalog.find(catalog.has_sole_model() ? "" : body["model"].string_or_empty(), task);
+    const RequestField name = body["model"];
+    return catalog.find(catalog.has_sole_model() && !name.is_string() ? "" : name.string_or_empty(),
+                        task);
   }
 
   ModelPool pool;

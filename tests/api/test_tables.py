@@ -39,7 +39,7 @@ def test_the_keywords_of_llm_are_the_options(tables):
 
 def test_the_keywords_of_a_request_are_the_fields(tables):
     inputs = {"prompt": {"string", "array"}, "messages": {"array"}}
-    assert keywords(Options, "images") | inputs == tables["fields"]
+    assert keywords(Options, "images", "adapter") | inputs == tables["fields"]
 
 
 @pytest.mark.parametrize("command", ["run", "serve", "embed", "bench", "eval", "inspect"])

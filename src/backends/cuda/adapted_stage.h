@@ -33,6 +33,8 @@ struct AdaptedStage {
 
   void operator()(Queue& queue, const Frame& frame, int rows) const {
     Adapters own = adapters;
+    own.tiles = frame.rows(kind).adapter_tiles;
+    own.tile_count = frame.rows(kind).adapter_tile_count;
     if (own.tile_count == 0) return plain(queue, frame, rows);
     Product p = plain.sized(queue, rows);
     const double ranks = 1.0 * own.rank_blocks * kRankBlock;

@@ -28,8 +28,9 @@ struct Flight {
   StepData data;
   Sampler::Transfers transfers;
   Event uploaded = make_event(), done = make_event();
-  // By the step's pass, rows, sequences, runs, longest run, longest sequence and rounds.
-  ReplayCache<std::array<int, 8>, Graph> graphs;
+  // By the step's pass, rows, sequences, runs, longest run, longest sequence, adapter tiles and
+  // rounds.
+  ReplayCache<std::array<int, 9>, Graph> graphs;
   Frame frame;
   StepResult result;
 };
@@ -209,6 +210,7 @@ class CudaExecutor final : public Executor {
                            frame.runs.count,
                            frame.runs.most_rows,
                            frame.longest,
+                           frame.all.adapter_tile_count,
                            frame.step->rounds,
                            int{frame.step->rounds_stay}};
     const auto record = [&] {

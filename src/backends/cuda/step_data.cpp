@@ -6,7 +6,7 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int64_t kAlignment = 16;
-constexpr int kSections = 10;
+constexpr int kSections = 12;
 
 // A sequence with so many rows fills a card with its runs alone.
 constexpr int kLeastPromptRows = 128;
@@ -92,8 +92,9 @@ int64_t StepData::capacity(const Program& program, const Limits& limits) {
                           round_up<int64_t>(sizeof(float) * spliced_width(program), kAlignment);
   const int64_t for_output =
       sizeof(RowInfo) + sizeof(OutputInfo) + (kMaxLogitBiases + kMaxUncounted) * sizeof(LogitBias);
-  return limits.rows * for_row + limits.outputs * for_output +
-         int64_t{sizeof(RowPlaces)} * most_later_places(limits) + limits.sequences * kAlignment +
+  return (limits.rows + limits.outputs) * int64_t{sizeof(AdapterTile)} + limits.rows * for_row +
+         limits.outputs * for_output + int64_t{sizeof(RowPlaces)} * most_later_places(limits) +
+         limits.sequences * kAlignment +
          4 * most_page_entries(limits, kPageTokens, program.groups.size()) + kSections * kAlignment;
 }
 
@@ -152,6 +153,12 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
   const auto picked = writer.append(step.outputs.size(), frame.picked.info);
   const auto outputs = writer.append(step.outputs.size(), frame.outputs);
   const auto moving = writer.append(step.rounds > 0 ? rows.size() : 0, frame.moving);
+  for (const Rows kind : {Rows::All, Rows::Picked}) {
+    RowSet& set = kind == Rows::All ? frame.all : frame.picked;
+    const std::vector<AdapterTile> own = adapter_tiles(step, kind);
+    std::ranges::copy(own, writer.append(own.size(), set.adapter_tiles).begin());
+    set.adapter_tile_count = static_cast<int>(own.size());
+  }
   interleave_pages(step, writer.append(page_entries(step), frame.pages),
                    [](size_t, int32_t page) { return page; });
   describe_outputs(writer, step, rows, outputs);

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "backends/common/kept_rows.h"
+#include "backends/common/low_ranks.h"
 #include "backends/common/step_tables.h"
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/recurrent.h"
@@ -15,6 +16,8 @@ namespace lanner::cuda {
 struct RowSet {
   int count = 0;
   const RowInfo* info = nullptr;
+  const AdapterTile* adapter_tiles = nullptr;
+  int adapter_tile_count = 0;
 };
 
 // How the delta rule takes a step's sequences: first those that go in chunks, then the others.

@@ -26,6 +26,7 @@ using Cases = std::vector<Case>;
 
 void add_row_cases(Cases& cases);
 void add_linear_cases(Cases& cases);
+void add_adapter_cases(Cases& cases);
 void add_experts_cases(Cases& cases);
 void add_attention_cases(Cases& cases);
 void add_image_cases(Cases& cases);
@@ -45,7 +46,8 @@ inline constexpr CaseGroup kCaseGroups[] = {
     {"experts", add_experts_cases},   {"attention", add_attention_cases},
     {"images", add_image_cases},      {"recurrence", add_recurrent_cases},
     {"grouped ops", add_group_cases}, {"handoffs", add_handoff_cases},
-    {"draft heads", add_head_cases},  {"sampling", add_sampling_cases}};
+    {"draft heads", add_head_cases},  {"adapters", add_adapter_cases},
+    {"sampling", add_sampling_cases}};
 
 // A partner throws `message` in the fourth of six steps.
 Scenario failing_handoff(const std::string& message);

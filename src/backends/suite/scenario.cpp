@@ -152,6 +152,9 @@ class Planner {
          .position = position,
          .first_page = step.pages.empty() ? 0 : static_cast<int>(step.pages[0].size())});
     step.sequences.back().rope_shift = chunk.sequence % 2 * scenario_.rope_shift;
+    if (const int turn = chunk.sequence % (scenario_.adapters + 1); turn < scenario_.adapters) {
+      step.sequences.back().adapter = turn;
+    }
     if (!scenario_.program.states.empty()) {
       step.sequences.back().state =
           states_.add_chunk({chunk.sequence, position}, chunk.rows, is_last, step.saves);

@@ -65,7 +65,8 @@ struct Scenario {
   int slots = 0;           // if given, sequences that are this far apart share a slot
   // Sequences that go on from another's state after a place. For programs with no cache.
   std::map<int, Place> forks;
-  int token_types = 0;            // if given, odd sequences draw types under this
+  int token_types = 0;  // if given, odd sequences draw types under this
+  int adapters = 0;     // sequences take so many adapters in turn, and then one takes none
   bool picks_first_rows = false;  // of each chunk, instead of its last
   bool return_logits = false;
   std::function<void(const InputRow&)> edit_input;

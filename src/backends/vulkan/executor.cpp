@@ -49,8 +49,9 @@ struct Flight {
   explicit Flight(Context& context) : forward(context), sampling(context) {}
 
   Commands forward, sampling;
-  // Decode steps, by their pass, rows, sequences, longest sequence, size of tables and rounds.
-  ReplayCache<std::array<int64_t, 7>, Commands> recordings;
+  // Decode steps, by their pass, rows, sequences, longest sequence, adapters, size of tables and
+  // rounds.
+  ReplayCache<std::array<int64_t, 8>, Commands> recordings;
   Memory description, inputs, outputs, logits;
   Sampler::Transfers transfers;
   const Step* step = nullptr;
@@ -198,9 +199,9 @@ class VulkanExecutor final : public Executor {
       record_forward(flight, flight.forward);
       return flight.forward;
     }
-    const std::array<int64_t, 7> key = {step.pass,       frame.all.count, frame.runs.count,
-                                        frame.longest,   frame.bytes,     step.rounds,
-                                        step.rounds_stay};
+    const std::array<int64_t, 8> key = {step.pass,     frame.all.count,    frame.runs.count,
+                                        frame.longest, frame.has_adapters, frame.bytes,
+                                        step.rounds,   step.rounds_stay};
     return flight.recordings.find(key, [&] {
       Commands commands(context_);
       record_forward(flight, commands);

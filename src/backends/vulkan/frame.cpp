@@ -108,6 +108,7 @@ Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
               .picked = {static_cast<uint32_t>(step.outputs.size())},
               .picks_all = picks_all_rows(step),
               .has_spans = has_spans(step),
+              .has_adapters = step.has_adapters(),
               .longest = static_cast<uint32_t>(length_bucket(step, kLeastLength))};
   const auto rows = writer.append<RowInfo>(frame.all.count, frame.all.infos);
   const auto picked = writer.append<RowInfo>(frame.picked.count, frame.picked.infos);
@@ -134,7 +135,8 @@ Frame describe(const Step& step, const KvCache& cache, const StateSlots& states,
                  .rope_time = details.rope[0],
                  .rope_row = details.rope[1],
                  .rope_column = details.rope[2],
-                 .span_end = details.span_end};
+                 .span_end = details.span_end,
+                 .adapter = sequence.adapter};
     frame.mean_keys += (position + 1.0) / frame.all.count;
   });
   describe_moves(writer, step, kept.layout, moving,

@@ -17,6 +17,7 @@ struct Frame {
   RowSet all, picked;
   bool picks_all = false;  // the picked rows are all of them, in order
   bool has_spans = false;
+  bool has_adapters = false;
   // Attention takes a long stretch of a sequence in tiles, and a short one as a run or row by row.
   RowSet lone;          // indices of the rows that are in no tile
   RowSet runs;          // the same rows, as QueryTiles

@@ -29,6 +29,13 @@ VkPhysicalDevice device_at(int index) {
   return devices[index];
 }
 
+// Adapters add to a product's finished result, which must then be linear.
+constexpr Fusions vulkan_fusions() {
+  Fusions fusions = Fusions::all();
+  fusions.adapted_activation = false;
+  return fusions;
+}
+
 class VulkanDevice final : public Device {
  public:
   explicit VulkanDevice(const DeviceOptions& options)
@@ -55,7 +62,7 @@ class VulkanDevice final : public Device {
             .page_tokens = kPageTokens,
             .step_rows = step_rows_,
             .kv_type = KvType::F16,
-            .fusions = Fusions::all(),
+            .fusions = vulkan_fusions(),
             .speeds = on_matrices ? kCosts.matrix_speeds : kCosts.plain_speeds,
             .integrated = abilities().integrated};
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/common/low_ranks.h"
 #include "backends/vulkan/packing.h"
 #include "backends/vulkan/shaders/product_interface.h"
 #include "base/sizes.h"
@@ -196,6 +197,9 @@ Weights::Weights(const Program& program) {
       }
       for (const Projection& part : matrix.parts) {
         if (part.bias) add(key_of(Kind::Bias, matrix), matrix, 4 * rows);
+        if (part.low_ranks.empty()) continue;
+        add({Kind::LowRanks, {part.low_ranks[0].down}}, {{part}},
+            low_rank_shape(program, part.low_ranks).bytes);
       }
     }
     for (const WeightUse& use : describe_op(op).weights) {
@@ -215,6 +219,11 @@ void Weights::upload(Context& context, const Program& program) {
     const Place& target = memory_[entry.piece];
     if (key.first == Kind::Packed) {
       upload_matrix(program, entry.matrix, target, uploader, pool);
+      continue;
+    }
+    if (key.first == Kind::LowRanks) {
+      const std::vector<uint16_t> packed = pack_low_ranks(program, entry.matrix.parts[0].low_ranks);
+      uploader.write(target, std::as_bytes(std::span(packed)));
       continue;
     }
     if (key.first == Kind::Grid) {

@@ -42,13 +42,16 @@ class Weights final : public WeightSet {
     return matrix.piece != 0 ? matrix.piece : find(key_of(Kind::Packed, matrix));
   }
   Address bias(const Matrix& matrix) const { return find(key_of(Kind::Bias, matrix)); }
+  Address low_ranks(const Projection& part) const {
+    return find({Kind::LowRanks, {part.low_ranks[0].down}});
+  }
   Address grid(Format format) const { return find(key_of(format)); }
   Address floats(std::optional<WeightId> id) const {
     return find({Kind::Floats, {id.value_or(-1)}});
   }
 
  private:
-  enum class Kind : uint8_t { Packed, Bias, Floats, Grid };
+  enum class Kind : uint8_t { Packed, Bias, Floats, Grid, LowRanks };
   using Key = std::pair<Kind, std::vector<int>>;
   struct Entry {
     size_t piece;

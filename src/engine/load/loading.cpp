@@ -128,8 +128,9 @@ void start_loop(Engine::Parts& parts, Executors executors) {
                                          .overlap = !parts.device.host_memory && !memory.host,
                                          .keeper = parts.keeper.get()});
   if (parts.retrieval) {
-    parts.retriever = std::make_unique<Retriever>(*parts.retrieval, plan, *parts.text, *parts.loop,
-                                                  *parts.request_memory, options.max_waiting);
+    parts.retriever =
+        std::make_unique<Retriever>(*parts.retrieval, plan, *parts.text, parts.adapters,
+                                    *parts.loop, *parts.request_memory, options.max_waiting);
   }
 }
 
@@ -152,19 +153,26 @@ Engine::Engine(const EngineOptions& options, Placement devices)
   });
   ModelPlan& plan = parts_->plan;
   read_models(plan, files, options);
+  std::future<AdapterSet> adapters;
+  if (!options.adapters.empty()) {
+    adapters = std::async(std::launch::async, [&options, program = plan.model.program] {
+      return AdapterSet(program, options);
+    });
+  }
   Executors executors = plan_and_load(plan, options, parts_->held);
   const MemoryPlan& memory = plan.memory;
   parts_->device = plan.placement.info();
 
   parts_->text = text.get();
+  if (adapters.valid()) parts_->adapters = adapters.get();
   introduce_tower(plan.model, *parts_->text);
   // Requests live in the host's memory that the loaded model and its full cache leave.
   parts_->request_memory = std::make_unique<MemoryBudget>(
       parts_->device.host_memory ? plan.placement.device->free_bytes() : free_host_bytes());
   if (plan.model.task == Task::Generate) {
     parts_->job_maker = std::make_unique<JobMaker>(
-        *parts_->text, plan.model.vocabulary_size, memory.limits, *parts_->request_memory,
-        TilerOptions{kept_image_bytes(*parts_), options.prefix_cache});
+        *parts_->text, parts_->adapters, plan.model.vocabulary_size, memory.limits,
+        *parts_->request_memory, TilerOptions{kept_image_bytes(*parts_), options.prefix_cache});
   } else {
     parts_->retrieval = read_retrieval_config(files).value();
   }

@@ -128,15 +128,28 @@ BuildOptions build_options(const EngineOptions& options) {
           .mmproj = options.mmproj};
 }
 
-Model read_model(const ModelFiles& files, const EngineOptions& options) {
-  Model model = build_model(files, build_options(options));
+EngineOptions with_adapters_located(EngineOptions options) {
+  for (NamedAdapter& adapter : options.adapters) {
+    adapter.source = locate_model(adapter.source, Fetch::Adapter).string();
+  }
+  return options;
+}
+
+Model read_model(const ModelFiles& files, const EngineOptions& options, bool with_adapters) {
+  BuildOptions build = build_options(options);
+  if (with_adapters) {
+    const EngineOptions located = with_adapters_located(options);
+    for (const NamedAdapter& adapter : located.adapters)
+      build.adapters.emplace_back(adapter.source);
+  }
+  Model model = build_model(files, build);
   if (!options.vision)
     model.why_no_tower = option_name("no_vision") + " has left any vision tower out";
   return model;
 }
 
 void read_models(ModelPlan& plan, const ModelFiles& files, const EngineOptions& options) {
-  plan.model = read_model(files, options);
+  plan.model = read_model(files, options, /*with_adapters=*/true);
   if (plan.model.task == Task::Generate) return read_drafter(plan, files, options);
   const bool names_draft = !options.has_auto_draft() && options.draft != kNoDraft;
   if (names_draft || options.draft_tokens > 0 || options.gpu_memory_bytes > 0) {

@@ -32,6 +32,8 @@ ModelPlan plan_model(const EngineOptions& options);
 
 BuildOptions build_options(const EngineOptions& options);
 // With its program not yet fused. Reads no matrix.
-Model read_model(const ModelFiles& files, const EngineOptions& options);
+Model read_model(const ModelFiles& files, const EngineOptions& options, bool with_adapters = false);
+// Each adapter's source becomes a path. Downloads them if need be.
+EngineOptions with_adapters_located(EngineOptions options);
 
 }  // namespace lanner

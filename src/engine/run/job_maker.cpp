@@ -10,7 +10,6 @@
 #include "base/progress.h"
 #include "engine/images/image_prompt.h"
 #include "engine/request_bounds.h"
-#include "engine/run/cache_owner.h"
 #include "engine/run/prompt_length.h"
 #include "program/noise.h"
 #include "text/chat/request_field.h"
@@ -78,9 +77,10 @@ std::vector<Token> within_vocabulary(std::vector<Token> tokens, int vocabulary_s
 
 }  // namespace
 
-JobMaker::JobMaker(const ModelText& text, int vocabulary_size, const Limits& limits,
-                   MemoryBudget& budget, const TilerOptions& images)
+JobMaker::JobMaker(const ModelText& text, const AdapterSet& adapters, int vocabulary_size,
+                   const Limits& limits, MemoryBudget& budget, const TilerOptions& images)
     : text_(text),
+      adapters_(adapters),
       vocabulary_size_(vocabulary_size),
       limits_(limits),
       budget_(budget),
@@ -287,7 +287,9 @@ Sampling JobMaker::resolve(const SamplingOptions& options) const {
 
 // What all the request's sequences have in common.
 SequenceSpec JobMaker::make_spec(const Request& request, CheckedRequest& checked) const {
-  SequenceSpec spec{.scope = cache_scope_of(request.cache_owner, request.cache_salt),
+  const AdapterChoice choice = adapters_.choose(request);
+  SequenceSpec spec{.scope = choice.scope,
+                    .adapter = choice.adapter,
                     .sampling = resolve(request.sampling),
                     .min_tokens = request.min_tokens,
                     .top_logprobs = request.logprobs.value_or(-1),

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/load/adapter_set.h"
 #include "engine/request.h"
 #include "engine/run/job.h"
 #include "program/backend.h"
@@ -15,9 +16,9 @@ namespace lanner {
 // its grammar and decoding its images. Any number of threads may share one.
 class JobMaker {
  public:
-  // `text` and `budget` must outlive this and its jobs.
-  JobMaker(const ModelText& text, int vocabulary_size, const Limits& limits, MemoryBudget& budget,
-           const TilerOptions& images);
+  // `text`, `adapters` and `budget` must outlive this and its jobs.
+  JobMaker(const ModelText& text, const AdapterSet& adapters, int vocabulary_size,
+           const Limits& limits, MemoryBudget& budget, const TilerOptions& images);
 
   // A job for each of `prompts`, or if there are none, one for the request's own chat or prompt.
   // Throws InvalidRequest, or Overloaded if other requests hold the memory that this one needs.
@@ -40,6 +41,7 @@ class JobMaker {
   void add_choices(Job& job, const Request& request, SequenceSpec spec);
 
   const ModelText& text_;
+  const AdapterSet& adapters_;
   int vocabulary_size_;
   Limits limits_;
   MemoryBudget& budget_;

@@ -7,7 +7,6 @@
 
 #include "base/json.h"
 #include "base/option_name.h"
-#include "engine/run/cache_owner.h"
 #include "engine/run/prompt_length.h"
 #include "program/table_size.h"
 #include "text/jinja/template.h"
@@ -145,10 +144,11 @@ void normalize(std::span<float> vector) {
 }  // namespace
 
 Retriever::Retriever(RetrievalConfig config, const ModelPlan& plan, const ModelText& text,
-                     Loop& loop, MemoryBudget& budget, int max_requests)
+                     const AdapterSet& adapters, Loop& loop, MemoryBudget& budget, int max_requests)
     : config_(std::move(config)),
       plan_(plan),
       text_(text),
+      adapters_(adapters),
       loop_(loop),
       budget_(budget),
       token_types_(table_size(plan.model.program, Embed::By::Type).value_or(1)),
@@ -181,8 +181,7 @@ Embeddings Retriever::embed(const EmbedRequest& request, const KeepWaiting& keep
   }
 
   Embeddings result{.width = width, .prompt_tokens = count_tokens(inputs)};
-  std::vector<float>& values = result.values =
-      run(inputs, cache_scope_of(request.cache_owner, request.cache_salt), keep_waiting);
+  std::vector<float>& values = result.values = run(inputs, adapters_.choose(request), keep_waiting);
   for (size_t i = 0; i < inputs.size(); ++i) {
     const std::span vector = std::span(values).subspan(i * width, width);
     if (i > 0 && width < whole) std::copy_n(&values[i * whole], width, vector.begin());
@@ -237,7 +236,7 @@ std::vector<TypedTokens> Retriever::decoder_pairs(const RerankRequest& request) 
 Relevance Retriever::rerank(const RerankRequest& request, const KeepWaiting& keep_waiting) {
   std::vector<TypedTokens> pairs = config_.judges ? decoder_pairs(request) : encoder_pairs(request);
   Relevance result{.prompt_tokens = count_tokens(pairs)};
-  result.scores = run(pairs, cache_scope_of(request.cache_owner, request.cache_salt), keep_waiting);
+  result.scores = run(pairs, adapters_.choose(request), keep_waiting);
   if (config_.sigmoid) {
     for (float& score : result.scores) score = 1 / (1 + std::exp(-score));
   }
@@ -286,7 +285,7 @@ void Retriever::check(TypedTokens& input, std::string_view kind, size_t index) c
 }
 
 // Takes the inputs' tokens, and returns a row for each.
-std::vector<float> Retriever::run(std::span<TypedTokens> inputs, const CacheScope& scope,
+std::vector<float> Retriever::run(std::span<TypedTokens> inputs, const AdapterChoice& chosen,
                                   const KeepWaiting& keep_waiting) {
   JobQueue jobs(loop_, requests_, keep_waiting);
   if (jobs.earlier_requests() >= max_requests_) {
@@ -300,7 +299,7 @@ std::vector<float> Retriever::run(std::span<TypedTokens> inputs, const CacheScop
   values.reserve(floats);
   while (!inputs.empty() || jobs.size() > 0) {
     while (!inputs.empty() && jobs.size() < kJobsInFlight)
-      jobs.push(take_job(inputs, scope, request));
+      jobs.push(take_job(inputs, chosen, request));
     jobs.pop(values);
   }
   if (!std::ranges::all_of(values, [](float x) { return std::isfinite(x); })) {
@@ -309,7 +308,8 @@ std::vector<float> Retriever::run(std::span<TypedTokens> inputs, const CacheScop
   return values;
 }
 
-std::shared_ptr<Job> Retriever::take_job(std::span<TypedTokens>& inputs, const CacheScope& scope,
+std::shared_ptr<Job> Retriever::take_job(std::span<TypedTokens>& inputs,
+                                         const AdapterChoice& chosen,
                                          std::shared_ptr<CheckedRequest> request) const {
   auto job = std::make_shared<Job>(text_, std::move(request));
   const bool pools_first =
@@ -318,7 +318,8 @@ std::shared_ptr<Job> Retriever::take_job(std::span<TypedTokens>& inputs, const C
   for (int rows = 0; !inputs.empty() && rows < kStepsInJob * plan_.memory.chunk_rows; ++choice) {
     const auto tokens = static_cast<int>(inputs[0].tokens.size());
     SequenceSpec spec{.prompt = std::move(inputs[0].tokens),
-                      .scope = scope,
+                      .scope = chosen.scope,
+                      .adapter = chosen.adapter,
                       .pooled_row = pools_first ? 0 : tokens - 1,
                       .types = std::move(inputs[0].types),
                       .is_leader = true};

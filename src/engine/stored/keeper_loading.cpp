@@ -7,6 +7,7 @@
 #include "base/option_name.h"
 #include "base/os/file_stamp.h"
 #include "checkpoint/gguf_file.h"
+#include "models/adapters.h"
 #include "program/printer.h"
 
 namespace lanner {
@@ -18,15 +19,15 @@ Digest fingerprint_of(const std::string& files_stamp, const ModelPlan& plan,
                       const EngineOptions& options) {
   const DeviceInfo device = plan.placement.info();
   const Limits& limits = plan.memory.limits;
+  const Program program = without_adapters(plan.model.program);  // a page's scope covers its own
   // A CPU's description ends with its threads, on which no bit depends.
   const std::string processor = device.description.substr(
       0, device.name == "cpu" ? device.description.rfind(',') : std::string::npos);
-  std::string text =
-      str("{}\n{}\n{}\n{} {} {} {} {}\n{}", build_stamp(), files_stamp, processor,
-          device.page_tokens, kv_type_name(limits.kv_type), limits.compact_weights,
-          options.deterministic, options.quantize, print_program(plan.model.program));
+  std::string text = str("{}\n{}\n{}\n{} {} {} {} {}\n{}", build_stamp(), files_stamp, processor,
+                         device.page_tokens, kv_type_name(limits.kv_type), limits.compact_weights,
+                         options.deterministic, options.quantize, print_program(program));
   // Some vectors, such as rope's frequencies, are worked out from the options.
-  for (const Weight& weight : plan.model.program.weights) {
+  for (const Weight& weight : program.weights) {
     if (weight.rows != 1) continue;
     const std::vector<float> values = weight.floats();
     text.append(reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float));

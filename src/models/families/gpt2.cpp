@@ -55,6 +55,7 @@ void complete_gpt2(const Config& given, Json& config) {
 void gpt2_from_safetensors(Tensors& tensors, const Config&) {
   for (auto& [name, weight] : tensors) {
     if (name.find(".c_") == name.npos || !name.ends_with(".weight")) continue;
+    if (!weight.changes.empty()) continue;  // an adapter has its halves the usual way round
     weight = labelled(transpose(weight), "transposed");
   }
 }

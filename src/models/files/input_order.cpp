@@ -1,6 +1,7 @@
 #include "models/files/input_order.h"
 
 #include "quant/views.h"
+#include "quant/weight_change.h"
 
 namespace lanner {
 
@@ -33,6 +34,7 @@ void fold_mlp_orders(Tensors& tensors) {
                    ? gather_rows(*maker, maker->rows, source_row)
                    : reshape(gather_rows(reshape(*maker, 1), maker->cols, source_row), maker->cols);
     }
+    down.changes = with_cols_sorted(down, down.order);
     down.order = nullptr;
   }
 }

@@ -119,9 +119,10 @@ std::string predictor_prefix(const Config& config) {
   return str("layers.{}.", config.size("num_hidden_layers"));
 }
 
-Tensors from_safetensors_layout(Tensors stored, const Config& config) {
+Tensors from_safetensors_layout(Tensors stored, const Config& config, const EditTensors& edit) {
   if (const auto arrange = family_of(config).from_safetensors) arrange(stored, config);
   trim_predictors(stored, config);
+  if (edit) edit(stored, config);
   fold_mlp_orders(stored);
   standardize_experts(stored, config);
   add_longrope_factors(stored, config);

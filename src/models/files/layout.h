@@ -6,7 +6,10 @@
 
 namespace lanner {
 
-Tensors from_safetensors_layout(Tensors stored, const Config& config);
+// Edits a model's tensors once they have their standard names, and the standard order of rows.
+using EditTensors = std::function<void(Tensors& tensors, const Config& config)>;
+
+Tensors from_safetensors_layout(Tensors stored, const Config& config, const EditTensors& edit = {});
 
 // This also renames; a tensor whose name is unknown keeps it.
 Tensors from_gguf_layout(const Tensors& stored, const Config& config);

@@ -3,10 +3,12 @@
 #include <cstring>
 
 #include "base/json.h"
+#include "base/option_name.h"
 #include "base/sizes.h"
 #include "checkpoint/gguf_file.h"
 #include "checkpoint/safetensors.h"
 #include "models/family.h"
+#include "models/files/adapter_file.h"
 #include "models/files/gguf_config.h"
 #include "models/files/layout.h"
 #include "models/files/retrieval_config.h"
@@ -14,6 +16,13 @@
 
 namespace lanner {
 namespace {
+
+[[noreturn]] void refuse_adapter_as_model(const ModelFiles& files) {
+  const std::string base = read_adapter(files.path()).base_model;
+  fail("{} is an adapter, and no whole model; name it with {} beside {:.200}",
+       files.path().string(), option_name("lora"),
+       base.empty() ? "the model that it is for" : base);
+}
 
 Config folder_config(const ModelFiles& files) {
   const std::string source = files.name_of("config.json");
@@ -23,6 +32,7 @@ Config folder_config(const ModelFiles& files) {
     fail("{} is missing; to run a GGUF, give the file itself, such as {}", source,
          entry.path().string());
   }
+  if (files.read(kAdapterConfigFile)) refuse_adapter_as_model(files);
   fail("{} is missing, so this is not a model's folder", source);
 }
 
@@ -72,16 +82,19 @@ void drop_copied_head(Tensors& tensors, const Config& config) {
   const auto head = tensors.find("lm_head.weight");
   const auto table = tensors.find(*family_of(config).gguf.standard_name("token_embd.weight"));
   if (head == tensors.end() || table == tensors.end()) return;
-  if (same_weights(head->second, table->second)) tensors.erase(head);
+  if (!same_weights(head->second, table->second)) return;
+  table->second.changes = head->second.changes;
+  tensors.erase(head);
 }
 
 }  // namespace
 
-Checkpoint open_checkpoint(const ModelFiles& files) {
+Checkpoint open_checkpoint(const ModelFiles& files, const EditTensors& edit) {
   const std::string source = files.path().string();
   const GgufMetadata* metadata = files.gguf();
   Tensors stored;
   if (metadata) {
+    if (metadata->string("general.type") == "adapter") refuse_adapter_as_model(files);
     family_of(*metadata);  // an unknown family is the first thing to say
     stored = files.gguf_file()->tensors();
   }
@@ -93,7 +106,8 @@ Checkpoint open_checkpoint(const ModelFiles& files) {
   if (!metadata) stored = read_safetensors(files);
   try {
     stored = metadata ? from_gguf_layout(stored, config)
-                      : from_safetensors_layout(std::move(stored), config);
+                      : from_safetensors_layout(std::move(stored), config, edit);
+    if (metadata && edit) edit(stored, config);
   } catch (const Error& error) {
     fail("{}: {}", source, error.what());
   }

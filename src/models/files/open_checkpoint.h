@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/model_files.h"
+#include "models/files/layout.h"
 
 // Safetensors and GGUF behind one view, so that a family's equations need not know which they read.
 //
@@ -35,6 +36,6 @@
 namespace lanner {
 
 // Refuses an unknown family or format, and a cut or inconsistent file.
-Checkpoint open_checkpoint(const ModelFiles& files);
+Checkpoint open_checkpoint(const ModelFiles& files, const EditTensors& edit = {});
 
 }  // namespace lanner

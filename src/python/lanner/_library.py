@@ -93,6 +93,8 @@ def _plain(value: Any) -> Any:
         return value.model_dump(mode="json", exclude_none=True)
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, range | set | frozenset):
@@ -118,7 +120,8 @@ class Params(Handle):
                 self._set(name, value)
 
     def _set(self, name: str, value: object) -> None:
-        if isinstance(value, str | os.PathLike) and name in ("chat_template", "draft", "mmproj"):
+        is_path = name in ("chat_template", "draft", "lora", "mmproj", "kv_disk")
+        if is_path and isinstance(value, str | os.PathLike):
             library.lanner_params_set_string(self, name.encode(), encode_path(value, name))
             return
         try:

@@ -92,6 +92,7 @@ class LLM:
         kv_host_memory: int | str | None = None,
         kv_disk: str | os.PathLike[str] | None = None,
         kv_disk_size: int | str | None = None,
+        lora: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
         mmproj: str | os.PathLike[str] | None = None,
         no_vision: bool = False,
         image_tokens: int | None = None,
@@ -228,6 +229,7 @@ class LLM:
         normalize: bool | None = ...,
         dimensions: int | None = ...,
         prompt_name: str | None = ...,
+        adapter: str | None = ...,
         progress: bool | None = ...,
     ) -> list[float]: ...
     @overload
@@ -239,6 +241,7 @@ class LLM:
         normalize: bool | None = ...,
         dimensions: int | None = ...,
         prompt_name: str | None = ...,
+        adapter: str | None = ...,
         progress: bool | None = ...,
     ) -> list[list[float]]: ...
     def embed(
@@ -249,6 +252,7 @@ class LLM:
         normalize: bool | None = None,
         dimensions: int | None = None,
         prompt_name: str | None = None,
+        adapter: str | None = None,
         progress: bool | None = None,
     ) -> list[float] | list[list[float]]:
         """The vector of a text, or one for each of a list of them."""
@@ -258,6 +262,7 @@ class LLM:
             "normalize": normalize,
             "dimensions": dimensions,
             "prompt_name": prompt_name,
+            "adapter": adapter,
         }
         vectors = self._rows(library.lanner_embed, "input", batch, options, progress)
         return vectors[0] if single else vectors
@@ -268,11 +273,12 @@ class LLM:
         documents: Iterable[str],
         *,
         truncate: bool | int = False,
+        adapter: str | None = None,
         progress: bool | None = None,
     ) -> list[float]:
         """A score for each document, in their order. Higher is more relevant."""
         batch, _ = _as_batch(documents, "documents")
-        options = {"query": query, "truncate": truncate}
+        options = {"query": query, "truncate": truncate, "adapter": adapter}
         rows = self._rows(library.lanner_rerank, "documents", batch, options, progress)
         return [row[0] for row in rows]
 

@@ -16,6 +16,8 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     reasoning_budget: int | None
     cache_salt: str | None
+    # The name of one of the model's adapters, or "" for none. By default, its only one.
+    adapter: str | None
 
     temperature: float | None
     top_k: int | None

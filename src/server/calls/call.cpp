@@ -53,12 +53,14 @@ Call::~Call() {
 ServedModel Call::open(const ModelCard& card, const KeepWaiting& keep_waiting,
                        std::optional<double> idle_seconds) {
   model_ = card.name;
+  adapter_ = card.adapter;
   const double began = seconds_so_far();
   Engine& engine = lease_.emplace(state_.pool.acquire(card, keep_waiting, idle_seconds)).engine();
   load_seconds_ = seconds_so_far() - began;
   return {.engine = engine,
           .text = engine.text(),
-          .name = card.name,
+          .name = card.shown_name(),
+          .adapter = card.adapter,
           .context = engine.context(),
           .load_seconds = load_seconds_,
           .api_key = api_key,
@@ -69,6 +71,7 @@ ServedModel Call::open(const ModelCard& card, const KeepWaiting& keep_waiting,
 
 Exchange& Call::start(Translation translation) {
   translation.request.cache_owner = api_key;
+  translation.request.adapter = adapter_;
   return exchange_.emplace(lease_->engine(), std::move(translation));
 }
 
@@ -117,6 +120,10 @@ void Call::record() {
   if (!model_.empty()) {
     if (!state_.catalog.has_sole_model()) line += " model=" + as_log_field(model_);
     fields.update({{"model", model_}, {"load_seconds", load_seconds_}});
+  }
+  if (!adapter_.empty()) {
+    line += " adapter=" + as_log_field(adapter_);
+    fields["adapter"] = adapter_;
   }
   if (!reason_.empty()) {
     line += " error=" + dump_json(reason_);

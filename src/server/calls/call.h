@@ -41,7 +41,7 @@ class Call {
   ServerState& state_;
   Metrics& metrics_;
   const std::chrono::steady_clock::time_point arrived_ = std::chrono::steady_clock::now();
-  std::string method_, path_, model_, reason_;
+  std::string method_, path_, model_, adapter_, reason_;
   double load_seconds_ = 0;
   std::optional<ModelPool::Lease> lease_;
   std::optional<Exchange> exchange_;

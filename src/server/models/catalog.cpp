@@ -4,7 +4,9 @@
 
 #include "base/log.h"
 #include "base/option_name.h"
+#include "engine/load/model_plan.h"
 #include "hub/hub.h"
+#include "models/files/adapter_file.h"
 #include "server/api_error.h"
 
 namespace lanner {
@@ -46,6 +48,16 @@ ModelCard card_of(std::string name, std::string path, EngineOptions options,
   return {std::move(name), std::move(options), summary};
 }
 
+bool has_adapter(const EngineOptions& options, std::string_view name) {
+  return std::ranges::count(options.adapters, name, &NamedAdapter::name) > 0;
+}
+
+// Throws unless the model can take all of its adapters. Reads no matrix.
+void check_adapters(const std::string& path, const EngineOptions& options) {
+  check_options(options);
+  if (!options.adapters.empty()) read_model(ModelFiles(path), options, /*with_adapters=*/true);
+}
+
 }  // namespace
 
 ModelCatalog::ModelCatalog(std::vector<NamedModel> models, std::vector<ModelAlias> aliases,
@@ -54,6 +66,8 @@ ModelCatalog::ModelCatalog(std::vector<NamedModel> models, std::vector<ModelAlia
   for (NamedModel& model : models) {
     check_options(model.options);
     const std::string path = locate_model(model.options.model).string();
+    model.options = with_adapters_located(std::move(model.options));
+    check_adapters(path, model.options);
     Listed& listed = listed_.emplace_back(std::move(model), path);
     try {
       listed.summary = summarize_model(path);
@@ -61,17 +75,48 @@ ModelCatalog::ModelCatalog(std::vector<NamedModel> models, std::vector<ModelAlia
       log_warning(str("requests for {} will fail: {}", listed.given.name, error.what()));
     }
   }
+  const EngineOptions located = with_adapters_located(options_);
+  for (const NamedAdapter& adapter : located.adapters) assign(adapter);
   if (listed_.empty()) {
     scanner_.emplace();
     scan_cache({});
   }
   for (const auto& [pattern, name] : aliases_) {
     const auto is_it = [&wanted = name](const Listed& listed) {
-      return listed.given.name == wanted || listed.given.options.model == wanted;
+      return listed.given.name == wanted || listed.given.options.model == wanted ||
+             has_adapter(listed.given.options, wanted);
     };
     if (std::ranges::any_of(listed_, is_it) || find_among(cached_, name)) continue;
     fail("{}={} names no model; {}", option_setting("alias", pattern), name, list_of_names());
   }
+}
+
+// Of the models that it fits, it goes to the one that it names, or else to the first.
+void ModelCatalog::assign(const NamedAdapter& adapter) {
+  const std::string base = read_adapter(adapter.source).base_model;
+  std::vector<Listed*> fitting;
+  std::string reasons;
+  for (Listed& listed : listed_) {
+    EngineOptions trial = listed.given.options;
+    trial.adapters = {adapter};
+    try {
+      check_adapters(listed.path, trial);
+      fitting.push_back(&listed);
+    } catch (const Error& error) {
+      reasons += str("\n  {}", error.what());
+    }
+  }
+  if (fitting.empty()) fail("the adapter {} fits none of the models:{}", adapter.name, reasons);
+  const auto named =
+      std::ranges::find(fitting, base, [](Listed* listed) { return listed->given.options.model; });
+  NamedModel& model = (named == fitting.end() ? fitting.front() : *named)->given;
+  if (named == fitting.end() && fitting.size() > 1) {
+    log_warning(
+        str("the adapter {} fits {} models, and goes to {}; a config file can give it to another",
+            adapter.name, fitting.size(), model.name));
+  }
+  model.options.adapters.push_back(adapter);
+  check_options(model.options);
 }
 
 void ModelCatalog::scan_cache(std::chrono::milliseconds unless_newer_than) {
@@ -96,17 +141,31 @@ std::vector<ModelCard> ModelCatalog::readable_cards() const {
 }
 
 std::vector<ModelCard> ModelCatalog::cards() {
-  if (sole_) return {*sole_};
   const std::lock_guard lock(mutex_);
   scan_cache({});
-  return readable_cards();
+  std::vector<ModelCard> cards;
+  for (ModelCard& card : sole_ ? std::vector{*sole_} : readable_cards()) {
+    cards.push_back(card);
+    for (const NamedAdapter& adapter : card.options.adapters) {
+      cards.emplace_back(card).adapter = adapter.name;
+    }
+  }
+  return cards;
 }
 
 std::optional<ModelCard> ModelCatalog::find_exactly(std::string_view name) {
+  if (sole_) {
+    std::optional<ModelCard> card;
+    if (name == sole_->name) card = sole_;
+    if (has_adapter(sole_->options, name)) card.emplace(*sole_).adapter = name;
+    return card;
+  }
   if (const CachedModel* model = find_among(cached_, name)) {
     return card_of(model->id.spelling(), model->path.string(), options_, model->summary);
   }
-  auto found = std::ranges::find(listed_, name, [](Listed& one) { return one.given.name; });
+  auto found = std::ranges::find_if(listed_, [&](const Listed& one) {
+    return one.given.name == name || has_adapter(one.given.options, name);
+  });
   if (found == listed_.end()) {
     found = std::ranges::find(listed_, name, [](Listed& one) { return one.given.options.model; });
   }
@@ -116,7 +175,9 @@ std::optional<ModelCard> ModelCatalog::find_exactly(std::string_view name) {
   } catch (const Error& error) {
     throw ApiError(500, str("cannot load {}: {}", found->given.name, error.what()));
   }
-  return card_of(found->given.name, found->path, found->given.options, *found->summary);
+  ModelCard card = card_of(found->given.name, found->path, found->given.options, *found->summary);
+  if (has_adapter(card.options, name)) card.adapter = name;
+  return card;
 }
 
 std::optional<ModelCard> ModelCatalog::find_by_any_name(std::string_view name) {
@@ -135,7 +196,10 @@ std::optional<ModelCard> ModelCatalog::find_by_any_name(std::string_view name) {
 
 std::string ModelCatalog::list_of_names() const {
   std::vector<std::string> names;
-  for (const Listed& listed : listed_) names.push_back(listed.given.name);
+  for (const Listed& listed : listed_) {
+    names.push_back(listed.given.name);
+    for (const NamedAdapter& adapter : listed.given.options.adapters) names.push_back(adapter.name);
+  }
   for (const CachedModel& model : cached_) names.push_back(model.id.spelling());
   std::string list = names.empty() ? "the cache has no model" : "the models are ";
   for (size_t i = 0; i < std::min(names.size(), kMaxNamesInError); ++i) {
@@ -146,7 +210,7 @@ std::string ModelCatalog::list_of_names() const {
 }
 
 ModelCard ModelCatalog::find(std::string_view name, std::optional<Task> task) {
-  if (sole_) return *sole_;
+  if (sole_) return find_by_any_name(name).value_or(*sole_);
   const std::lock_guard lock(mutex_);
   for (const auto lifetime : {kListingLifetime, std::chrono::milliseconds(0)}) {
     scan_cache(lifetime);

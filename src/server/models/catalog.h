@@ -23,24 +23,29 @@ struct ModelAlias {
   std::string pattern, name;
 };
 
-// A model that requests may ask for.
+// A model that requests may ask for, or that model with one of its adapters.
 struct ModelCard {
   std::string name;
   EngineOptions options;  // whose `model` is a path, so that loading it downloads nothing
   ModelSummary summary;
+  std::string adapter;  // its name, or empty
+
+  const std::string& shown_name() const { return adapter.empty() ? name : adapter; }
 };
 
 // Which model a request's name stands for. Any thread may call any method.
 class ModelCatalog {
  public:
-  // Every name reaches this one.
-  explicit ModelCatalog(ModelCard sole) : sole_(std::move(sole)) {}
-  // Downloads `models` if need be. With none, it has those of the cache, which get `options`.
+  // Every name reaches this one, unless it is an adapter's.
+  ModelCatalog(ModelCard sole, std::vector<ModelAlias> aliases)
+      : sole_(std::move(sole)), aliases_(std::move(aliases)) {}
+  // Downloads `models` if need be. With none, it has those of the cache, which get `options`. Each
+  // adapter of `options` goes to the model that it fits. Throws if any adapter cannot be applied.
   ModelCatalog(std::vector<NamedModel> models, std::vector<ModelAlias> aliases,
                EngineOptions options);
 
   bool has_sole_model() const { return sole_.has_value(); }
-  // Those whose files can be read.
+  // Those whose files can be read, each followed by its adapters.
   std::vector<ModelCard> cards();
   // An empty name takes the first model for `task`, or for any task. Throws a 404 that lists the
   // names, or a 500 if the model's files cannot be read.
@@ -52,6 +57,8 @@ class ModelCatalog {
     std::string path;
     std::optional<ModelSummary> summary;
   };
+
+  void assign(const NamedAdapter& adapter);
 
   // The caller of these holds the mutex.
   void scan_cache(std::chrono::milliseconds unless_newer_than);

@@ -49,8 +49,8 @@ ModelPool::~ModelPool() {
 
 ModelCard ModelPool::load_sole(const NamedModel& model) {
   const Clock::time_point began = Clock::now();
-  std::unique_ptr<Engine> engine = loader_.load(model.options, 0);
-  ModelCard card{model.name, model.options};
+  ModelCard card{model.name, with_adapters_located(model.options)};
+  std::unique_ptr<Engine> engine = loader_.load(card.options, 0);
   card.options.model = locate_model_offline(model.options.model).string();
   card.summary = summarize_model(engine->model(), card.options.model);
 

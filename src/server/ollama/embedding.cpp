@@ -21,7 +21,8 @@ Embeddings embed_for_ollama(const RequestField& input, const RequestField& body,
       .dimensions = body["dimensions"].json() == 0
                         ? std::nullopt
                         : body["dimensions"].integer(1, model.engine.model().output_width()),
-      .cache_owner = model.api_key};
+      .cache_owner = model.api_key,
+      .adapter = model.adapter};
   return model.engine.embed(request, model.keep_waiting);
 }
 

@@ -52,7 +52,7 @@ Json details_of(const ModelCard& card) {
   const ModelSummary& summary = card.summary;
   std::string format = card.options.quantize.empty() ? summary.format : card.options.quantize;
   for (char& c : format) c = static_cast<char>(std::toupper(c));
-  return {{"parent_model", ""},
+  return {{"parent_model", card.adapter.empty() ? "" : card.name},
           {"format", summary.is_gguf ? "gguf" : "safetensors"},
           {"family", summary.family},
           {"families", Json::array({summary.family})},
@@ -62,16 +62,17 @@ Json details_of(const ModelCard& card) {
 
 // Clients tell models apart by it. Hashing the weights would take too long.
 std::string digest_of(const ModelCard& card) {
-  uint64_t state = std::hash<std::string>()(str("{} {} {} {}", card.name, card.options.model,
-                                                card.summary.file_bytes, card.summary.modified_at));
+  uint64_t state =
+      std::hash<std::string>()(str("{} {} {} {}", card.shown_name(), card.options.model,
+                                   card.summary.file_bytes, card.summary.modified_at));
   std::string digest;
   for (int part = 0; part < 4; ++part) digest += str("{:016x}", state = mix_bits(state));
   return digest;
 }
 
 Json listing_of(const ModelCard& card) {
-  return {{"name", card.name},
-          {"model", card.name},
+  return {{"name", card.shown_name()},
+          {"model", card.shown_name()},
           {"modified_at", iso_time(card.summary.modified_at)},
           {"size", card.summary.file_bytes},
           {"digest", digest_of(card)},
@@ -113,8 +114,9 @@ std::string list_ollama_models(const Lookup& lookup) {
 
 std::string list_loaded_models(const Lookup& lookup) {
   Json models = Json::array();
-  for (const ModelStatus& status : lookup.server.pool.statuses()) {
+  for (ModelStatus& status : lookup.server.pool.statuses()) {
     if (!status.is_loaded) continue;
+    status.card.adapter.clear();  // of the request that loaded it
     const int64_t bytes = bytes_of_plan(status.memory);
     const auto& host = status.memory.host;
     const int64_t host_bytes = host ? host->footprint.weight_bytes + host->kv_bytes : 0;
@@ -176,7 +178,7 @@ std::string load_or_unload(const Lookup& lookup) {
   } else {
     lookup.server.pool.acquire(card, lookup.keep_waiting, seconds);
   }
-  return dump_json({{"model", card.name},
+  return dump_json({{"model", card.shown_name()},
                     {"created_at", iso_time(unix_time())},
                     {"response", ""},
                     {"message", {{"role", "assistant"}, {"content", ""}}},

@@ -11,16 +11,17 @@ namespace {
 // Both SDKs ask at the same address, so a description and a list have the fields of both.
 Json description_of(const ModelCard& card, ModelPool& pool) {
   const int context = pool.context_of(card);
-  return {{"id", card.name},
+  return {{"id", card.shown_name()},
           {"object", "model"},
           {"created", card.summary.modified_at},
           {"owned_by", "lanner"},
           {"max_model_len", context},
           {"type", "model"},
-          {"display_name", card.name},
+          {"display_name", card.shown_name()},
           {"created_at", iso_time(card.summary.modified_at)},
           {"lifecycle", "active"},
           {"max_input_tokens", context},
+          {"parent", card.adapter.empty() ? Json() : Json(card.name)},
           {"task", task_name(card.summary.task)},
           {"loaded", pool.is_loaded(card.name)}};
 }

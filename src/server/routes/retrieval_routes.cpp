@@ -86,7 +86,8 @@ RetrievalReply answer_embeddings(const RequestField& body, const ServedModel& mo
       .truncate = read_truncation(body, model),
       .dimensions = body["dimensions"].integer(1, model.engine.model().output_width()),
       .cache_owner = model.api_key,
-      .cache_salt = read_cache_salt(body)};
+      .cache_salt = read_cache_salt(body),
+      .adapter = model.adapter};
   if (body["normalize"]) request.normalize = body["normalize"].flag(true);
   if (body["prompt_name"]) request.prompt_name = body["prompt_name"].string();
   const Embeddings embeddings =
@@ -110,7 +111,8 @@ RetrievalReply answer_rerank(const RequestField& body, const ServedModel& model)
                               .documents = read_documents(body["documents"]),
                               .truncate = read_truncation(body, model),
                               .cache_owner = model.api_key,
-                              .cache_salt = read_cache_salt(body)};
+                              .cache_salt = read_cache_salt(body),
+                              .adapter = model.adapter};
   const auto top = static_cast<size_t>(body["top_n"].limit(0).value_or(0));
   const bool with_documents = body["return_documents"].flag(true);
   const Relevance relevance =

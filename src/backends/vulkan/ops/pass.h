@@ -72,6 +72,9 @@ void record(const Pass& pass, const Recall& op);
 void record(const Pass& pass, const PickColumns& op);
 
 void record(const Pass& pass, const Linear& op);
+// After its product, in so much of the workspace.
+void record_low_ranks(const Pass& pass, const Linear& op);
+int64_t low_rank_bytes(const Program& program, const Linear& op, int64_t rows);
 void record(const Pass& pass, const Route& op);
 void record(const Pass& pass, const Experts& op);
 

@@ -48,10 +48,10 @@ std::string_view name_of(const Pass& pass, const Linear& op) {
 
 }  // namespace
 
-int64_t workspace_bytes(const Program&, const Linear& op, int64_t rows, int) {
+int64_t workspace_bytes(const Program& program, const Linear& op, int64_t rows, int) {
   Workspace workspace{0};
   take_staging(workspace, rows, op.in.width);
-  return static_cast<int64_t>(workspace.next);
+  return std::max(static_cast<int64_t>(workspace.next), low_rank_bytes(program, op, rows));
 }
 
 int64_t workspace_bytes(const Program& program, const Experts& op, int64_t rows, int) {
@@ -78,6 +78,7 @@ void record(const Pass& pass, const Linear& op) {
   multiply(pass, matrices_of(pass.program, op), product,
            take_staging(workspace, product.rows, product.inputs), name_of(pass, op),
            {.may_round = may_round});
+  record_low_ranks(pass, op);
 }
 
 void record(const Pass& pass, const Route& op) {

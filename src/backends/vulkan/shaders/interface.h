@@ -25,6 +25,7 @@ struct RowInfo {
   int row;                           // among all the step's rows
   int sequence_start, sequence_end;  // the positions that its sequence has in this step
   int rope_time, rope_row, rope_column, span_end;  // as in RowDetails
+  int adapter;
 };
 
 // As in backends/common/slot_words.h.
@@ -110,6 +111,23 @@ struct MoveArguments {
   Address columns;
   uint source_stride, width;
   float absent;
+};
+
+// Adapters.
+
+const uint kRanksInGroup = 4;
+
+struct LowRankPart {
+  Address places;
+  uint adapters, first_rank, first_column, outputs;
+};
+
+struct LowRankArguments {
+  Address values;  // a Linear's input on the way down, and its result on the way up
+  Address gain, rows, ranks;
+  uint stride, rank_stride, inputs;
+  float epsilon;
+  LowRankPart parts[3];
 };
 
 // Experts. product_interface.h has their products.
