@@ -12,6 +12,8 @@
 namespace lanner::cuda {
 namespace {
 
+constexpr int kMostGraphRows = 128;
+
 // A value that crosses to or from the host.
 struct Port {
   Floats floats;
@@ -193,11 +195,12 @@ class CudaExecutor final : public Executor {
     queue_.fence();
   }
 
-  // Decoding, and checking a few drafts: shapes that soon come again.
+  // Decoding, and checking a few drafts: shapes that soon come again. A large batch changes its
+  // size more often than a graph would pay for, and its step outlasts its launches anyway.
   bool is_worth_a_graph(const Frame& frame) const {
     static_assert(kSkinnyRows < kLeastDeltaChunkRows, "a graph's key knows nothing of chunks");
     if (frame.step->rounds > 0 && frame.step->return_logits) return false;
-    return !pinned_ && !frame.has_spans && frame.picks_all &&
+    return !pinned_ && !frame.has_spans && frame.picks_all && frame.all.count <= kMostGraphRows &&
            (frame.one_row_each || (frame.all.count <= kSkinnyRows && frame.tile_count == 0));
   }
 

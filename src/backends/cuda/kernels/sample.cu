@@ -130,6 +130,33 @@ LANNER_DEVICE void adjust(const Sample& p, const Output& out, int run, float (&x
   store();
 }
 
+// The noise's logarithms are dear, and -log(uniform) bounds it from above. So a lane scores its
+// likeliest token, and then only those that could beat the run's best so far.
+LANNER_DEVICE void offer_with_noise(const Output& out, int run, const float (&x)[kPerLane],
+                                    Best& best) {
+  const float inverse = 1 / out.info.sampling.temperature;
+  float bounds[kPerLane], logit = x[0];
+  Best likeliest{-kInfinity, out.token_at(run, 0)};
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const Token token = out.token_at(run, i);
+    const float uniform = (static_cast<float>(noise_bits(out.key, token)) + 0.5F) * 0x1p-32F;
+    bounds[i] = fmaf(x[i], inverse, -__logf(uniform));
+    if (bounds[i] > likeliest.score) likeliest = {bounds[i], token}, logit = x[i];
+  }
+  if (likeliest.token < out.vocabulary) {
+    best.offer(out.score(logit, likeliest.token), likeliest.token);
+  }
+  const float leader = from_sortable(__reduce_max_sync(kAllLanes, sortable(best.score)));
+  const float least = leader - fmaf(fabsf(leader), 1e-5F, 1e-3F);  // for the bounds' rounding
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const Token token = out.token_at(run, i);
+    if (bounds[i] < least || token == likeliest.token || token >= out.vocabulary) continue;
+    if (x[i] != -kInfinity) best.offer(out.score(x[i], token), token);
+  }
+}
+
 __global__ void __launch_bounds__(kScanWarps * 32) scan_kernel(const Sample p, Stamp stamp) {
   let_next_kernel_start();
   const Output out(p, blockIdx.y);
@@ -147,12 +174,15 @@ __global__ void __launch_bounds__(kScanWarps * 32) scan_kernel(const Sample p, S
   const float2 raw =
       out.info.top_logprobs >= 0 || out.info.score != kNoToken ? summarize(x, 1) : float2{};
   if (out.adjusted) adjust(p, out, run, x);
-  const float2 own = summarize(x, out.noisy ? out.info.sampling.temperature : 0);
+  const Sampling& s = out.info.sampling;
+  const float2 own = summarize(x, out.noisy && s.top_p < 1 ? s.temperature : 0);
+  if (out.noisy && !out.top_k) {
+    offer_with_noise(out, run, x, best);
+  } else {
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const Token token = out.token_at(run, i);
-    if (token < p.vocabulary)
-      best.offer(out.noisy && !out.top_k ? out.score(x[i], token) : x[i], token);
+    for (int i = 0; i < kPerLane; ++i) {
+      if (out.token_at(run, i) < p.vocabulary) best.offer(x[i], out.token_at(run, i));
+    }
   }
   best = best.over_warp();
   if (lane_id() == 0) out.runs[run] = {raw.x, raw.y, own.x, own.y, best.score, best.token};
