@@ -83,7 +83,7 @@ void add_float_case(Cases& cases, std::string name, std::function<void(Sketch&)>
 }
 
 void add_norm_cases(Cases& cases) {
-  for (const int width : {37, 256, 2050}) {
+  for (const int width : {37, 256, 1160, 2050}) {
     const auto norms = [width](Sketch& b) {
       const Value x = b.input("x", width);
       b.output("rms", b.rms_norm(x));

@@ -19,11 +19,6 @@ struct Arguments {
   int rows;
 };
 
-LANNER_DEVICE uint4 to_bf16(float4 a, float4 b) {
-  return {to_bf16_pair(a.x, a.y), to_bf16_pair(a.z, a.w), to_bf16_pair(b.x, b.y),
-          to_bf16_pair(b.z, b.w)};
-}
-
 enum class Source : uint8_t { Operand, AlignedFloats, Floats };
 
 // Eight columns of a head, with zeros past its end.
@@ -118,15 +113,6 @@ LANNER_DEVICE void start_chunk(const Arguments& arguments, int chunk, Stage& sta
                  p.weights + weights_row * p.inputs + column);
   }
   commit_copies();
-}
-
-LANNER_DEVICE void store_eight(const Target& out, int row, int column, float4 a, float4 b) {
-  if (out.floats.data) {
-    auto* to = reinterpret_cast<float4*>(row_of(out.floats, row) + column);
-    to[0] = a, to[1] = b;
-  }
-  if (!out.operand.data) return;
-  *reinterpret_cast<uint4*>(element_of(out.operand, row, column)) = to_bf16(a, b);
 }
 
 // A warp has 64 rows by 32 outputs.

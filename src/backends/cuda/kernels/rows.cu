@@ -250,61 +250,6 @@ Variant variant_for(const RowMap& map) {
                                                                          : Variant::Copy;
 }
 
-__global__ void group_norm_kernel(const GroupNorm p, Stamp stamp) {
-  __shared__ float partial[2][32];
-  begin_kernel(stamp);
-  const float* in = row_of(p.in, blockIdx.x) + blockIdx.y * p.group;
-  const int first = blockIdx.y * p.group, first_gain = p.own_gains ? first : 0;
-  float mean = 0, squares = 0;
-  if (p.centered) {
-    for (int i = threadIdx.x; i < p.group; i += blockDim.x) mean += in[i];
-    mean = block_sum(mean, partial[0]) / static_cast<float>(p.group);
-  }
-  for (int i = threadIdx.x; i < p.group; i += blockDim.x) {
-    squares = fmaf(in[i] - mean, in[i] - mean, squares);
-  }
-  const float factor = rms_factor(block_sum(squares, partial[1]), p.group, p.epsilon);
-  for (int i = threadIdx.x; i < p.group; i += blockDim.x) {
-    const float gain = p.gain ? p.gain[first_gain + i] : 1;
-    store_element(p.out, blockIdx.x, first + i,
-                  fmaf((in[i] - mean) * factor, gain, p.bias ? p.bias[i] : 0));
-  }
-}
-
-// The same for groups as small as a head: a warp to each, in registers.
-constexpr int kSmallGroup = 256, kGroupWarps = 8;
-
-__global__ void __launch_bounds__(kGroupWarps * 32)
-    small_group_norm_kernel(const GroupNorm p, Stamp stamp) {
-  constexpr int kEach = kSmallGroup / 32;
-  let_next_kernel_start();
-  const int group = blockIdx.y * kGroupWarps + warp_id();
-  const auto for_each = [&](auto visit) {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (const int at = i * 32 + lane_id(); at < p.group) visit(i, at);
-    }
-  };
-  const int first_gain = p.own_gains ? min(group, p.groups - 1) * p.group : 0;
-  float x[kEach], gain[kEach], bias[kEach], mean = 0, squares = 0;
-  for_each([&](int i, int at) {
-    gain[i] = p.gain ? p.gain[first_gain + at] : 1, bias[i] = p.bias ? p.bias[at] : 0;
-  });
-  wait_for_inputs(stamp);
-  if (group >= p.groups) return;
-  for_each([&](int i, int at) { x[i] = row_of(p.in, blockIdx.x)[group * p.group + at]; });
-  if (p.centered) {
-    for_each([&](int i, int) { mean += x[i]; });
-    mean = warp_sum(mean) / static_cast<float>(p.group);
-  }
-  for_each([&](int i, int) { squares = fmaf(x[i] - mean, x[i] - mean, squares); });
-  const float factor = rms_factor(warp_sum(squares), p.group, p.epsilon);
-  for_each([&](int i, int at) {
-    store_element(p.out, blockIdx.x, group * p.group + at,
-                  fmaf((x[i] - mean) * factor, gain[i], bias[i]));
-  });
-}
-
 __global__ void splice_kernel(const RowSplice p, Stamp stamp) {
   begin_kernel(stamp);
   const int column = blockIdx.y * blockDim.x + threadIdx.x;
@@ -361,17 +306,6 @@ void launch_row_map(Queue& queue, RowMap map, int rows, const char* name) {
                {dim3(rows, whole_row ? 1 : ceil_div(padded / 4, threads)), threads,
                 whole_row ? padded * 4 : 0},
                map, work);
-}
-
-void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows) {
-  const Work work{"norm", 8.0 * rows * norm.groups * norm.group};
-  if (norm.group <= kSmallGroup) {
-    return queue.launch(small_group_norm_kernel,
-                        {dim3(rows, ceil_div(norm.groups, kGroupWarps)), kGroupWarps * 32}, norm,
-                        work);
-  }
-  const int threads = std::min(round_up(ceil_div(norm.group, 4), 32), 512);
-  queue.launch(group_norm_kernel, {dim3(rows, norm.groups), threads}, norm, work);
 }
 
 void launch_row_splice(Queue& queue, const RowSplice& splice, int rows) {

@@ -20,6 +20,21 @@ LANNER_DEVICE void store_element(const Target& out, int row, int column, float y
   if (out.operand.data) *element_of(out.operand, row, column) = to_bf16_pair(y, 0);
 }
 
+LANNER_DEVICE uint4 to_bf16(float4 a, float4 b) {
+  return {to_bf16_pair(a.x, a.y), to_bf16_pair(a.z, a.w), to_bf16_pair(b.x, b.y),
+          to_bf16_pair(b.z, b.w)};
+}
+
+// As store_element(), for eight columns from a multiple of 8.
+LANNER_DEVICE void store_eight(const Target& out, int row, int column, float4 a, float4 b) {
+  if (out.floats.data) {
+    auto* to = reinterpret_cast<float4*>(row_of(out.floats, row) + column);
+    to[0] = a, to[1] = b;
+  }
+  if (!out.operand.data) return;
+  *reinterpret_cast<uint4*>(element_of(out.operand, row, column)) = to_bf16(a, b);
+}
+
 LANNER_DEVICE float rms_factor(float sum_of_squares, int width, float epsilon) {
   return rsqrtf(sum_of_squares / static_cast<float>(width) + epsilon);
 }
