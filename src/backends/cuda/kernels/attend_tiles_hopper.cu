@@ -17,6 +17,7 @@ namespace {
 
 constexpr int kConsumerWarps = 8, kThreads = kConsumerWarps * 32 + 128;
 constexpr int kStages = 2;
+constexpr int kNarrowSize = 80;  // vision towers have heads of 72 or 80
 
 constexpr int tile_keys(int size) { return size <= 128 ? 128 : 64; }
 constexpr int shared_bytes(int size) {
@@ -164,14 +165,15 @@ LANNER_DEVICE void fetch_bytes(const TileAttention& task, const Shared<Size>& sh
   });
 }
 
-template <int Size>
+// Elements of a head from `Used` on are padding.
+template <int Size, int Used>
 LANNER_DEVICE void attend(const TileAttention& task, const Shared<Size>& shared, int warp) {
   constexpr int kKeys = tile_keys(Size);
   const uint64_t queries = describe_matrix(shared.queries + warp / 4 * 64 * Size / 8, Size * 16);
   unsigned tile = 0;
   for_each_job(task, [&](const Job& job, int round) {
     TileSoftmax<kKeys> softmax(task.attention, job.tile, job.info, warp * 16, job.head);
-    float sums[Size / 2] = {}, scores[kKeys / 2] = {};
+    float sums[Used / 2] = {}, scores[kKeys / 2] = {};
     uint32_t weights[kKeys / 16][4];
     const auto start_scores = [&](unsigned tile) {
       const uint64_t keys = shared.keys.wait(tile);
@@ -179,7 +181,7 @@ LANNER_DEVICE void attend(const TileAttention& task, const Shared<Size>& shared,
       begin_products();
       wgmma_shared<false>(scores, queries, keys);
 #pragma unroll
-      for (int step = 1; step < Size / 16; ++step) {
+      for (int step = 1; step < Used / 16; ++step) {
         const int offset = step / 4 * 64 + step % 4 * 2;
         wgmma_shared<true>(scores, queries + offset, keys + offset);
       }
@@ -225,13 +227,13 @@ LANNER_DEVICE void attend(const TileAttention& task, const Shared<Size>& shared,
     }
     start_values(tile);
     finish_values(tile++);
-    const bool e4m3 = Size >= kE4m3Columns && task.attention.out.operand.scales;
+    const bool e4m3 = Used >= kE4m3Columns && task.attention.out.operand.scales;
     e4m3 ? softmax.store_e4m3(sums) : softmax.store(sums, 0);
   });
 }
 #endif
 
-template <int Size, bool Bytes>
+template <int Size, bool Bytes, int Used = Size>
 __global__ void __launch_bounds__(kThreads, 1)
     attend_kernel(const __grid_constant__ TileAttention task, Stamp stamp) {
 #ifdef LANNER_HOPPER
@@ -255,7 +257,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = warp_id();
   if (warp < kConsumerWarps) {
     take_registers<Bytes ? 208 : 232>();
-    return attend(task, shared, warp);
+    return attend<Size, Used>(task, shared, warp);
   }
   give_up_registers<Bytes ? 88 : 40>();
   if constexpr (Bytes) {
@@ -283,7 +285,11 @@ void launch_tile_attention_hopper(Queue& queue, const TileAttention& task, const
   const Heads& heads = task.attention.heads;
   const int size = heads.cache.size;
   const dim3 blocks(std::min(task.tile_count * heads.query_heads, queue.card().multiprocessors));
-  queue.launch(is_bytes(heads.cache.type) ? kernel_for<true>(size) : kernel_for<false>(size),
+  const bool is_narrow =
+      size == 128 && std::max(heads.cache.key_size, heads.cache.value_size) <= kNarrowSize;
+  queue.launch(is_bytes(heads.cache.type) ? kernel_for<true>(size)
+               : is_narrow                ? attend_kernel<128, false, kNarrowSize>
+                                          : kernel_for<false>(size),
                {blocks, kThreads, shared_bytes(size)}, task, work);
 }
 
