@@ -20,6 +20,11 @@ bool is_skinny(const Queue& queue, int rows) {
   return rows <= kSkinnyRows || queue.deterministic();
 }
 
+// Whether a wide product in bf16 or int8 can apply an ungated curve, and write the next operand.
+bool wide_can_activate(const Curve& curve) {
+  return curve.kind == Curve::Kind::Sigmoid || curve.kind == Curve::Kind::ReluSquared;
+}
+
 double matrix_bytes(const Product& p, const Matrix& part) {
   return static_cast<double>(part.tiles) * p.chunks() * part.packing.chunk_bytes;
 }
@@ -217,7 +222,7 @@ struct ExpertsStage {
   int* place_of;
   Operand gathered;
   uint8_t* int8_room;  // in its place, if the wide products round their inputs to int8
-  Floats hidden;  // where a wide product leaves ungated experts' sums, for a row kernel to activate
+  Floats hidden;       // for ungated experts' sums, if a wide product cannot activate them
   RowMap combine;
   ExpertStream* stream;  // if the weights are on the host
 
@@ -271,7 +276,7 @@ struct ExpertsStage {
       const auto multiply = wide ? launch_wide : launch_skinny;
       stream ? stream->multiply(queue, multiply, product, work) : multiply(queue, product, work);
     };
-    const bool activates_apart = wide && !in.gated;
+    const bool activates_apart = wide && hidden.data;
     if (activates_apart) first.out = {.floats = hidden};
     launch(first, work_of(first, in_name, experts_read(rows)));
     if (activates_apart) {
@@ -344,8 +349,11 @@ void Plan::add(const Linear& op) {
   // A layer norm before the head can leave a few channels 100 times the rest, as in GPT-2.
   const bool has_outliers = op.out == program_.logits && !op.norm;
   const bool may_round = p.has_integer_codes() && !has_outliers;
+  const Operand& next = p.out.operand;
+  const bool activates = wide_can_activate(p.curve) && !op.up && !p.out.floats.data &&
+                         !next.norm.on && !next.scales && !has_e4m3_weights(program_, op);
   const bool direct = op.gated ? p.curve.kind == Curve::Kind::Sigmoid && !p.out.floats.data
-                               : !op.activation && !op.residual && !p.out.operand.data;
+                               : activates || (!op.activation && !op.residual && !next.data);
   const int most_rows = scratch_.most_rows(op.out);
   const Operand rounded = has_e4m3_weights(program_, op) && !p.in.scales
                               ? scratch_.temporary_operand(op.in.width, most_rows, true)
@@ -440,7 +448,9 @@ void Plan::add(const Experts& op) {
       .order = {scratch_.temporary<int>(1), scratch_.temporary<ExpertTile>(assignments),
                 scratch_.temporary<int>(slots), scratch_.temporary<int>(assignments)},
       .place_of = scratch_.temporary<int>(assignments),
-      .hidden = {op.up ? nullptr : scratch_.temporary<float>(int64_t{slots} * hidden_stride),
+      .hidden = {op.up || wide_can_activate(curve_of(op.activation))
+                     ? nullptr
+                     : scratch_.temporary<float>(int64_t{slots} * hidden_stride),
                  hidden_stride},
       .combine = {.in = {results.data, routing.per_row() * stride},
                   .width = op.out.width,

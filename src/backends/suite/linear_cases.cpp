@@ -223,6 +223,17 @@ void add_ranking_cases(Cases& cases) {
                                  spec.up.reset();
                                  spec.activation = {Activation::Kind::ReluSquared};
                                }));
+  cases.push_back(experts_case("experts_ungated_erf", kVariant, {Format::BF16, 64, 40, 3, 2},
+                               [](Sketch&, ExpertsSpec& spec) {
+                                 spec.up.reset();
+                                 spec.activation = {Activation::Kind::GeluErf};
+                               }));
+  cases.push_back(
+      simple_case("mlp_ungated", kInvariance, Arithmetic::FloatProduct, 3, [](Sketch& b) {
+        const Value hidden =
+            b.activate(b.project(b.input("x", 96), Format::BF16, 150, true), kGelu);
+        b.output("y", b.project(hidden, Format::BF16, 40));
+      }));
   cases.push_back(simple_case(
       "experts_plain_shared", kInvariance, Arithmetic::QuantizedProduct, 4, [](Sketch& b) {
         const Value x = b.input("x", 96), logits = b.input("router", 8);

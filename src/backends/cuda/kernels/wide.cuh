@@ -102,6 +102,19 @@ LANNER_DEVICE void store_wide(const Product& p, const WideJob& job, int tile, in
     });
     return;
   }
+  if (p.out.operand.data) {  // either curve leaves the padding zero
+    uint16_t* out[2] = {element_of(p.out.operand, base, column),
+                        element_of(p.out.operand, base + 1, column)};
+    const Curve curve = p.curve;
+    const auto curved = [&](float x) {
+      return curve.kind == Curve::Kind::Sigmoid ? sigmoid_curve(curve, x) : fmaxf(x, 0) * x;
+    };
+    for_each_row([&](int row, float2 y) {
+      *reinterpret_cast<uint32_t*>(out[row % 2] + row / 8 * 8 * kChunkColumns) =
+          to_bf16_pair(curved(y.x), curved(y.y));
+    });
+    return;
+  }
   if (column >= part.rows) return;
   float* out = p.out.floats.data + job.split * p.split_stride + part.first_column + column;
   const int64_t stride = p.out.floats.stride;
