@@ -18,9 +18,10 @@ struct WideShape {
 // None of them decides what a deterministic run computes.
 struct Costs {
   DeviceSpeeds speeds;
-  // Longer steps are a little faster, and need working memory in proportion.
+  // Longer steps are a little faster, and need working memory in proportion. A large card takes
+  // so many rows for each multiprocessor, which makes whole waves of the products' jobs.
   int64_t large_card_bytes;
-  int step_rows, large_card_step_rows;
+  int step_rows, large_card_rows_each;
   // The row kernel that finishes a product whose columns were split.
   double finish_cycles, finish_floats_per_cycle;
   // By the rows that an expert gets on average: up to the first it takes the skinny product, up to
@@ -28,6 +29,7 @@ struct Costs {
   int skinny_expert_rows, small_tile_expert_rows, medium_tile_expert_rows;
   int sorted_choices;  // from this many choices of experts on, sorting them pays for its launch
   std::array<WideShape, 10> hopper_shapes;
+  WideShape in_turn_shape;  // only for a deterministic product
   std::array<WideShape, 2> portable_shapes;
   std::array<WideShape, 3> e4m3_shapes;
   std::array<WideShape, 1> int8_shapes;
@@ -41,7 +43,7 @@ inline constexpr Costs kCosts{
     .speeds = {.operations_per_byte = 100, .bytes_per_op = 1e7, .slowdown = 1.1, .surcharge = 0},
     .large_card_bytes = int64_t{30} << 30,
     .step_rows = 1024,
-    .large_card_step_rows = 4096,
+    .large_card_rows_each = 32,
     .finish_cycles = 5000,
     .finish_floats_per_cycle = 400,
     .skinny_expert_rows = 12,
@@ -58,6 +60,7 @@ inline constexpr Costs kCosts{
                        {128, 16, 1150, 5000},
                        {128, 12, 958, 5000},
                        {128, 8, 767, 5000}}},
+    .in_turn_shape = {176, 8, 820, 5000},
     .portable_shapes = {{{64, 8, 375, 1250}, {128, 8, 575, 2500}}},
     .e4m3_shapes = {{{128, 16, 600, 4000}, {128, 12, 480, 3500}, {128, 8, 380, 3000}}},
     .int8_shapes = {{{128, 16, 1900, 8000}}},

@@ -102,7 +102,8 @@ class CudaDevice final : public Device {
                     card_.int8 ? " with int8 products" : ""),
             .host_memory = false,
             .page_tokens = kPageTokens,
-            .step_rows = is_large ? kCosts.large_card_step_rows : kCosts.step_rows,
+            .step_rows =
+                is_large ? kCosts.large_card_rows_each * card_.multiprocessors : kCosts.step_rows,
             .kv_type = KvType::BF16,
             .fusions = Fusions::all(),
             .speeds = kCosts.speeds};

@@ -57,6 +57,7 @@ std::vector<WideShape> wide_shapes(Queue& queue, Product p, Inputs inputs) {
                                   : inputs == Inputs::E4m3 ? all(kCosts.e4m3_shapes)
                                   : portable               ? all(kCosts.portable_shapes)
                                                            : all(kCosts.hopper_shapes);
+  if (p.in_turn > 1 && !p.is_general()) shapes.push_back(kCosts.in_turn_shape);
   for (WideShape& shape : shapes) {
     p.tile_rows = shape.tile_rows, p.weight_tiles = shape.weight_tiles;
     const int sharing = portable ? resident_portable_blocks(queue, p) : 1;
@@ -95,6 +96,7 @@ struct LinearStage {
   int64_t sums_floats;
   Operand rounded;     // if the weights take E4M3 inputs that the operand does not have
   uint8_t* int8_room;  // if the wide product rounds its inputs to int8
+  float* factors;
 
   Product sized(const Queue& queue, int rows) const {
     Product p = product;
@@ -141,9 +143,12 @@ struct LinearStage {
       return writes_e4m3 && shape.weight_tiles != kE4m3GatedTiles ? INFINITY
                                                                   : choose_splits(trial, shape);
     });
-    if (direct && p.splits == 1) return launch_wide(queue, p, work);
+    launch_and_finish(queue, p, work, unfinished);
+  }
 
-    p.split_stride = int64_t{rows} * sums.stride;
+  void launch_and_finish(Queue& queue, Product p, const Work& work, Terms* unfinished) const {
+    if (direct && p.splits == 1) return launch_wide(queue, p, work);
+    p.split_stride = int64_t{p.rows} * sums.stride;
     const Terms terms{sums, p.splits, p.split_stride};
     RowMap finish = finishing(p, terms);
     // That rounding is far finer than the inputs'.
@@ -154,21 +159,28 @@ struct LinearStage {
     if (unfinished) {
       *unfinished = terms;
     } else {
-      launch_row_map(queue, finish, rows, "finish product");
+      launch_row_map(queue, finish, p.rows, "finish product");
     }
   }
 
-  // A large matrix fills the card without splitting, and then needs no second kernel.
+  // A large matrix, or many rows, fill the card without splitting.
   bool launch_unsplit(Queue& queue, Product p) const {
     const Card& card = queue.card();
+    const bool many = p.rows > kMaxFactorRows;
     const bool plain = p.splits == 1 && !p.in.squares;
     const bool large = p.splits == 1 || p.blocks(6) >= card.multiprocessors;
-    if (!direct || !(plain || (large && card.hopper && p.rows <= kMaxFactorRows))) return false;
+    if (!(card.hopper && many) && !(direct && (plain || (large && card.hopper)))) return false;
+    if (many && p.in.squares) {
+      p.factors = factors;
+      launch_norm_factors(queue, p);
+    }
     p.in_turn = std::exchange(p.splits, 1);
     choose_shape(queue, p, [&](const Product& trial, const WideShape& shape) {
-      return plain || shape.tile_rows <= kMaxInTurnRows ? wide_cycles(trial, shape) : INFINITY;
+      const bool fits = (p.in_turn == 1 || takes_turns(shape.tile_rows)) &&
+                        (!p.in.squares || many || shape.tile_rows <= kMaxFactorTileRows);
+      return fits ? wide_cycles(trial, shape) : INFINITY;
     });
-    launch_wide(queue, p, work_of(p, name));
+    launch_and_finish(queue, p, work_of(p, name), nullptr);
     return true;
   }
 
@@ -373,7 +385,8 @@ void Plan::add(const Linear& op) {
                           .rounded = rounded,
                           .int8_room = may_round ? scratch_.temporary<uint8_t>(
                                                        Int8Operand::bytes(op.in.width, most_rows))
-                                                 : nullptr};
+                                                 : nullptr,
+                          .factors = scratch_.temporary<float>(most_rows)};
   const Rows kind = scratch_.rows_of(op.out);
   if (!op.has_adapters()) return stages.push_back({kind, plain});
 

@@ -32,7 +32,20 @@ __global__ void __maxnreg__(64)
       [&](int) { return factor; });
 }
 
+constexpr int kFactorWarps = 8;
+
+__global__ void factors_kernel(const __grid_constant__ Product p, Stamp stamp) {
+  begin_kernel(stamp);
+  const int row = min(blockIdx.x * kFactorWarps + warp_id(), p.rows - 1);
+  p.factors[row] = find_factor(p, row);
+}
+
 }  // namespace
+
+void launch_norm_factors(Queue& queue, const Product& product) {
+  queue.launch(factors_kernel, {dim3(ceil_div(product.rows, kFactorWarps)), kFactorWarps * 32},
+               product, {"norm factors", 16.0 * product.rows * product.chunks()});
+}
 
 void launch_finish_segments(Queue& queue, const SegmentSums& sums) {
   queue.launch(finish_kernel, {dim3(sums.product.blocks(kTiles), sums.rows), kTiles * 8}, sums,

@@ -81,8 +81,9 @@ struct Product {
 
   // Wide only: the columns are cut in segments, and segment i's sums go `split_stride` * i further.
   int splits = 1;
-  int in_turn = 1;       // or one block sums this many segments, and adds them in order
-  int weight_tiles = 0;  // that one block multiplies
+  int in_turn = 1;           // or one block sums this many segments, and adds them in order
+  float* factors = nullptr;  // the norm's, by row, if a kernel has found them beforehand
+  int weight_tiles = 0;      // that one block multiplies
   int64_t split_stride = 0;
   bool sums_in_bf16 = false;  // FP8 only: they fill the first half of each row of floats
   Int8Operand int8;           // if given, it stands for `in`
@@ -165,9 +166,14 @@ void launch_skinny(Queue& queue, const Product& product, const Work& work);
 
 // For many rows. Writes floats with their bias, or a sigmoid gate's operand, and nothing else.
 // costs.h lists the shapes of a block that each kernel has.
-// Only Hopper's applies the norm's factor or takes segments in turn, and only with so few rows in
-// a tile and in all.
-inline constexpr int kMaxInTurnRows = 64, kMaxFactorRows = 256;
+// Only Hopper's applies the norm's factor or takes segments in turn. It finds the factors itself
+// only with so few rows in a tile and in all.
+inline constexpr int kMaxFactorTileRows = 64, kMaxFactorRows = 256;
+// Segments in turn need registers for two sets of sums. General packings lack the largest tile.
+inline constexpr int kLargeInTurnRows = 176;
+constexpr bool takes_turns(int tile_rows) {
+  return tile_rows <= 64 || tile_rows == kLargeInTurnRows;
+}
 void launch_wide_portable(Queue& queue, const Product& product, const Work& work);
 void launch_wide_hopper(Queue& queue, const Product& product, const Work& work);
 // How many blocks of the portable kernel a multiprocessor holds, with the product's tile_rows.
@@ -193,6 +199,8 @@ struct SegmentSums {
   int first_row, rows;
 };
 void launch_finish_segments(Queue& queue, const SegmentSums& sums);
+// Fills the product's `factors`.
+void launch_norm_factors(Queue& queue, const Product& product);
 
 // out = table[token, position or type] * scale
 struct Lookup {

@@ -19,7 +19,7 @@ constexpr int kMaxStages = 8, kRingBytes = 193 * 1024;
 // Fetching more than this before the inputs exist slows the kernel that is making them.
 [[maybe_unused]] constexpr int kEarlyStages = 2;
 
-constexpr int warpgroups_for(int rows) { return rows == 256 ? 2 : 4; }
+constexpr int warpgroups_for(int rows) { return rows > 128 ? 2 : 4; }
 
 // A stage of the ring has the inputs as [run][row], then the weights as [tile][run].
 struct Wide {
@@ -130,14 +130,14 @@ LANNER_DEVICE const float* share_factors(const Product& p, int warp) {
 template <int Rows, bool General>
 LANNER_DEVICE void consume(const Product& p, const Ring& ring, int tile, Stamp stamp) {
   const WideJobs jobs(p);
-  const float* factors = nullptr;
+  const float* factors = p.factors;
   Cursor at;
   for (int index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
     const WideJob job = jobs[index];
     if (index == blockIdx.x) {  // finding a job takes a microsecond, so that comes first
       wait_for_inputs(stamp);
       let_next_kernel_start();
-      if (Rows <= kMaxInTurnRows && p.in.squares) factors = share_factors(p, tile);
+      if (Rows <= kMaxFactorTileRows && p.in.squares && !factors) factors = share_factors(p, tile);
     }
     const auto multiply_into = [&](float (&sums)[Rows / 2], int first, int chunks) {
       with_reader<General ? Loops::General : Loops::Tuned>(job.part->packing, [&](auto tag) {
@@ -147,7 +147,7 @@ LANNER_DEVICE void consume(const Product& p, const Ring& ring, int tile, Stamp s
       });
     };
     float sums[Rows / 2] = {};
-    if constexpr (Rows > kMaxInTurnRows) {
+    if constexpr (!takes_turns(Rows)) {
       multiply_into(sums, 0, job.chunks);
     } else {
 #pragma unroll 1
@@ -186,11 +186,11 @@ __global__ void __launch_bounds__((warpgroups_for(Rows) + 1) * 128, 1)
   __syncthreads();
   if (p.kind != Product::Kind::Plain) wait_for_inputs(stamp);  // the experts' jobs are an input
   if (warp < kTiles) {
-    take_registers<Rows == 256 ? 232 : 112>();
+    take_registers<(Rows > 128) ? 232 : 112>();
     if (warp < p.weight_tiles) consume<Rows, General>(p, ring, warp, stamp);
     return;
   }
-  give_up_registers<Rows == 256 ? 40 : 32>();
+  give_up_registers<(Rows > 128) ? 40 : 32>();
   // A warp starts its copies one after another, so three share the weights.
   if (const int own = warp - kTiles, tile = lane_id() * 3 + own; own == 3) {
     if (lane_id() < ring.run) copy_inputs<Rows>(p, ring, lane_id());
@@ -202,6 +202,7 @@ __global__ void __launch_bounds__((warpgroups_for(Rows) + 1) * 128, 1)
 
 template <bool General>
 auto kernel_for(int tile_rows) {
+  if (tile_rows == kLargeInTurnRows) return wide_kernel<kLargeInTurnRows, false>;
   return tile_rows == 32    ? wide_kernel<32, General>
          : tile_rows == 64  ? wide_kernel<64, General>
          : tile_rows == 128 ? wide_kernel<128, General>
