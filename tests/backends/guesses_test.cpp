@@ -187,7 +187,8 @@ class Conversation {
   const DeviceInfo info = device.info();
   Limits limits = kLimits;
   limits.kv_type = info.kv_type;
-  const SizedProgram sized = device.size(fuse(guessing_model(), info.fusions), limits);
+  const Program program = fuse(guessing_model(), info.fusions);
+  const SizedProgram sized = device.size(program, limits);
   const std::array pages = {kLimits.sequences * ceil_div(kLimits.context, info.page_tokens)};
   for (const Guessing guessing : {Guessing::Chain, Guessing::InPlace, Guessing::Block}) {
     SCOPED_TRACE(static_cast<int>(guessing));
