@@ -98,10 +98,12 @@ class CudaExecutor final : public Executor {
 
     const bool returns_logits = !logits_.empty() && step.return_logits;
     flight.result.logits.resize(returns_logits ? result_count(step) * logits_[0].width : 0);
+    const Plan::Pass& pass = passes_[step.pass];
     if (is_worth_a_graph(flight.frame)) {
+      launch_stages(flight.frame, pass.first_stage, pass.first_unbroken);
       check(cudaGraphLaunch(graph_for(flight), stream_.get()), "starting a step");
     } else {
-      launch_rounds(flight);
+      launch_rounds(flight, pass.first_stage);
     }
 
     flight.result.values.resize(outputs_.size());
@@ -162,24 +164,26 @@ class CudaExecutor final : public Executor {
  private:
   void choose_device() const { check(cudaSetDevice(queue_.card().index), "choosing the GPU"); }
 
-  void launch_stages(const Frame& frame) {
+  void launch_stages(const Frame& frame, size_t first, size_t end) {
     queue_.fence();
-    const auto [first, end, logits] = passes_[frame.step->pass];
     for (const Stage& stage : std::span(stages_).subspan(first, end - first)) {
       if (const int rows = frame.rows(stage.kind).count) stage.launch(queue_, frame, rows);
     }
-    if (stamps_) launch_marker(queue_);
   }
 
   // A step without rounds samples later, once it has its masks.
-  void launch_rounds(Flight& flight) {
+  void launch_rounds(Flight& flight, size_t first_stage) {
     const Frame& frame = flight.frame;
     const Step& step = *frame.step;
-    if (step.rounds == 0) return launch_stages(frame);
+    const auto launch_pass = [&] {
+      launch_stages(frame, first_stage, passes_[step.pass].end_stage);
+      if (stamps_) launch_marker(queue_);
+    };
+    if (step.rounds == 0) return launch_pass();
     queue_.fence();
     for (int round = 0; round < step.rounds; ++round) {
       sampler_.start_round(queue_, frame, round);
-      launch_stages(frame);
+      launch_pass();
       read_logits(flight, round);
       sampler_.launch(queue_, frame, logits_[step.pass].floats, {}, flight.transfers, round);
     }
@@ -199,8 +203,10 @@ class CudaExecutor final : public Executor {
   // size more often than a graph would pay for, and its step outlasts its launches anyway.
   bool is_worth_a_graph(const Frame& frame) const {
     static_assert(kSkinnyRows < kLeastDeltaChunkRows, "a graph's key knows nothing of chunks");
-    if (frame.step->rounds > 0 && frame.step->return_logits) return false;
-    return !pinned_ && !frame.has_spans && frame.picks_all && frame.all.count <= kMostGraphRows &&
+    const Plan::Pass& pass = passes_[frame.step->pass];
+    const bool waits = frame.step->return_logits || pass.first_unbroken != pass.first_stage;
+    if (frame.step->rounds > 0 && waits) return false;
+    return !frame.has_spans && frame.picks_all && frame.all.count <= kMostGraphRows &&
            (frame.one_row_each || (frame.all.count <= kSkinnyRows && frame.tile_count == 0));
   }
 
@@ -218,7 +224,7 @@ class CudaExecutor final : public Executor {
                            int{frame.step->rounds_stay}};
     const auto record = [&] {
       Capture capture(stream_.get());
-      launch_rounds(flight);
+      launch_rounds(flight, passes_[frame.step->pass].first_unbroken);
       return capture.finish();
     };
     return flight.graphs.find(shape, record).get();

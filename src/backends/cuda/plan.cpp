@@ -20,7 +20,7 @@ Plan::Plan(const Program& program, const Limits& limits, const Allocations& memo
   place_caches();
   for (const NamedValue& input : program.inputs) inputs.push_back(scratch_.floats(input.value));
   for (const auto [first, end] : pass_ranges(program)) {
-    const size_t first_stage = stages.size();
+    const size_t first_stage = first_unbroken_ = stages.size();
     for (int index = first; index < end; ++index) {
       scratch_.move_to(index);
       next_op_ = index + 1 == end ? nullptr : &program.ops[index + 1];
@@ -28,7 +28,7 @@ Plan::Plan(const Program& program, const Limits& limits, const Allocations& memo
     }
     scratch_.move_to(end);
     const std::optional<Value> logits = program.logits_of(static_cast<int>(passes.size()));
-    passes.push_back({first_stage, stages.size(), scratch_.floats(logits)});
+    passes.push_back({first_stage, stages.size(), first_unbroken_, scratch_.floats(logits)});
   }
   for (const NamedValue& output : program.outputs) outputs.push_back(scratch_.floats(output.value));
 }

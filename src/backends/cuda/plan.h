@@ -45,6 +45,7 @@ class Plan {
   // The stages of a pass end where those of the next begin.
   struct Pass {
     size_t first_stage, end_stage;
+    size_t first_unbroken;  // no stage from here on waits for the host, so they can be a graph
     Floats logits;
   };
 
@@ -53,7 +54,7 @@ class Plan {
   std::vector<Floats> inputs, outputs;
   std::vector<PageStrip> strips;  // of the caches and the states
   int64_t state_bytes = 0;        // of one slot
-  int64_t pinned_floats = 0;      // if any, a step waits for the host and so cannot be a graph
+  int64_t pinned_floats = 0;      // for handoffs to the host
 
  private:
   void add(const Embed& op);
@@ -118,6 +119,7 @@ class Plan {
   WeightStore weights_;
   Scratch scratch_;
   std::vector<KvCache> caches_;
+  size_t first_unbroken_ = 0;    // of the pass being added
   const Op* next_op_ = nullptr;  // after the one being added, if any
   // Ops that launch nothing: the op that reads their result does their work.
   std::vector<const Route*> routes_;

@@ -50,6 +50,7 @@ void Plan::add(const Handoff& op) {
   if (!op.partner->on_device()) {
     pinned_floats = std::max(pinned_floats,
                              int64_t{scratch_.most_rows(op.out)} * (stage.in_width + op.out.width));
+    first_unbroken_ = stages.size() + 1;
     return stages.push_back({kind, stage});
   }
   const Floats in = stage.in[0].floats, out = stage.out.floats;
