@@ -133,7 +133,7 @@ class CudaDevice final : public Device {
 
  private:
   Footprint footprint(const Program& program, const Limits& limits) const override {
-    return footprint_of(program, limits);
+    return footprint_of(program, limits, card_);
   }
 
   std::unique_ptr<WeightSet> new_weights(const SizedProgram& sized) override {

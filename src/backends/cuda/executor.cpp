@@ -46,7 +46,7 @@ class CudaExecutor final : public Executor {
         sampler_(limits_, vocabulary_of(sized.program), scratch),
         flights_(sized) {
     const Program& program = sized.program;
-    const Plan sizes(program, limits_, Plan::nowhere());
+    const Plan sizes(program, limits_, Plan::nowhere(card));
     const BufferPlan values = sizes.place_scratch();
     if (sizes.pinned_floats)
       pinned_ = allocate_pinned(int64_t{sizeof(float)} * sizes.pinned_floats);
@@ -62,7 +62,8 @@ class CudaExecutor final : public Executor {
                .expert_stream = expert_stream_ ? &*expert_stream_ : nullptr,
                .slot_words = sampler_.slot_words(),
                .scratch_offsets = values.offsets,
-               .pages = kv.pages});
+               .pages = kv.pages,
+               .int8 = card.int8});
     stages_ = std::move(plan.stages);
     passes_ = plan.passes;
     const auto port = [&](Floats floats, const Value& value) {

@@ -14,7 +14,7 @@ constexpr int64_t kBytesForGraphsAndCode = 256 << 20;
 // Every plan of one program gives its weights the same places.
 CudaWeights::CudaWeights(const SizedProgram& sized, const Card& card)
     : memory(allocate_device(sized.footprint.weight_bytes, "weights")) {
-  Allocations only_weights = Plan::nowhere();
+  Allocations only_weights = Plan::nowhere(card);
   only_weights.weights = memory.get();
   Plan(sized.program, sized.limits, only_weights).weights().upload(card);
 }
@@ -31,7 +31,7 @@ CudaKvStore::CudaKvStore(const SizedProgram& sized, std::span<const int> page_co
   caches = allocate_device(sized.footprint.cache_bytes(pages, 0) - kept_with_pages, "KV cache");
   kept = allocate_device(kept_bytes, "a draft head's rows");
 
-  Allocations only_pages = Plan::nowhere();
+  Allocations only_pages = Plan::nowhere(card);
   only_pages.kv = caches.get();
   only_pages.states = states.get();
   only_pages.pages = pages;
@@ -49,8 +49,8 @@ CudaScratch::CudaScratch(const ScratchSize& size) {
   }
 }
 
-Footprint footprint_of(const Program& program, const Limits& limits) {
-  const Plan plan(program, limits, Plan::nowhere());
+Footprint footprint_of(const Program& program, const Limits& limits, const Card& card) {
+  const Plan plan(program, limits, Plan::nowhere(card));
   const int vocabulary = vocabulary_of(program);
   Footprint footprint{
       .weight_bytes = plan.weights().bytes(),

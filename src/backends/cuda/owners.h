@@ -48,6 +48,6 @@ struct CudaScratch final : ScratchSpace {
   std::vector<DeviceMemory> arenas;
 };
 
-Footprint footprint_of(const Program& program, const Limits& limits);
+Footprint footprint_of(const Program& program, const Limits& limits, const Card& card);
 
 }  // namespace lanner::cuda

@@ -5,10 +5,14 @@
 
 namespace lanner::cuda {
 
-Allocations Plan::nowhere() {
+Allocations Plan::nowhere(const Card& card) {
   // Not null, which would read as "absent".
   auto* somewhere = reinterpret_cast<uint8_t*>(uintptr_t{1} << 32);
-  return {.weights = somewhere, .scratch = somewhere, .kv = somewhere, .states = somewhere};
+  return {.weights = somewhere,
+          .scratch = somewhere,
+          .kv = somewhere,
+          .states = somewhere,
+          .int8 = card.int8};
 }
 
 Plan::Plan(const Program& program, const Limits& limits, const Allocations& memory)

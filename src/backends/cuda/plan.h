@@ -21,6 +21,7 @@ struct Allocations {
   Token* slot_words;
   std::span<const int64_t> scratch_offsets;
   std::span<const int> pages;
+  bool int8;  // the card's, since those products need more scratch
 };
 
 // Launches an op's kernels for a step with `rows` rows of the op's kind, which is never none.
@@ -37,7 +38,7 @@ class Plan {
  public:
   Plan(const Program& program, const Limits& limits, const Allocations& memory);
   // With no memory behind it: only its sizes mean anything.
-  static Allocations nowhere();
+  static Allocations nowhere(const Card& card);
 
   const WeightStore& weights() const { return weights_; }
   BufferPlan place_scratch() const { return plan_buffers(scratch_.lifetimes(), 1024); }
@@ -85,6 +86,8 @@ class Plan {
   void add(const Route& op);
   void add(const Experts& op);
   Operand operand_of(const Value& value, const std::optional<NormSpec>& norm, bool e4m3 = false);
+  // Null if the card has no use for it.
+  uint8_t* int8_room(int width, int rows);
 
   // In plan_attention.cpp.
   void add(const Rope& op);

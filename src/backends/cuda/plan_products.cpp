@@ -137,7 +137,7 @@ struct LinearStage {
       p.tile_rows = skinny_tile_rows(rows);
       return launch_skinny(queue, p, work);
     }
-    if (int8_room && queue.card().int8) p.int8 = launch_round_to_int8(queue, p, int8_room);
+    if (int8_room) p.int8 = launch_round_to_int8(queue, p, int8_room);
     choose_shape(queue, p, [&](Product& trial, const WideShape& shape) {
       const bool writes_e4m3 = direct && trial.in.scales && trial.out.operand.scales;
       return writes_e4m3 && shape.weight_tiles != kE4m3GatedTiles ? INFINITY
@@ -255,7 +255,7 @@ struct ExpertsStage {
     Product first = in, second = out;
     first.rows = second.rows = assignments;
     first.tile_rows = second.tile_rows = skinny_tile_rows(sorted ? std::min(rows, average + 3) : 1);
-    const bool e4m3 = wide && can_e4m3, int8 = wide && int8_room && queue.card().int8;
+    const bool e4m3 = wide && can_e4m3, int8 = wide && int8_room;
     if (wide) {
       const int wanted = average > kCosts.medium_tile_expert_rows  ? 128
                          : average > kCosts.small_tile_expert_rows ? 64
@@ -269,7 +269,7 @@ struct ExpertsStage {
     }
     first.in = sized_for(in.in, rows, skinny_rows);
     first.out.operand = second.in = sized_for(out.in, slots, false);
-    Operand slot_rows = wide && !int8 ? sized_for(gathered, slots, false) : Operand{};
+    Operand slot_rows = wide ? sized_for(gathered, slots, false) : Operand{};
     if (!e4m3) slot_rows.scales = second.in.scales = nullptr;
     if (sorted) {
       first.order = second.order = order;
@@ -335,6 +335,10 @@ Operand Plan::operand_of(const Value& value, const std::optional<NormSpec>& norm
   return map.out.operand;
 }
 
+uint8_t* Plan::int8_room(int width, int rows) {
+  return memory_.int8 ? scratch_.temporary<uint8_t>(Int8Operand::bytes(width, rows)) : nullptr;
+}
+
 void Plan::add(const Linear& op) {
   const bool e4m3 = takes_e4m3_inputs(program_, op);
   Product p{.in = operand_of(op.in, op.norm, e4m3),
@@ -383,9 +387,7 @@ void Plan::add(const Linear& op) {
                           .sums = {scratch_.temporary<float>(floats), stride},
                           .sums_floats = floats,
                           .rounded = rounded,
-                          .int8_room = may_round ? scratch_.temporary<uint8_t>(
-                                                       Int8Operand::bytes(op.in.width, most_rows))
-                                                 : nullptr,
+                          .int8_room = may_round ? int8_room(op.in.width, most_rows) : nullptr,
                           .factors = scratch_.temporary<float>(most_rows)};
   const Rows kind = scratch_.rows_of(op.out);
   if (!op.has_adapters()) return stages.push_back({kind, plain});
@@ -478,10 +480,9 @@ void Plan::add(const Experts& op) {
     stage.out.parts[1] = weights_.matrix(op.shared->down);
   }
   if (stage.in.has_integer_codes() && stage.out.has_integer_codes()) {
-    stage.int8_room =
-        scratch_.temporary<uint8_t>(Int8Operand::bytes(std::max(op.in.width, hidden), slots));
+    stage.int8_room = int8_room(std::max(op.in.width, hidden), slots);
   }
-  stage.gathered = scratch_.temporary_operand(op.in.width, slots, e4m3);
+  if (!stage.int8_room) stage.gathered = scratch_.temporary_operand(op.in.width, slots, e4m3);
   if (op.hosted) return add_hosted(op, {scratch_.rows_of(op.out), std::move(stage)});
   stages.push_back({scratch_.rows_of(op.out), std::move(stage)});
 }
