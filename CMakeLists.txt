@@ -19,12 +19,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
-# Contraction is off because a result must not depend on where the compiler chose to fuse.
-# The linkage warning is for headers, and GCC takes the files of a unity build for such.
-add_compile_options(
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>"
-  "$<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>"
-  "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
+include(cmake/systems.cmake)
 if(LANNER_SANITIZE)
   add_compile_options(-fsanitize=${LANNER_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${LANNER_SANITIZE})
@@ -38,8 +33,8 @@ if(LANNER_VULKAN)
   include(cmake/vulkan.cmake)
 endif()
 find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
+lanner_find_headers(fmt fmt::fmt fmt/base.h)
+lanner_find_headers(nlohmann_json nlohmann_json::nlohmann_json nlohmann/json.hpp)
 
 set(LANNER_FOLDERS
   base media quant checkpoint program models hub backends/common backends/reference backends/cpu

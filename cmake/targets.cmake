@@ -1,8 +1,20 @@
+# lanner_find_headers(PACKAGE TARGET HEADER): a library of which lanner uses only the headers. Its
+# package may also name a binary, which would be the wrong system's, or one more library to carry.
+macro(lanner_find_headers package target header)
+  if(LINUX AND NOT CMAKE_CROSSCOMPILING)
+    find_package(${package} REQUIRED)
+  else()
+    find_path(${package}_INCLUDE_DIR ${header} REQUIRED)
+    add_library(${target} INTERFACE IMPORTED)
+    target_include_directories(${target} INTERFACE ${${package}_INCLUDE_DIR})
+  endif()
+endmacro()
+
 # lanner_library(NAME DEPENDENCIES...): the static library lanner_NAME, from the sources under
 # this folder.
 function(lanner_library name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
-  list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+  list(FILTER sources EXCLUDE REGEX "/(main|${LANNER_OTHER_SYSTEMS})\\.cpp$")
   add_library(lanner_${name} STATIC ${sources})
   target_include_directories(lanner_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(lanner_${name} PUBLIC ${ARGN})
@@ -12,7 +24,7 @@ endfunction()
 # A *_driver.cpp is left out: it is a program of its own, which the Python tests run.
 function(lanner_test name)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-  list(FILTER sources EXCLUDE REGEX "_driver\\.cpp$")
+  list(FILTER sources EXCLUDE REGEX "(_driver|/(${LANNER_OTHER_SYSTEMS})_test)\\.cpp$")
   add_executable(${name}_test ${sources})
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   # Assertion macros take several times as long to optimize as to run.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <charconv>
 #include <span>
 #include <string>
@@ -12,9 +11,8 @@ inline std::string float_list(std::span<const float> values) {
   std::string text = "[";
   for (const float value : values) {
     if (text.size() > 1) text += ',';
-    std::array<char, 32> digits;
-    const std::string_view number(digits.data(),
-                                  std::to_chars(digits.begin(), digits.end(), value).ptr);
+    char digits[32];
+    const std::string_view number(digits, std::to_chars(digits, std::end(digits), value).ptr);
     text += number;
     if (number.find_first_of(".e") == number.npos) text += ".0";  // or it would be read as an int
   }

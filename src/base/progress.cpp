@@ -67,13 +67,13 @@ void Progress::draw(Clock::time_point now) {
   const int columns = terminal_columns(stderr) - 1;
   const int label_columns = std::max<int>(0, columns - std::ssize(figures));
   const std::string line = (label_.substr(0, label_columns) + figures).substr(0, columns);
-  std::fprintf(stderr, "\r%s\033[K", line.c_str());
+  write_unbuffered(stderr, str("\r{}\033[K", line));
 }
 
 void Progress::finish() {
   if (state_ == State::Drawing) {
     draw(Clock::now());
-    std::fputc('\n', stderr);
+    write_unbuffered(stderr, "\n");
   }
   state_ = State::Finished;
 }

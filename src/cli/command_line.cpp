@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/option_name.h"
 #include "cli/options.h"
+#include "cli/output.h"
 
 namespace lanner {
 namespace {
@@ -96,7 +97,7 @@ Option log_level_option() {
 }
 
 int report(const char* message, int status) {
-  std::fprintf(stderr, "error: %s\n", message);
+  print(str("error: {}\n", message), stderr);
   return status;
 }
 

@@ -1,12 +1,11 @@
 #include "cli/input.h"
 
-#include <iconv.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -43,17 +42,24 @@ std::string read_bytes(const std::string& path) {
 }
 
 // Converts UTF-16 with a byte-order mark, which Windows PowerShell's `>` writes.
-std::string from_utf16(std::string bytes, const std::string& name) {
-  std::string text(bytes.size() * 2, '\0');
-  char *in = bytes.data(), *out = text.data();
-  size_t in_left = bytes.size(), out_left = text.size();
-  const iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  if (converter != reinterpret_cast<iconv_t>(-1)) {
-    iconv(converter, &in, &in_left, &out, &out_left);
-    iconv_close(converter);
+std::string from_utf16(std::string_view bytes, const std::string& name) {
+  const auto refuse = [&] { fail("cannot read {} as UTF-16; save it as UTF-8", name); };
+  const size_t high = bytes.starts_with('\xFE') ? 0 : 1;
+  const auto take_unit = [&]() -> char32_t {
+    if (bytes.size() < 2) refuse();
+    const std::string_view unit = std::exchange(bytes, bytes.substr(2));
+    return static_cast<uint8_t>(unit[high]) << 8 | static_cast<uint8_t>(unit[1 - high]);
+  };
+  std::string text;
+  for (take_unit(); !bytes.empty();) {
+    char32_t code = take_unit();
+    if (code >= 0xd800 && code < 0xe000) {
+      const char32_t second = take_unit();
+      if (code >= 0xdc00 || second >> 10 != 0xdc00 >> 10) refuse();
+      code = 0x10000 + ((code & 0x3ff) << 10 | (second & 0x3ff));
+    }
+    append_utf8(code, text);
   }
-  if (in_left > 0) fail("cannot read {} as UTF-16; save it as UTF-8", name);
-  text.resize(text.size() - out_left);
   return text;
 }
 
@@ -73,9 +79,11 @@ bool input_is_terminal() { return is_terminal(stdin); }
 std::string read_piped_bytes() {
   const InputState input = wait_for_input(kSilentWait);
   if (input == InputState::Silent) {
-    log_info("waiting for standard input to end; add </dev/null if there is none");
+    log_info(
+        str("waiting for standard input to end; add <{} if there is none", empty_input_name()));
   }
   if (input == InputState::Absent) return "";
+  read_input_as_bytes();
   return read_all(stdin, "standard input");
 }
 
@@ -96,7 +104,7 @@ void require_utf8_text(std::string_view text, std::string_view name) {
 std::string read_text(const std::string& path) {
   std::string bytes = read_bytes(path);
   if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-    bytes = from_utf16(std::move(bytes), input_name(path));
+    bytes = from_utf16(bytes, input_name(path));
   }
   if (bytes.starts_with("\xEF\xBB\xBF")) bytes.erase(0, 3);
   require_utf8_text(bytes, input_name(path));

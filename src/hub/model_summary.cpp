@@ -1,10 +1,10 @@
 #include "hub/model_summary.h"
 
 #include <algorithm>
-#include <chrono>
 #include <map>
 #include <vector>
 
+#include "base/os/open_file.h"
 #include "checkpoint/gguf_file.h"
 #include "models/adapters.h"
 
@@ -46,10 +46,9 @@ ModelSummary summarize_model(const Model& model, const fs::path& path) {
   const auto most = std::ranges::max_element(bytes_in, {}, [](auto& sum) { return sum.second; });
   if (most != bytes_in.end()) summary.format = info(most->first).name;
   for (const fs::path& file : files_of_model(path)) {
-    const auto modified = std::chrono::file_clock::to_sys(fs::last_write_time(file));
-    const auto seconds = std::chrono::floor<std::chrono::seconds>(modified).time_since_epoch();
-    summary.modified_at = std::max<int64_t>(summary.modified_at, seconds.count());
-    summary.file_bytes += static_cast<int64_t>(fs::file_size(file));
+    const FileStatus status = status_of(file).value_or(FileStatus{});
+    summary.modified_at = std::max(summary.modified_at, status.modified.first);
+    summary.file_bytes += status.size;
   }
   return summary;
 }

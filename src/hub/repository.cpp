@@ -31,7 +31,7 @@ void add_files(const fs::path& folder, FileNames& files) {
   std::error_code ignored;
   for (const auto& entry : fs::recursive_directory_iterator(folder, ignored)) {
     if (entry.is_regular_file(ignored))
-      files.insert(entry.path().lexically_relative(folder).string());
+      files.insert(entry.path().lexically_relative(folder).generic_string());
   }
 }
 

@@ -6,6 +6,7 @@
 #include "base/ascii.h"
 #include "base/error.h"
 #include "base/os/input_file.h"
+#include "base/os/machine.h"
 #include "base/os/process.h"
 
 namespace lanner {
@@ -60,15 +61,6 @@ std::string take_login(std::string& address) {
   return login;
 }
 
-// libcurl's built-in path is that of the machine that built it.
-std::string system_ca_file() {
-  for (const char* path : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
-                           "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}) {
-    if (can_read(path)) return path;
-  }
-  return "";
-}
-
 }  // namespace
 
 HubSettings HubSettings::from_environment() {
@@ -85,8 +77,8 @@ HubSettings HubSettings::from_environment() {
       .offline = flag_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}),
       .answer_seconds = seconds_variable("HF_HUB_ETAG_TIMEOUT", 10),
       .stall_seconds = seconds_variable("HF_HUB_DOWNLOAD_TIMEOUT", 30),
-      .ca_file =
-          variable({"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"}, system_ca_file()),
+      .ca_file = variable({"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"},
+                          certificate_authorities_file()),
       .ca_folder = variable({"SSL_CERT_DIR"}),
   };
 }

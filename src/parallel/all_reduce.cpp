@@ -130,7 +130,7 @@ std::shared_ptr<Partner> make_nccl_sum(std::shared_ptr<Ranks>) { fail("{}", load
 
 std::string cuda_card_identity(int device_index) {
 #ifdef LANNER_HAS_CUDA_HEADER
-  const SharedLibrary driver("libcuda.so.1");
+  const SharedLibrary driver(nvidia_driver_library_name());
   CUdevice device = 0;
   CUuuid uuid{};
   if (LANNER_FUNCTION_IN(driver, cuDeviceGet)(&device, device_index) == CUDA_SUCCESS &&

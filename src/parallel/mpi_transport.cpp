@@ -1,5 +1,7 @@
+#ifdef LANNER_MPI_INCLUDE_DIR
 #define OMPI_SKIP_MPICXX
 #include <mpi.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -14,6 +16,9 @@
 #include "parallel/transport.h"
 
 namespace lanner {
+
+#ifdef LANNER_MPI_INCLUDE_DIR
+
 namespace {
 
 namespace fs = std::filesystem;
@@ -177,6 +182,20 @@ class MpiTransport final : public Transport {
 
 }  // namespace
 
+std::unique_ptr<Transport> open_mpi_transport(const RankPlace& place) {
+  return std::make_unique<MpiTransport>(place);
+}
+
+#else
+
+std::unique_ptr<Transport> open_mpi_transport(const RankPlace& /*place*/) {
+  fail(
+      "mpirun started this process, but this build has no MPI, which lanner has only on Linux; "
+      "--tensor-parallel needs none on one machine");
+}
+
+#endif
+
 std::optional<RankPlace> place_given_by_mpirun() {
   RankPlace place;
   for (const auto& [name, field] : {std::pair{"OMPI_COMM_WORLD_RANK", &place.rank},
@@ -188,10 +207,6 @@ std::optional<RankPlace> place_given_by_mpirun() {
     *field = std::atoi(text.c_str());
   }
   return place;
-}
-
-std::unique_ptr<Transport> open_mpi_transport(const RankPlace& place) {
-  return std::make_unique<MpiTransport>(place);
 }
 
 }  // namespace lanner

@@ -303,7 +303,8 @@ Weight concat_rows(std::string name, std::vector<Weight> parts) {
                ends = std::move(ends)](int64_t first, Bytes out) {
     for (auto i = std::ranges::upper_bound(ends, first) - ends.begin(); !out.empty(); ++i) {
       const Weight& part = (*parts)[i];
-      const int64_t bytes = std::min(std::ssize(out), (ends[i] - first) * part.row_bytes());
+      const int64_t bytes =
+          std::min<int64_t>(std::ssize(out), (ends[i] - first) * part.row_bytes());
       part.read(first - (ends[i] - part.rows), out.first(bytes));
       out = out.subspan(bytes);
       first = ends[i];

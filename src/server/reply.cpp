@@ -3,6 +3,7 @@
 #include <ctime>
 
 #include "base/json.h"
+#include "base/os/calendar.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace lanner {
@@ -41,10 +42,7 @@ void Reply::send(std::string_view event, std::string_view data) {
 int64_t unix_time() { return std::time(nullptr); }
 
 std::string iso_time(int64_t unix_seconds) {
-  const std::time_t time = unix_seconds;
-  std::tm utc{};
-  char text[32];
-  return {text, std::strftime(text, sizeof text, "%FT%TZ", gmtime_r(&time, &utc))};
+  return format_time("%FT%TZ", unix_seconds, TimeZone::Utc);
 }
 
 void append_logprob(const Tokenizer& tokenizer, const ScoredToken& scored, std::string& items) {

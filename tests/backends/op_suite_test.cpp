@@ -3,7 +3,6 @@
 //   backends_test --gtest_filter='cuda.attend_*'
 
 #include <gtest/gtest.h>
-#include <sys/auxv.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -17,6 +16,8 @@
 #include "backends/suite/toy_models.h"
 #include "backends/vulkan/vulkan_backend.h"
 #include "base/error.h"
+#include "base/os/machine.h"
+#include "base/os/process.h"
 #include "program/printer.h"
 
 namespace lanner::suite {
@@ -56,8 +57,7 @@ const Target kTargets[] = {
     {"cpu_avx2", make_cpu_device, true, [] { return __builtin_cpu_supports("avx2") != 0; },
      "LANNER_CPU", "avx2"},
 #elif defined(__aarch64__)
-    {"cpu_neon", make_cpu_device, true, [] { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; },
-     "LANNER_CPU", "neon"},
+    {"cpu_neon", make_cpu_device, true, has_arm_dot_product, "LANNER_CPU", "neon"},
 #endif
     {"cpu_portable", make_cpu_device, true, [] { return true; }, "LANNER_CPU", "portable"},
 #ifdef LANNER_WITH_CUDA
@@ -119,10 +119,10 @@ class TargetTest : public testing::Test {
 
  protected:
   void SetUp() override {
-    if (target_.variable) setenv(target_.variable, target_.value, 1);
+    if (target_.variable) set_environment_variable(target_.variable, target_.value);
   }
   void TearDown() override {
-    if (target_.variable) unsetenv(target_.variable);
+    if (target_.variable) set_environment_variable(target_.variable, "");
   }
 
   const Target& target_;

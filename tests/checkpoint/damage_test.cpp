@@ -2,12 +2,12 @@
 // sanitizers too, which catch what a wrong size would otherwise do quietly.
 
 #include <gtest/gtest.h>
-#include <unistd.h>
 
 #include <fstream>
 
 #include "base/error.h"
 #include "base/os/input_file.h"
+#include "base/os/process.h"
 #include "checkpoint/file_region.h"
 #include "checkpoint/gguf_file.h"
 #include "models/files/open_checkpoint.h"
@@ -73,7 +73,7 @@ class Damage : public testing::Test {
     EXPECT_GT(refused, header_bytes);
   }
 
-  const fs::path folder_ = fs::path(testing::TempDir()) / str("lanner-damage-{}", getpid());
+  const fs::path folder_ = fs::path(testing::TempDir()) / str("lanner-damage-{}", process_id());
   size_t safetensors_header_bytes_ = 0;
 };
 
@@ -115,7 +115,7 @@ TEST_F(Damage, AnExtentOfZeroHidesNoHugeOne) {
   using Shape = std::vector<int64_t>;
   FileRegion region{"empty", std::make_shared<InputFile>(folder_ / "model.safetensors")};
   for (const Shape& shape :
-       {Shape{0, 1L << 62}, Shape{1L << 62, 0}, Shape{0, 1L << 32, 1L << 32}, Shape{0, -1}}) {
+       {Shape{0, 1LL << 62}, Shape{1LL << 62, 0}, Shape{0, 1LL << 32, 1LL << 32}, Shape{0, -1}}) {
     EXPECT_THROW(region.set_shape(shape), Error);
   }
   region.set_shape(Shape{3, 0, 32});

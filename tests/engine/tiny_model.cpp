@@ -1,12 +1,12 @@
 #include "engine/tiny_model.h"
 
 #include <bit>
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <random>
 
 #include "base/json.h"
+#include "base/os/process.h"
 #include "text/tokenizer/spelling.h"
 
 namespace lanner {
@@ -89,7 +89,7 @@ std::string safetensors() {
 
 struct TinyModel {
   TinyModel() {
-    if (!mkdtemp(folder.data())) fail("cannot make {}", folder);
+    std::filesystem::create_directory(folder);
     write("config.json", config());
     write("generation_config.json",
           str(R"({{"eos_token_id": [{}, {}], "top_k": 40}})", Token{kImEnd}, Token{kOtherEos}));
@@ -103,7 +103,8 @@ struct TinyModel {
     std::ofstream(folder + "/" + name, std::ios::binary) << contents;
   }
 
-  std::string folder = std::filesystem::temp_directory_path() / "lanner-engine-XXXXXX";
+  std::string folder =
+      (std::filesystem::temp_directory_path() / str("lanner-engine-{}", process_id())).string();
 };
 
 }  // namespace

@@ -38,7 +38,7 @@ HostMemory::~HostMemory() {
 
 int64_t free_host_bytes() {
   const std::lock_guard lock(reservations().mutex);
-  int64_t bytes = available_memory_bytes("");
+  int64_t bytes = free_memory_bytes();
   for (const HostMemory* memory : reservations().all) bytes -= memory->untouched_bytes();
   // A limit on addresses has counted those bytes since they were reserved.
   if (const std::optional<int64_t> left = address_space_left_bytes()) {

@@ -45,10 +45,10 @@ class ChildProcess {
   void kill();
 
  private:
-  void reap(int options);
+  void reap(bool wait);
 
   int output_;
-  int64_t id_ = 0;
+  int64_t id_ = 0;  // or its handle
   std::optional<std::string> ending_;
 };
 

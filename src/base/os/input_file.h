@@ -31,7 +31,7 @@ class InputFile {
   std::string name_;
   int descriptor_ = -1;
   int64_t size_ = 0;
-  std::pair<int64_t, int64_t> modified_;  // seconds and nanoseconds
+  std::pair<int64_t, int64_t> modified_;
 };
 
 // The whole of a regular file; one larger than `max_bytes` is an error.

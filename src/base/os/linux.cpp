@@ -1,4 +1,6 @@
-// The parts of this folder's interfaces that need Linux: /proc, cgroups and glibc's allocator.
+// What Linux does in its own way: /proc, cgroups and glibc's allocator. The rest is in posix.cpp.
+
+#include "base/os/linux.h"
 
 #include <malloc.h>
 #include <poll.h>
@@ -10,9 +12,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
-#include <cstring>
 #include <fstream>
 #include <optional>
 #include <set>
@@ -22,14 +22,14 @@
 #include "base/error.h"
 #include "base/os/machine.h"
 #include "base/os/memory.h"
+#include "base/os/posix.h"
 #include "base/os/process.h"
+#include "base/os/shared_library.h"
 #include "base/os/socket.h"
-#include "base/sizes.h"
 
 namespace lanner {
 namespace {
 
-constexpr size_t kHugePageBytes = size_t{2} << 20;
 constexpr int kLargeBlockBytes = 1 << 20;
 constexpr int kSpareBytesPerHeap = 128 << 10;
 
@@ -150,7 +150,9 @@ std::vector<int> allowed_cpus() {
 
 int usable_cores() { return usable_cores("", allowed_cpus()); }
 
-int64_t available_memory_bytes(const std::string& root) {
+void prefer_fast_cores() {}  // Linux moves busy threads there by itself
+
+int64_t free_memory_bytes(const std::string& root) {
   const std::optional<int64_t> kib = read_field(root + "/proc/meminfo", "MemAvailable:");
   int64_t bytes = kib ? *kib * 1024 : sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
   for (const std::string& folder : cgroup_folders(root, "memory")) {
@@ -161,11 +163,7 @@ int64_t available_memory_bytes(const std::string& root) {
   return bytes;
 }
 
-int64_t available_memory_bytes() {
-  return std::min(available_memory_bytes(""), address_space_left_bytes().value_or(INT64_MAX));
-}
-
-int64_t physical_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+int64_t free_memory_bytes() { return free_memory_bytes(""); }
 
 std::optional<int64_t> address_space_left_bytes() {
   std::optional<int64_t> least;
@@ -215,31 +213,19 @@ std::vector<std::string> program_arguments() {
   return words;
 }
 
-VirtualMemory::VirtualMemory(int64_t bytes)
-    : mapped_bytes_(bytes + kHugePageBytes),
-      mapping_(mmap(nullptr, mapped_bytes_, PROT_READ | PROT_WRITE,
-                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)) {
-  if (mapping_ == MAP_FAILED) {
-    fail("cannot reserve {} bytes of memory: {}", bytes, std::strerror(errno));
-  }
-  const auto address = reinterpret_cast<uintptr_t>(mapping_);
-  data_ = static_cast<std::byte*>(mapping_) + (round_up(address, kHugePageBytes) - address);
-  madvise(data_, bytes, MADV_HUGEPAGE);  // only advice: small pages work too
-}
+char** environment_entries() { return environ; }
 
-VirtualMemory::~VirtualMemory() { munmap(mapping_, mapped_bytes_); }
+timespec modification_time(const struct stat& status) { return status.st_mtim; }
+timespec change_time(const struct stat& status) { return status.st_ctim; }
 
-int64_t VirtualMemory::untouched_bytes() const {
-  const auto page_bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  const size_t pages = (mapped_bytes_ - kHugePageBytes) / page_bytes;
-  std::vector<unsigned char> resident(std::min<size_t>(pages, 1 << 16));
-  int64_t untouched = 0;
-  for (size_t first = 0; first < pages; first += resident.size()) {
-    resident.assign(std::min(resident.size(), pages - first), 0);
-    mincore(data_ + first * page_bytes, resident.size() * page_bytes, resident.data());
-    untouched += std::ranges::count_if(resident, [](unsigned char bits) { return !(bits & 1); });
-  }
-  return untouched * static_cast<int64_t>(page_bytes);
+int open_file_with_no_name() { return memfd_create("lanner", MFD_CLOEXEC); }
+
+std::vector<std::string> vulkan_library_names() { return {"libvulkan.so.1"}; }
+
+void ask_for_huge_pages(std::byte* data, size_t bytes) { madvise(data, bytes, MADV_HUGEPAGE); }
+
+void find_resident_pages(std::byte* data, size_t bytes, unsigned char* pages) {
+  mincore(data, bytes, pages);
 }
 
 // glibc has up to eight heaps for each core, and reserves 64 MiB of addresses for each.

@@ -1,56 +1,58 @@
 #include "base/os/output_file.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <cstring>
+#include <utility>
 
 #include "base/error.h"
+#include "base/os/open_file.h"
 #include "base/progress.h"
 
 namespace lanner {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+template <class Action>
+auto writing(const fs::path& path, const Action& action) try {
+  return action();
+} catch (const std::system_error& error) {
+  fail("cannot write {}: {}", path.string(), error.code().message());
+}
+
+}  // namespace
+
 OutputFile::OutputFile(const fs::path& path) : path_(fs::absolute(path)) {
   std::error_code error;
   fs::create_directories(path_.parent_path(), error);
   if (error) fail("cannot make the folder {}: {}", path_.parent_path().string(), error.message());
-  open();
+  writing(path_, [&] { open(); });
 }
 
-OutputFile::~OutputFile() { close(descriptor_); }
+OutputFile::~OutputFile() { close_file(descriptor_); }
 
 void OutputFile::open() {
-  if (descriptor_ >= 0) close(descriptor_);
-  descriptor_ = ::open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-  if (descriptor_ < 0) give_up();
-  size_ = lseek(descriptor_, 0, SEEK_END);
-}
-
-void OutputFile::give_up() const {
-  fail("cannot write {}: {}", path_.string(), std::strerror(errno));
+  const int old = std::exchange(descriptor_, open_to_append(path_));
+  if (old >= 0) close_file(old);
+  size_ = status_of(descriptor_).size;
 }
 
 void OutputFile::append(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t written = write(descriptor_, bytes.data(), bytes.size());
-    if (written < 0 && errno == EINTR) continue;
-    if (written < 0) give_up();
-    size_ += written;
+    const size_t written = writing(path_, [&] { return write_at_end(descriptor_, bytes); });
+    size_ += static_cast<int64_t>(written);
     bytes = bytes.subspan(written);
   }
 }
 
 void OutputFile::clear() {
-  if (ftruncate(descriptor_, 0) != 0) give_up();
+  writing(path_, [&] { empty_file(descriptor_); });
   size_ = 0;
 }
 
-void OutputFile::discard() { unlink(path_.c_str()); }
+void OutputFile::discard() {
+  std::error_code ignored;
+  fs::remove(path_, ignored);
+}
 
 void OutputFile::require_room(int64_t bytes) const {
   std::error_code unknown;
@@ -62,24 +64,20 @@ void OutputFile::require_room(int64_t bytes) const {
 }
 
 bool OutputFile::lock(bool wait) {
-  while (true) {
-    if (flock(descriptor_, LOCK_EX | (wait ? 0 : LOCK_NB)) != 0) {
-      if (errno == EINTR) continue;
-      return errno != EWOULDBLOCK;  // a file system without locks cannot be helped
+  return writing(path_, [&] {
+    while (lock_file(descriptor_, path_, wait)) {
+      // The last holder may have renamed or removed the file.
+      const std::optional<FileStatus> named = status_of(path_);
+      if (named && named->number == status_of(descriptor_).number) return true;
+      open();
     }
-    // The last holder may have renamed or removed the file.
-    struct stat held{}, named{};
-    if (fstat(descriptor_, &held) != 0) give_up();
-    if (stat(path_.c_str(), &named) == 0 && held.st_ino == named.st_ino) return true;
-    open();
-  }
+    return false;
+  });
 }
 
 void OutputFile::publish(const fs::path& destination) {
-  if (fsync(descriptor_) != 0 && errno != EINVAL) give_up();
-  if (rename(path_.c_str(), destination.c_str()) != 0) {
-    fail("cannot write {}: {}", destination.string(), std::strerror(errno));
-  }
+  writing(path_, [&] { flush_file(descriptor_); });
+  writing(destination, [&] { rename_file(path_, destination); });
 }
 
 }  // namespace lanner

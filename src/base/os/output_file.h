@@ -36,7 +36,6 @@ class OutputFile {
 
  private:
   void open();
-  [[noreturn]] void give_up() const;
 
   std::filesystem::path path_;
   int descriptor_ = -1;

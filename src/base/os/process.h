@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
-#include <vector>
 
 // This process: its identity, environment, rights and signals.
 
@@ -13,8 +12,8 @@ namespace lanner {
 int64_t process_id();
 int64_t parent_process_id();
 std::filesystem::path program_path();
-// The words of the command line after the program's name.
-std::vector<std::string> program_arguments();
+// The library that holds this code, or the program if there is none.
+std::filesystem::path code_path();
 
 // Empty if the variable is not set.
 std::string environment_variable(const char* name);
@@ -34,6 +33,6 @@ int allow_open_files(int wanted);
 // Each of these takes its signals for the rest of the process's life, and keeps the reference.
 void count_stop_signals(std::atomic<int>& count);      // Ctrl-C and SIGTERM
 void catch_interrupts(std::atomic<bool>& caught);      // Ctrl-C, which also ends a blocked read
-void notice_continuing(std::atomic<bool>& continued);  // SIGCONT
+void notice_continuing(std::atomic<bool>& continued);  // SIGCONT, where there is one
 
 }  // namespace lanner

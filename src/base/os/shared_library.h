@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace lanner {
 
@@ -24,6 +25,10 @@ class SharedLibrary {
   std::string name_;
   void* handle_;
 };
+
+// What this system calls them. The first of Vulkan's that loads will do.
+std::vector<std::string> vulkan_library_names();
+std::string nvidia_driver_library_name();
 
 // The library's function of this name, with the type that its header declares.
 #define LANNER_FUNCTION_IN(library, name) (library).function<decltype(name)>(#name)

@@ -5,8 +5,7 @@
 #include <optional>
 #include <string>
 
-struct editline;
-struct history;
+#include "cli/chat/line_source.h"
 
 namespace lanner {
 
@@ -21,10 +20,8 @@ class LineEditor {
   std::optional<std::string> read();
 
  private:
-  std::unique_ptr<struct history, void (*)(struct history*)> history_;
-  std::unique_ptr<editline, void (*)(editline*)> editor_;
   std::FILE* screen_;
-  std::string prompt_;
+  std::unique_ptr<LineSource> lines_;
 };
 
 }  // namespace lanner

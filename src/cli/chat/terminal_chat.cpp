@@ -49,7 +49,7 @@ std::string typed_path(std::string path) {
   if (std::error_code ignored; std::filesystem::exists(path, ignored)) return path;
   if (path.size() > 2 && (path[0] == '\'' || path[0] == '"') && path.back() == path[0]) {
     path = path.substr(1, path.size() - 2);
-  } else {
+  } else if (std::filesystem::path::preferred_separator != '\\') {
     for (size_t at = 0; (at = path.find('\\', at)) != path.npos; ++at) path.erase(at, 1);
   }
   if (path == "-") return "./-";  // and not the terminal's own input

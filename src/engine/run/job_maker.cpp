@@ -146,11 +146,11 @@ int JobMaker::reserve_memory(std::span<const std::shared_ptr<Job>> jobs, const R
   int64_t fixed_bytes = 0, prompt_tokens = 0, room = 0, longest_stop = 0;
   for (const std::string& stop : request.stop) {
     fixed_bytes += std::ssize(stop) * kStopStringByteCost;
-    longest_stop = std::max(longest_stop, std::ssize(stop));
+    longest_stop = std::max<int64_t>(longest_stop, std::ssize(stop));
   }
   for (const std::shared_ptr<Job>& job : jobs) {
     prompt_tokens += std::ssize(job->prompt);
-    room = std::max(room, limits_.context - std::ssize(job->prompt));
+    room = std::max<int64_t>(room, limits_.context - std::ssize(job->prompt));
   }
   const size_t biases = spec.logit_bias.size() + spec.early_logit_bias.size();
   const size_t mask_words = request.constraint ? checked.mask_words : 0;

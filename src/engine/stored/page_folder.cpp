@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/option_name.h"
 #include "base/os/input_file.h"
+#include "base/os/privacy.h"
 #include "base/sizes.h"
 
 namespace lanner {
@@ -44,13 +45,13 @@ PageFolder::PageFolder(const fs::path& parent, int64_t max_bytes)
     : path_(fs::absolute(parent) / "lanner-pages"), max_bytes_(max_bytes) {
   const std::string setting = option_setting("kv_disk", parent.string());
   try {
-    if (fs::create_directories(parent)) fs::permissions(parent, fs::perms::owner_all);
+    if (fs::create_directories(parent)) make_private(parent);
     fs::create_directory(path_);
-    fs::permissions(path_, fs::perms::owner_all);
+    make_private(path_);
     if (!lock_.emplace(path_ / "lock").lock(/*wait=*/false)) {
       fail("{} is in use by another lanner; give each its own folder", setting);
     }
-    fs::permissions(lock_->path(), fs::perms::owner_read | fs::perms::owner_write);
+    make_private(lock_->path());
     fs::remove(path_ / kUnfinishedName);
     list_files();
     if (max_bytes_ == 0) {
@@ -118,10 +119,9 @@ void PageFolder::write(const Digest& key, std::span<const std::byte> page) {
   const fs::path unfinished = path_ / kUnfinishedName;
   try {
     // Were the folder deleted, it would be made again for all to read.
-    if (fs::status(path_).permissions() != fs::perms::owner_all)
-      fail("{} is gone, or is no longer private", path_.string());
+    if (!is_private_folder(path_)) fail("{} is gone, or is no longer private", path_.string());
     OutputFile file(unfinished);
-    fs::permissions(unfinished, fs::perms::owner_read | fs::perms::owner_write);
+    make_private(unfinished);
     file.clear();
     const Digest checksum = checksum_of(key, page);
     file.append(std::as_bytes(std::span(checksum)));

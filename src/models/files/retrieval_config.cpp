@@ -38,7 +38,8 @@ bool has_module(const std::vector<Config>& modules, std::string_view type) {
 }
 
 Config module_config(const ModelFiles& files, const Config& module) {
-  const std::string name = std::filesystem::path(module.string("path")) / "config.json";
+  const std::string name =
+      (std::filesystem::path(module.string("path")) / "config.json").generic_string();
   if (!stays_in_folder(name)) module.reject("path", "must name a folder inside the model's");
   if (!files.read(name)) fail("{} is missing; modules.json needs it", files.name_of(name));
   return files.read_json(name);

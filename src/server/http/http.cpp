@@ -159,10 +159,13 @@ class HttpServer::Listener final : public httplib::Server {
     set_write_timeout(kStalledSeconds);
     set_payload_max_length(8 * kMaxBodyBytes);
 
-    errno = 0;
+    take_socket_error();
     if (!bind_to_port(host, wanted_port)) {
-      const bool resolved = errno == EADDRINUSE || errno == EADDRNOTAVAIL || errno == EACCES;
-      const char* reason = resolved ? std::strerror(errno) : "no such address";
+      const std::error_code error = take_socket_error();
+      const bool resolved = error == std::errc::address_in_use ||
+                            error == std::errc::address_not_available ||
+                            error == std::errc::permission_denied;
+      const std::string reason = resolved ? error.message() : "no such address";
       fail("cannot listen on {} port {}: {}; choose another {} or {}", host, wanted_port, reason,
            option_name("host"), option_name("port"));
     }

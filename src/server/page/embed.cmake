@@ -1,7 +1,8 @@
 # Writes chat_page_files.cpp, with the page's own files and KaTeX's.
 
-find_path(KATEX_FOLDER katex.min.js REQUIRED
-  PATH_SUFFIXES ../lib/node_modules/katex/dist ../share/javascript/katex)
+find_path(KATEX_FOLDER katex.min.js REQUIRED HINTS ${LANNER_LIBRARIES}/lib/node_modules/katex/dist
+  PATH_SUFFIXES ../share/javascript/katex
+    ../lib/node_modules/katex/dist ../../lib/node_modules/katex/dist ../../node_modules/katex/dist)
 
 function(embed_page_file name path)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})

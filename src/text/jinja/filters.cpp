@@ -20,8 +20,9 @@ std::optional<Number> parse_number(std::string_view text, Base... base) {
   if (text.starts_with('+')) text.remove_prefix(1);
   Budget::spend(text.size() / 8);
   Number number{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number, base...);
-  return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
+  const char* last = text.data() + text.size();
+  const auto [end, error] = std::from_chars(text.data(), last, number, base...);
+  return error == std::errc() && end == last ? std::optional(number) : std::nullopt;
 }
 
 std::optional<double> as_float(const Value& value) {

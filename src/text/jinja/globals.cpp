@@ -1,5 +1,6 @@
 #include <ctime>
 
+#include "base/os/calendar.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
@@ -31,13 +32,10 @@ Value raise_exception(const Arguments& arguments) {
 Value strftime_now(const Arguments& arguments) {
   const Text& pattern = arguments.require(0, "format").text();
   Budget::spend(100 + pattern.size());
-  const std::time_t now = std::time(nullptr);
-  std::tm local{};
-  localtime_r(&now, &local);
-  char buffer[256];
-  const size_t size = strftime(buffer, sizeof buffer, std::string(pattern.view()).c_str(), &local);
+  const std::string now =
+      format_time(std::string(pattern.view()), std::time(nullptr), TimeZone::Local);
   const bool trusted = pattern.slice(0).take().from_request.empty();
-  return Text({buffer, size}, trusted ? Origin::Template : Origin::Request);
+  return Text(now, trusted ? Origin::Template : Origin::Request);
 }
 
 Value joiner(const Arguments& arguments) {

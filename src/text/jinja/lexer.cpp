@@ -194,7 +194,8 @@ class Lexer {
     const std::string_view digits = rest().substr(0, width);
     uint32_t code = 0;
     const size_t used =
-        std::from_chars(digits.begin(), digits.end(), code, octal ? 8 : 16).ptr - digits.begin();
+        std::from_chars(digits.data(), digits.data() + digits.size(), code, octal ? 8 : 16).ptr -
+        digits.data();
     if ((!octal && used != width) || code > 0x10ffff) reject("a string has a bad escape");
     position_ += used;
     return encode_character(code);

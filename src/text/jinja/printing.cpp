@@ -132,8 +132,8 @@ void append_converted(Text& out, std::string_view spec, char conversion, const V
     Text text;
     (conversion == 's' ? append_str : append_repr)(text, value);
     int width = 0;
-    const char* rest = std::from_chars(spec.begin(), spec.end(), width).ptr;
-    if (rest != spec.end())
+    const char* last = spec.data() + spec.size();
+    if (std::from_chars(spec.data(), last, width).ptr != last)
       fail<TemplateError>("the format %{}{} is not supported", spec, conversion);
     const int64_t padding =
         std::abs(int64_t{width}) - static_cast<int64_t>(count_characters(text.view()));
@@ -273,7 +273,7 @@ Value format_with_braces(const Value& pattern, const Arguments& arguments) {
     const std::string_view field = view.substr(brace + 1, close - brace - 1);
     const std::string_view name = field.substr(0, field.find_first_of(":!"));
     size_t index = name.empty() ? used++ : SIZE_MAX;
-    std::from_chars(name.begin(), name.end(), index);
+    std::from_chars(name.data(), name.data() + name.size(), index);
     const Value& value = arguments.require(index, name);
     const std::string_view spec = field.substr(std::min(field.size(), name.size() + 1));
     if (spec.empty()) {

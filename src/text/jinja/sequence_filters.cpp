@@ -21,8 +21,9 @@ Value follow(Value item, const Value* path) {
   const Value steps = call_method(*path, "split", {{"."}});
   for (const Value& step : steps.items()) {
     int64_t index = 0;
-    const auto [end, error] = std::from_chars(step.view().begin(), step.view().end(), index);
-    item = get_item(item, error == std::errc() && end == step.view().end() ? index : step);
+    const char* last = step.view().data() + step.view().size();
+    const auto [end, error] = std::from_chars(step.view().data(), last, index);
+    item = get_item(item, error == std::errc() && end == last ? index : step);
   }
   return item;
 }

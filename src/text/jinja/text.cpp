@@ -8,6 +8,22 @@
 namespace lanner::jinja {
 namespace {
 
+// By Knuth, Morris and Pratt. string_view::find can take the product of the two lengths.
+size_t find_in_linear_time(std::string_view text, std::string_view needle, size_t from) {
+  if (needle.size() <= 2) return text.find(needle, from);
+  std::vector<uint32_t> borders(needle.size());
+  const auto extend = [&](size_t matched, char next) {
+    while (matched > 0 && needle[matched] != next) matched = borders[matched - 1];
+    return matched + (needle[matched] == next);
+  };
+  for (size_t i = 1; i < needle.size(); ++i) borders[i] = extend(borders[i - 1], needle[i]);
+  for (size_t at = from, matched = 0; at < text.size();) {
+    matched = extend(matched, text[at++]);
+    if (matched == needle.size()) return at - matched;
+  }
+  return text.npos;
+}
+
 auto first_range_ending_after(const std::vector<ByteRange>& ranges, size_t position) {
   return std::ranges::upper_bound(ranges, position, {}, &ByteRange::end);
 }
@@ -27,9 +43,7 @@ Origin Text::origin_at(size_t position) const {
 size_t Text::find(std::string_view needle, size_t from) const {
   if (from > size()) return npos;
   if (needle.empty()) return from;
-  const char* data = marked_.text.data();
-  const void* found = memmem(data + from, size() - from, needle.data(), needle.size());
-  const size_t position = found ? static_cast<const char*>(found) - data : npos;
+  const size_t position = find_in_linear_time(marked_.text, needle, from);
   Budget::spend_on_bytes(std::min(position, size()) - from + needle.size());
   return position;
 }

@@ -10,7 +10,8 @@ namespace lanner::vulkan {
 namespace {
 
 PFN_vkGetInstanceProcAddr open_loader() {
-  for (const char* name : {"libvulkan.so.1", "libvulkan.1.dylib", "libMoltenVK.dylib"}) {
+  const std::vector<std::string> names = vulkan_library_names();
+  for (const std::string& name : names) {
     try {
       return reinterpret_cast<PFN_vkGetInstanceProcAddr>(
           SharedLibrary(name).address_of("vkGetInstanceProcAddr"));
@@ -18,7 +19,7 @@ PFN_vkGetInstanceProcAddr open_loader() {
       continue;
     }
   }
-  fail("the Vulkan loader is not installed (libvulkan.so.1 was not found)");
+  fail("the Vulkan loader is not installed ({} was not found)", names[0]);
 }
 
 Api load_api() {

@@ -33,7 +33,7 @@ std::string read_cache(const std::filesystem::path& path) {
 // The user's folder for lanner's caches, or an empty path.
 std::filesystem::path cache_folder() {
   using Path = std::filesystem::path;
-  const Path cache = environment_variable("XDG_CACHE_HOME"), home = environment_variable("HOME");
+  const Path cache = environment_variable("XDG_CACHE_HOME"), home = home_folder();
   if (!cache.empty()) return cache / "lanner";
   return home.empty() ? home : home / ".cache" / "lanner";
 }

@@ -1,4 +1,4 @@
-#include "base/os/machine.h"
+#include "base/os/linux.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
@@ -36,7 +36,7 @@ int cores(const Files& files, int allowed) {
 
 int64_t memory(Files files) {
   files["/proc/meminfo"] = "MemTotal:  9000 kB\nMemFree:  10 kB\nMemAvailable:    8000 kB";
-  return available_memory_bytes(MadeUpMachine(files).root);
+  return free_memory_bytes(MadeUpMachine(files).root);
 }
 
 TEST(Machine, CountsPhysicalCoresInTheMask) {

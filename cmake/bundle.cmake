@@ -1,0 +1,61 @@
+# Part of an install on Windows or macOS. Copies what `library` needs from the environment `libraries`.
+# There, unlike on Linux, a library asks for each symbol from a named library, so none needs editing.
+
+cmake_policy(VERSION 3.25)
+set(tree "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}")
+if(library MATCHES "\\.dll$")
+  set(folder bin)
+  set(bundle "${tree}/bin")
+  set(name_pattern "^[-_A-Za-z0-9]+\\.dll$")
+else()
+  set(folder lib)
+  set(bundle "${tree}/lib/lanner")
+  set(name_pattern "^@rpath/[-_+.A-Za-z0-9]+\\.dylib$")
+endif()
+set(packages "${libraries}/conda-meta/*.json" "${libraries}/../conda-meta/*.json")
+
+function(copy_licence_of file)
+  file(GLOB records ${packages})
+  foreach(record IN LISTS records)
+    file(READ "${record}" text)
+    string(FIND "${text}" "${file}\"" found)
+    string(JSON package ERROR_VARIABLE unknown GET "${text}" extracted_package_dir)
+    if(found GREATER -1 AND EXISTS "${package}/info/licenses")
+      cmake_path(GET record STEM LAST_ONLY name)
+      file(COPY "${package}/info/licenses/" DESTINATION "${tree}/lib/lanner/licenses/${name}")
+    endif()
+  endforeach()
+endfunction()
+
+# The names are read as strings, which also finds MoltenVK, a library that is loaded on demand.
+set(unread "${tree}/${folder}/${library}")
+set(copied "")
+file(MAKE_DIRECTORY "${bundle}")
+while(unread)
+  list(POP_FRONT unread file)
+  file(STRINGS "${file}" names REGEX "${name_pattern}")
+  foreach(name IN LISTS names)
+    cmake_path(GET name FILENAME name)
+    string(REPLACE VCRUNTIME vcruntime name ${name})
+    string(REPLACE MSVCP msvcp name ${name})
+    # Windows 10 has the C runtime, of which the environment has a copy.
+    if(EXISTS "${libraries}/${folder}/${name}" AND NOT name MATCHES "^(api-ms-|ucrtbase)"
+       AND NOT name IN_LIST copied)
+      file(REAL_PATH "${libraries}/${folder}/${name}" source)
+      file(COPY_FILE "${source}" "${bundle}/${name}")
+      copy_licence_of(${folder}/${name})
+      list(APPEND copied ${name})
+      list(APPEND unread "${bundle}/${name}")
+    endif()
+  endforeach()
+endwhile()
+
+# The licences of what is compiled in. A cross build has those headers from the build machine.
+list(APPEND packages "$ENV{LANNER_ENV}/conda-meta/*.json")
+foreach(file include/fmt/base.h include/spdlog/spdlog.h include/nlohmann/json.hpp include/httplib.h
+             include/CLI/CLI.hpp include/toml++/toml.h node_modules/katex/LICENSE)
+  copy_licence_of(${file})
+endforeach()
+if(EXISTS "${libraries}/licenses/utf8proc")
+  file(COPY "${libraries}/licenses/utf8proc" DESTINATION "${tree}/lib/lanner/licenses")
+endif()
