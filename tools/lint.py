@@ -48,12 +48,16 @@ MAX_FOLDER_ENTRIES = 30
 UNLIMITED_FOLDERS = ("kernels", "shaders")
 # The names of another program, a JSON file or a model on the Hub imply no knowledge of a family.
 NOT_A_FAMILY = re.compile(r"llama[._]cpp|GPTQ|\w+\.json|(?<![\w/-])[\w-]+/[\w.-]+(?![\w/.-])")
-# The operating system's headers, the files through which it answers questions, and the environment.
+# The operating system's headers and macros, the files through which it answers questions, and the
+# environment.
 SYSTEM_USE = re.compile(
-    r"#include <(?:(?:sys|linux|asm|net|netinet|arpa)/.+|csignal|(?:dirent|dlfcn|fcntl|grp|ifaddrs"
-    r"|langinfo|link|malloc|netdb|poll|pthread|pwd|sched|semaphore|signal|spawn|termios|unistd)\.h)>"
+    r"#include <(?:(?:sys|linux|asm|net|netinet|arpa|mach|mach-o)/.+|csignal|(?:dirent|dlfcn|fcntl"
+    r"|grp|ifaddrs|io|langinfo|link|malloc|netdb|poll|pthread|pwd|sched|semaphore|signal|spawn"
+    r"|termios|unistd|windows|winsock2|ws2tcpip)\.h)>"
+    r"|\b(?:_WIN(?:32|64)|_MSC_VER|__(?:APPLE|MACH|MINGW\d+|GLIBC|linux|unix)__)\b"
     r'|"/(?:proc|sys|dev)/[^"]*"|\b[gs]etenv\('
 )
+GCC_EXTENSION = re.compile(r"\b__builtin_(?!assume|bit_cast)\w+|\b__attribute__|\b__int128|\bgnu::")
 
 
 def reachable(folder: str) -> set[str]:
@@ -78,6 +82,25 @@ def system_faults(path: str, text: str) -> Iterator[str]:
     if not path.startswith("src/base/os/"):
         for use in SYSTEM_USE.findall(text):
             yield f"{path}: only base/os may call the operating system ({use})"
+
+
+@functools.cache
+def files_for_nvcc() -> set[str]:
+    found: set[str] = set()
+    unread = list((ROOT / "src").rglob("*.cu"))
+    while unread:
+        file = unread.pop()
+        if file.exists() and str(file.relative_to(ROOT)) not in found:
+            found.add(str(file.relative_to(ROOT)))
+            headers = re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE)
+            unread += [ROOT / "src" / header for header in headers]
+    return found
+
+
+def extension_faults(path: str, text: str) -> Iterator[str]:
+    if path in files_for_nvcc():
+        for use in GCC_EXTENSION.findall(text):
+            yield f"{path}: on Windows, nvcc gives this to Microsoft's compiler, which lacks {use}"
 
 
 @functools.cache
@@ -112,6 +135,7 @@ def tree_faults(paths: list[str]) -> Iterator[str]:
             if path.endswith(CPP_SUFFIXES):
                 yield from include_faults(path, text)
                 yield from system_faults(path, text)
+                yield from extension_faults(path, text)
 
 
 def tree_is_in_shape(paths: list[str]) -> bool:
@@ -157,7 +181,7 @@ def tidy(sources: list[str], build: Path, jobs: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paths", nargs="*", default=["src", "tests", "tools"])
+    parser.add_argument("paths", nargs="*", default=["ports", "src", "tests", "tools"])
     parser.add_argument("--format", action="store_true")
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--jobs", type=int, default=1)
@@ -169,7 +193,7 @@ def main() -> None:
     )
     cpp = [file for file in files if file.endswith(CPP_SUFFIXES)]
     python = [file for file in files if file.endswith(".py")]
-    typed = [file for file in python if not file.startswith("tests/")]
+    typed = [file for file in python if "tests" not in Path(file).parts]
 
     if args.format:
         passed = [

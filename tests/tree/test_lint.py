@@ -32,12 +32,21 @@ def test_includes_point_up():
         "#include <unistd.h>",
         "std::getenv(name)",
         "#include <sys/mman.h>",
+        "#include <windows.h>",
+        "#ifdef _WIN32",
+        "#if defined(__APPLE__)",
         'read_file("/proc/meminfo")',
     ],
 )
 def test_only_base_os_calls_the_system(line):
     assert list(lint.system_faults("src/base/log.cpp", line))
     assert not list(lint.system_faults("src/base/os/machine.cpp", line))
+
+
+def test_gccs_extensions_are_kept_from_nvcc():
+    line = "return __builtin_mul_overflow(a, b, &product);"
+    assert list(lint.extension_faults("src/base/sizes.h", line))
+    assert not list(lint.extension_faults("src/text/jinja/operators.cpp", line))
 
 
 def test_a_librarys_header_is_not_the_systems():
