@@ -1,11 +1,13 @@
 """Each family against Transformers, on tiny random models. `-k cuda` picks the GPU's share."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType
 from models.comparison import Errors, all_logprobs, logprobs, random_text
-from models.tiny_models import instantiate
+from models.tiny_models import edit_json, instantiate
 from models.variants import SLIDING, VARIANTS, WINDOW
 
 TEXT = random_text(8 * WINDOW + 5)
@@ -74,6 +76,14 @@ def test_quantized_file_matches_reference(
 def test_llama3_scaling_in_a_gguf_past_8192_tokens(device, tiny, evaluate, oracle):
     result = evaluate(tiny("llama3_long").gguf, random_text(8300), device, "--context", 8400)
     oracle("llama3_long", result["tokens"], "sdpa").check(result["logprobs"], device)
+
+
+def test_kimi_is_a_deepseek(tiny, evaluate, tmp_path):
+    """Transformers has no class for it: its own code is DeepSeek V3's."""
+    source = tiny("deepseek_v3").published
+    edit_json(shutil.copytree(source, tmp_path / "kimi") / "config.json", model_type="kimi_k2")
+    wanted = evaluate(source, TEXT, "reference")["logprobs"]
+    assert evaluate(tmp_path / "kimi", TEXT, "reference")["logprobs"] == wanted
 
 
 def test_the_overflow_variant_does_pass_fp16(tiny):

@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 import numpy as np
@@ -12,9 +13,12 @@ import torch
 import transformers
 from media.pictures import as_viewed, picture, saved
 from models.comparison import REFERENCE_LIMIT, Errors
+from models.test_offload import gpu  # noqa: F401
+from models.test_vision_serving import CHATS, bits, reply
 from models.tiny_models import edit_json, edit_tensors
 from models.tiny_vision import ID, SEERS, SPECIAL, reply_logprobs
 from PIL import Image, ImageDraw
+from server.live_server import LiveServer
 
 QUESTION = "what differs?"
 # Too large for every processor, too small for some, and thin.
@@ -75,21 +79,50 @@ def test_on_an_emulated_gpu(name, lavapipe, seer, ask, check):
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen4_exp", "gemma3"])
 def test_among_ranks(name, seer, ask, check, monkeypatch):
     monkeypatch.setenv("LANNER_COLLECTIVES", "mpi")
-    options = ["--device", "reference", "--tensor-parallel", 2]
-    check(name, ask(seer(name).folder, *options), "reference")
+    options = [seer(name).folder, "--tensor-parallel", 2]
+    check(name, ask(*options, "--device", "reference"), "reference")
+    options += ["--device", "cpu"]
+    assert ask(*options, "--prefill-chunk", 13)["logprobs"] == ask(*options)["logprobs"]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4_donors"])
-def test_beside_a_split_model(name, lavapipe, seer, ask, check, command):
-    options = ["--device", "vulkan", "--context", 512, "--max-batch", 1, "--kv-memory", 8 << 20]
+def test_beside_a_split_model(name, gpu, seer, ask, check, command, lanner):  # noqa: F811
+    options = ["--device", gpu, "--deterministic", "--context", 512, "--max-batch", 4]
+    options += ["--kv-memory", 8 << 20]
     plan = command.json("inspect", seer(name).folder, *options, "--no-vision")["memory"]
     size = (plan["weight_bytes"] * 2 // 3 + plan["scratch_bytes"] + (8 << 20)) * 32 // 31
     probe = command.json("inspect", seer(name).folder, *options, "--no-vision", "--gpu-memory=1G")
     options += ["--gpu-memory", size + (1 << 30) - probe["memory"]["free_bytes"]]
     split = command.json("inspect", seer(name).folder, *options)
     assert split["on_cpu"] and split["vision"]["device"] == "cpu"
-    check(name, ask(seer(name).folder, *options), "vulkan")
+    check(name, ask(seer(name).folder, *options), gpu)
+    # Another --prefill-chunk would move the split, so the chunks are cut by neighbours.
+    with LiveServer(lanner, seer(name).folder, *options) as server, ThreadPoolExecutor(4) as pool:
+        alone = [bits(reply(server, chat, cache_salt=str(i))) for i, chat in enumerate(CHATS)]
+        assert list(pool.map(lambda chat: bits(reply(server, chat)), CHATS * 2)) == alone * 2
+
+
+def add_a_head(tensors):
+    """The fourth layer once more, reading the newest token alone."""
+    layer = "model.language_model.layers.3."
+    for name in [name for name in tensors if name.startswith(layer)]:
+        tensors[name.replace(layer, "mtp.layers.0.")] = tensors[name].clone()
+    tensors["mtp.fc.weight"] = torch.eye(64, 128)
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        tensors[f"mtp.{norm}.weight"] = torch.zeros(64)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "vulkan"], indirect=True)
+def test_drafts_change_no_bit(device, seer, ask, tmp_path):
+    folder = shutil.copytree(seer("qwen3_5_deep").folder, tmp_path / "model")
+    edit_tensors(folder, add_a_head)
+    # Guesses share the model's noise, so at this temperature many are right.
+    options = [folder, "--device", device, "--deterministic", "--temperature", 99, "--threads", 1]
+    plain = ask(*options, "--draft", "none")
+    for draft in "mtp", seer("qwen3_vl").folder:
+        result = ask(*options, "--draft", draft)
+        assert result["logprobs"] == plain["logprobs"] and result["accepted_tokens"] > 0
 
 
 @pytest.mark.parametrize("name", SEERS)
@@ -101,6 +134,11 @@ def test_quantize_writes_an_mmproj(name, seer, ask, command, tmp_path):
     assert got["prompt_tokens"] == wanted["prompt_tokens"] and got["tokens"] == wanted["tokens"]
     # Its patches' matrix is in f32, so a processor with BF16 instructions rounds less.
     assert Errors.between(logprobs_of(got), logprobs_of(wanted)).quartile < 0.05
+
+    deep = SEERS[name].config["vision_config"].get("deepstack_visual_indexes")
+    keys = gguf.GGUFReader(model).fields.items()
+    stated = [entry.contents() for key, entry in keys if key.endswith(".n_deepstack_layers")]
+    assert stated == ([len(deep)] if deep else [])
 
     # llama.cpp's own table has each name, but for the 12B's, which are newer than its package.
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 3)

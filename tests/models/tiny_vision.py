@@ -158,6 +158,10 @@ PUBLISHED_SIZES = {
 }
 
 
+# Drafts pay only for a model that costs much more than they do.
+DEEP = {"qwen3_5_deep": qwen("qwen3_5", variants.QWEN3_5 | {"num_hidden_layers": 16}, depth=1)}
+
+
 def tower_weight(name, shape, is_gemma4):
     """Small clamps bite, and every other weight is far from its neutral value."""
     noise = torch.randn(shape)
@@ -185,7 +189,7 @@ def processor_class(name):
 
 class TinySeer:
     def __init__(self, name, root):
-        self.seer = (SEERS | PUBLISHED_SIZES)[name]
+        self.seer = (SEERS | PUBLISHED_SIZES | DEEP)[name]
         self.folder = Path(root) / name
         model = self.instantiate(torch.bfloat16)
         self.weights = model.state_dict()

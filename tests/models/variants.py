@@ -366,6 +366,7 @@ VARIANTS = {
         | {"model_type": "qwen3_next", "linear_value_head_dim": 16}
         | {"rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.25}},
         gguf_keys={"ssm.group_count": 2, "ssm.time_step_rank": 6},
+        mistakes={"norm_topk_prob": False},
     ),
     "qwen4": Variant(
         QWEN3_5 | QWEN4_PARTS | {"model_type": "qwen4_text", "full_attention_interval": 2},
@@ -379,6 +380,7 @@ VARIANTS = {
     "qwen4_moe": Variant(
         QWEN4_MOE | {"model_type": "qwen4_moe_text", "ple_layer_ids": [1, 3], "heads_per_ngram": 2},
         gguf=False,
+        mistakes={"indexer_budget": 256},
     ),
     # The texts have many a "c", which here ends a document.
     "qwen4_exp": Variant(
@@ -450,6 +452,7 @@ VARIANTS = {
         GRANITE_HYBRID
         | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 64},
         gguf=False,
+        mistakes={"num_experts_per_tok": 3},
     ),
     "gpt2": Variant(GPT2),
     "gpt2_layer_scaled": Variant(
@@ -484,7 +487,8 @@ VARIANTS = {
     "gemma4_unified": Variant(
         {key: value for key, value in GEMMA4.items() if key != "hidden_size_per_layer_input"}
         | {"model_type": "gemma4_unified_text"}
-        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        mistakes={"sliding_window": WINDOW + 1, "final_logit_softcapping": None},
     ),
     "gemma4_multimodal": Variant(
         {

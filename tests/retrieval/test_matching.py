@@ -11,7 +11,7 @@ from compare_embeddings import mixed_sentences
 from models.comparison import Errors, Oracle
 from models.tiny_models import edit_json
 from retrieval.encoder_gguf import write_encoder_gguf
-from retrieval.tiny_retrievers import sentences
+from retrieval.tiny_retrievers import ANSWERS, sentences
 from safetensors.numpy import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from server.live_server import LiveServer
@@ -75,13 +75,26 @@ def test_a_decoder_reranks(device, retriever, lanner):
 
 @pytest.mark.parametrize(
     ("name", "change"),
-    [("modern_mean", {"local_attention": 14}), ("gemma_mean", {"sliding_window": 10})],
+    [
+        ("modern_mean", {"local_attention": 14}),
+        ("gemma_mean", {"sliding_window": 10}),
+        ("nomic_mean", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
+    ],
 )
-def test_a_wrong_window_would_show(name, change, retriever, embed, tmp_path):
+def test_a_wrong_setting_would_show(name, change, retriever, embed, tmp_path):
     source, model = retriever(name)
     edit_json(shutil.copytree(source, tmp_path / "m") / "config.json", **change)
     oracle = oracle_of(model, lambda each: each.encode(TEXTS))
     found = np.ravel(embed(tmp_path / "m", TEXTS, "--truncate", "--device", "reference"))
+    assert not Errors.between(found, oracle.exact).within(oracle.limits("cpu"))
+
+
+def test_a_wrong_answer_token_would_show(retriever, lanner, tmp_path):
+    source, model = retriever("qwen3_score")
+    [settings] = shutil.copytree(source, tmp_path / "m").glob("*LogitScore/config.json")
+    edit_json(settings, false_token_id=ANSWERS[1] + 1)
+    oracle = oracle_of(model, lambda each: each.predict(pairs(QUERIES[:1], TEXTS[1:30])))
+    found = scores(lanner, tmp_path / "m", QUERIES[:1], TEXTS[1:30], "--device", "reference")
     assert not Errors.between(found, oracle.exact).within(oracle.limits("cpu"))
 
 

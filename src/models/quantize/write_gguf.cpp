@@ -68,6 +68,14 @@ MetadataWriter metadata_for(const ModelFiles& files, const Config& config, Tenso
   return metadata;
 }
 
+// Other programs learn from the text model's file how many layers take an image's further features.
+void describe_tower(const TowerCheckpoint& tower, const Config& config, MetadataWriter& metadata) {
+  const size_t layers = tower.checkpoint.config().integers("deepstack_visual_indexes").size();
+  if (layers == 0) return;
+  metadata.set_number(str("{}.n_deepstack_layers", family_of(config).gguf.architecture),
+                      GgufType::U32, static_cast<double>(layers));
+}
+
 // As at load, a tower that cannot be read costs only the images.
 std::optional<TowerCheckpoint> sound_tower(const ModelFiles& files, const Config& config) {
   try {
@@ -113,6 +121,7 @@ std::optional<fs::path> write_quantized_gguf(const ModelFiles& files, std::strin
 
   const std::optional<TowerCheckpoint> tower = sound_tower(files, config);
   if (tower) check_destination(files, mmproj_path_for(path));
+  if (tower) describe_tower(*tower, config, metadata);
   write_gguf_file(metadata, tensors, config.size("num_experts", 0), path,
                   head_stacks(tensors, config));
   if (!tower) return std::nullopt;
