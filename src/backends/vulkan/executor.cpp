@@ -5,6 +5,7 @@
 #include "backends/common/flights.h"
 #include "backends/common/replay_cache.h"
 #include "backends/common/step_tables.h"
+#include "backends/vulkan/offload/expert_stream.h"
 #include "backends/vulkan/ops/pass.h"
 #include "backends/vulkan/sampler.h"
 #include "program/buffer_plan.h"
@@ -36,11 +37,16 @@ struct ScratchPlan {
         return workspace_bytes(program, kind, rows, limits.context);
       };
       largest_workspace = std::max(largest_workspace, std::visit(bytes_for, op));
-      if (const auto* handoff = std::get_if<Handoff>(&op)) {
-        const auto [in, out] = exchange_bytes(*handoff, rows);
-        exchange = {std::max(exchange[0], in), std::max(exchange[1], out)};
+      if (const auto* handoff = std::get_if<Handoff>(&op)) make_room_for(*handoff, rows);
+      if (const auto* experts = std::get_if<Experts>(&op); experts && experts->hosted) {
+        make_room_for({.in = experts->hosted->in, .out = experts->out}, rows);
       }
     }
+  }
+
+  void make_room_for(const Handoff& handoff, int rows) {
+    const auto [in, out] = exchange_bytes(handoff, rows);
+    exchange = {std::max(exchange[0], in), std::max(exchange[1], out)};
   }
 };
 
@@ -77,6 +83,9 @@ class VulkanExecutor final : public Executor {
         flights_(context) {
     const ScratchPlan plan(program_, limits_);
     exchange_ = Memory(context.device, Where::Host, plan.exchange, "rows that are handed off");
+    if (!hosted_stacks(program_).empty()) {
+      expert_stream_ = std::make_unique<ExpertStream>(context, program_, limits_);
+    }
     for (const int64_t offset : plan.buffers.offsets) {
       buffers_.push_back(scratch_[VulkanScratch::kBuffers] + offset);
     }
@@ -108,6 +117,7 @@ class VulkanExecutor final : public Executor {
     if (step.return_logits && program_.logits && flight.logits.empty()) {
       flight.logits = host_copies({{"logits", *program_.logits}});
     }
+    if (expert_stream_) expert_stream_->start(step, flight.frame);
     flight.running = &forward_commands(flight);
     flight.running->submit();
   }
@@ -236,7 +246,8 @@ class VulkanExecutor final : public Executor {
                     exchange_,
                     sampler_.slot_words(),
                     frame,
-                    commands};
+                    commands,
+                    expert_stream_.get()};
     const auto record_ops = [&] {
       for (const Op& op : ops_of_pass(program_, flight.step->pass)) {
         if (frame.rows(rows_of(program_, op)).count == 0) continue;
@@ -268,6 +279,7 @@ class VulkanExecutor final : public Executor {
   const Memory& scratch_;
   Sampler sampler_;
   Memory exchange_;
+  std::unique_ptr<ExpertStream> expert_stream_;
   std::vector<Place> buffers_;
   int64_t description_bytes_;
   int spliced_width_;
@@ -290,7 +302,7 @@ Footprint footprint_of(const Program& program, const Limits& limits) {
   }
   Footprint footprint{.weight_bytes = Weights(program).bytes(),
                       .scratch = std::move(scratch),
-                      .executor_bytes = kBytesForDriver,
+                      .executor_bytes = kBytesForDriver + ExpertStream::device_bytes(program),
                       .page_bytes = kv.cache.page_bytes(),
                       .state_bytes = kv.states.slot_bytes()};
   kv.kept.layout.add_to(footprint);

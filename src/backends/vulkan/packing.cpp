@@ -271,10 +271,13 @@ std::vector<uint32_t> format_constants(const Encoding& encoding) {
           layout.scale_bytes, layout.blocks, layout.block_chunks};
 }
 
+int64_t header_bytes(const Encoding& encoding, int64_t columns) {
+  return layout_of(encoding).header_bytes(ceil_div(columns, kChunkColumns));
+}
+
 int64_t band_bytes(const Encoding& encoding, int64_t columns) {
-  const Layout layout = layout_of(encoding);
-  const int64_t chunks = ceil_div(columns, kChunkColumns);
-  return layout.header_bytes(chunks) + chunks * layout.chunk_bytes();
+  return header_bytes(encoding, columns) +
+         ceil_div(columns, kChunkColumns) * layout_of(encoding).chunk_bytes();
 }
 
 void pack_row(const Encoding& encoding, int64_t columns, std::span<const std::byte> row, int index,
@@ -288,7 +291,7 @@ void pack_row(const Encoding& encoding, int64_t columns, std::span<const std::by
   }
   const auto* bytes = reinterpret_cast<const uint8_t*>(row.data());
   const PlaneWriter header(band.data(), index);
-  const PlaneWriter chunks(&band[layout_of(encoding).header_bytes(columns / kChunkColumns)], index);
+  const PlaneWriter chunks(&band[header_bytes(encoding, columns)], index);
   with_block_format(encoding.format,
                     [&]<class Tag>(Tag) { pack_blocks<Tag>(bytes, columns, header, chunks); });
   if (!is_scaled(encoding.format)) return;

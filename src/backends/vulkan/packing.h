@@ -15,6 +15,8 @@ namespace lanner::vulkan {
 std::vector<uint32_t> format_constants(const Encoding& encoding);
 
 int64_t band_bytes(const Encoding& encoding, int64_t columns);
+// Of those, the ones before its first chunk.
+int64_t header_bytes(const Encoding& encoding, int64_t columns);
 
 // Writes a stored row as row `index` of a band that started as zeros.
 void pack_row(const Encoding& encoding, int64_t columns, std::span<const std::byte> row, int index,

@@ -6,6 +6,8 @@
 
 namespace lanner::vulkan {
 
+class ExpertStream;
+
 // One step's forward pass, as it is recorded.
 struct Pass {
   const Program& program;
@@ -20,6 +22,7 @@ struct Pass {
   Address slot_words;
   const Frame& frame;
   Commands& commands;
+  ExpertStream* expert_stream;  // if the program has hosted experts
 
   Rows kind(Value value) const { return program.buffers[value.buffer].rows; }
   const RowSet& rows(Value value) const { return frame.rows(kind(value)); }

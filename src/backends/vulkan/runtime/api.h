@@ -26,7 +26,7 @@ namespace lanner::vulkan {
   F(CmdDispatchBase) F(CmdPipelineBarrier) F(CmdCopyBuffer) F(CmdFillBuffer)                       \
   F(CreateFence) F(DestroyFence) F(WaitForFences) F(ResetFences)                                   \
   F(CreateQueryPool) F(DestroyQueryPool) F(CmdResetQueryPool) F(CmdWriteTimestamp)                 \
-  F(GetQueryPoolResults)
+  F(GetQueryPoolResults) F(GetMemoryHostPointerPropertiesEXT)
 // clang-format on
 
 // The process's one instance, and the functions that we call, without their prefix.

@@ -60,6 +60,16 @@ uint32_t compute_family(VkPhysicalDevice device) {
   return *first;
 }
 
+std::optional<uint32_t> transfer_family(VkPhysicalDevice device) {
+  const auto families =
+      enumerate(VkQueueFamilyProperties{}, vk().GetPhysicalDeviceQueueFamilyProperties, device);
+  const auto found = std::ranges::find(families, VK_QUEUE_TRANSFER_BIT, [](const auto& family) {
+    return family.queueFlags & ~VkQueueFlags{VK_QUEUE_SPARSE_BINDING_BIT | VK_QUEUE_PROTECTED_BIT};
+  });
+  if (found == families.end()) return std::nullopt;
+  return static_cast<uint32_t>(found - families.begin());
+}
+
 }  // namespace
 
 std::vector<VkPhysicalDevice> physical_devices() {
@@ -74,7 +84,8 @@ LogicalDevice::LogicalDevice(VkPhysicalDevice physical, bool plain)
     : physical_(physical),
       extensions_(enumerate(VkExtensionProperties{}, vk().EnumerateDeviceExtensionProperties,
                             physical, nullptr)),
-      queue_family_(compute_family(physical)) {
+      queue_family_(compute_family(physical)),
+      copy_family_(transfer_family(physical).value_or(queue_family_)) {
   vk().GetPhysicalDeviceProperties(physical_, &properties_);
   if (properties_.apiVersion < VK_API_VERSION_1_2) {
     fail("the driver of {} has Vulkan 1.{}, and lanner needs 1.2: update it",
@@ -159,6 +170,7 @@ void LogicalDevice::open(bool plain) {
   chain(features, core);
   enable("VK_KHR_portability_subset");  // a driver that has it requires it
   enable(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
+  abilities_.imports_memory = !plain && enable(VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME);
   if (enable(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME)) chain(features, sizes);
   if (!plain && enable(VK_KHR_SHADER_INTEGER_DOT_PRODUCT_EXTENSION_NAME)) chain(features, dots);
   if (!plain && enable(VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME)) chain(features, matrices);
@@ -191,20 +203,24 @@ void LogicalDevice::open(bool plain) {
           .vulkanMemoryModelDeviceScope = core.vulkanMemoryModelDeviceScope};
   matrices.cooperativeMatrixRobustBufferAccess = false;
   const float priority = 1;
-  const VkDeviceQueueCreateInfo queue{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
-                                      .queueFamilyIndex = queue_family_,
-                                      .queueCount = 1,
-                                      .pQueuePriorities = &priority};
+  const auto queue_of = [&](uint32_t family) {
+    return VkDeviceQueueCreateInfo{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
+                                   .queueFamilyIndex = family,
+                                   .queueCount = 1,
+                                   .pQueuePriorities = &priority};
+  };
+  const VkDeviceQueueCreateInfo queues[] = {queue_of(queue_family_), queue_of(copy_family_)};
   const VkDeviceCreateInfo info{.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
                                 .pNext = &features,
-                                .queueCreateInfoCount = 1,
-                                .pQueueCreateInfos = &queue,
+                                .queueCreateInfoCount = copy_family_ == queue_family_ ? 1U : 2U,
+                                .pQueueCreateInfos = queues,
                                 .enabledExtensionCount = static_cast<uint32_t>(enabled.size()),
                                 .ppEnabledExtensionNames = enabled.data()};
   VkDevice device = nullptr;
   check(vk().CreateDevice(physical_, &info, nullptr, &device), "opening the device");
   device_ = {device, [](VkDevice old) { vk().DestroyDevice(old, nullptr); }};
   vk().GetDeviceQueue(device, queue_family_, 0, &queue_);
+  vk().GetDeviceQueue(device, copy_family_, 0, &copy_queue_);
 }
 
 // Of the largest heap that is the device's own.
@@ -228,12 +244,12 @@ int64_t LogicalDevice::free_bytes() const {
   return std::min(free, free_host_bytes() + set_aside);
 }
 
-void LogicalDevice::submit(VkCommandBuffer commands, VkFence fence) {
+void LogicalDevice::submit_to(VkQueue queue, VkCommandBuffer commands, VkFence fence) {
   const VkSubmitInfo info{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
                           .commandBufferCount = 1,
                           .pCommandBuffers = &commands};
   const std::scoped_lock lock(queue_mutex_);
-  check(vk().QueueSubmit(queue_, 1, &info, fence), "starting its work");
+  check(vk().QueueSubmit(queue, 1, &info, fence), "starting its work");
 }
 
 void LogicalDevice::wait_until_idle() {

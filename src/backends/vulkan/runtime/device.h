@@ -32,6 +32,7 @@ struct Abilities {
   bool narrow_fragments = false;       // it also multiplies 16 by 16 by 8
   std::optional<MatrixLayout> layout;  // if it suits multiply_direct
   bool integer_dot = false, f16_arithmetic = false;
+  bool imports_memory = false;       // of the host, to copy from
   uint32_t large_workgroup = 256;    // threads that any of our shaders can have
   uint32_t shared_bytes = 32 << 10;  // that such a workgroup can have
   uint32_t cores = 0;                // how many such workgroups keep it busy
@@ -39,10 +40,10 @@ struct Abilities {
   bool integrated = false, emulated = false;  // either way, its memory is the host's
 };
 
-// An open device, and its queue.
+// An open device, and its queues.
 class LogicalDevice {
  public:
-  // With `plain`, it uses neither cooperative matrices nor integer dot products.
+  // With `plain`, it uses no cooperative matrices, integer dot products or imported memory.
   LogicalDevice(VkPhysicalDevice physical, bool plain);
 
   VkDevice handle() const { return device_.get(); }
@@ -51,11 +52,16 @@ class LogicalDevice {
   const Abilities& abilities() const { return abilities_; }
   void set_layout(std::optional<MatrixLayout> layout) { abilities_.layout = layout; }
   uint32_t queue_family() const { return queue_family_; }
+  // The same as that, unless the device has a queue that only copies.
+  uint32_t copy_family() const { return copy_family_; }
   const VkPhysicalDeviceMemoryProperties& memory() const { return memory_; }
   int64_t free_bytes() const;
 
   // Any thread may call these.
-  void submit(VkCommandBuffer commands, VkFence fence);
+  void submit(VkCommandBuffer commands, VkFence fence) { submit_to(queue_, commands, fence); }
+  void submit_copies(VkCommandBuffer commands, VkFence fence) {
+    submit_to(copy_queue_, commands, fence);
+  }
   void wait_until_idle();
 
   template <class Handle, class Info>
@@ -72,6 +78,7 @@ class LogicalDevice {
   bool has(std::string_view extension) const { return has_extension(extensions_, extension); }
   void read_properties();
   void open(bool plain);
+  void submit_to(VkQueue queue, VkCommandBuffer commands, VkFence fence);
 
   VkPhysicalDevice physical_;
   std::vector<VkExtensionProperties> extensions_;
@@ -80,8 +87,8 @@ class LogicalDevice {
   std::string driver_;
   Abilities abilities_;
   Owned<VkDevice> device_;
-  uint32_t queue_family_ = 0;
-  VkQueue queue_ = nullptr;
+  uint32_t queue_family_ = 0, copy_family_ = 0;
+  VkQueue queue_ = nullptr, copy_queue_ = nullptr;
   std::mutex queue_mutex_;
 };
 

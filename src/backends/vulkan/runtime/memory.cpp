@@ -54,6 +54,39 @@ Memory::Memory(const LogicalDevice& device, Where where, std::span<const int64_t
   }
 }
 
+Memory::Memory(const LogicalDevice& device, std::span<const std::byte> pages) {
+  constexpr auto kKind = VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT;
+  const std::string_view doing = "pinning the CPU's experts";
+  auto* first = const_cast<std::byte*>(pages.data());
+  VkMemoryHostPointerPropertiesEXT host{VK_STRUCTURE_TYPE_MEMORY_HOST_POINTER_PROPERTIES_EXT};
+  check(vk().GetMemoryHostPointerPropertiesEXT(device.handle(), kKind, first, &host), doing);
+  const VkExternalMemoryBufferCreateInfo external{
+      .sType = VK_STRUCTURE_TYPE_EXTERNAL_MEMORY_BUFFER_CREATE_INFO, .handleTypes = kKind};
+  Block& block = blocks_.emplace_back();
+  block.buffer = device.make(vk().CreateBuffer, vk().DestroyBuffer,
+                             {.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
+                              .pNext = &external,
+                              .size = pages.size(),
+                              .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT},
+                             doing);
+  VkMemoryRequirements needs;
+  vk().GetBufferMemoryRequirements(device.handle(), block.buffer.get(), &needs);
+  const VkImportMemoryHostPointerInfoEXT import{
+      .sType = VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT,
+      .handleType = kKind,
+      .pHostPointer = first};
+  block.memory =
+      device.make(vk().AllocateMemory, vk().FreeMemory,
+                  {.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO,
+                   .pNext = &import,
+                   .allocationSize = pages.size(),
+                   .memoryTypeIndex = memory_type(
+                       device.memory(), needs.memoryTypeBits & host.memoryTypeBits, Where::Host)},
+                  doing);
+  check(vk().BindBufferMemory(device.handle(), block.buffer.get(), block.memory.get(), 0), doing);
+  places_.push_back({.buffer = block.buffer.get(), .mapped = first});
+}
+
 int64_t Memory::bytes_for(std::span<const int64_t> sizes) {
   int64_t bytes = 0;
   for (const int64_t size : sizes) bytes += padded(size);
@@ -63,13 +96,18 @@ int64_t Memory::bytes_for(std::span<const int64_t> sizes) {
 Place Memory::add_block(const LogicalDevice& device, Where where, int64_t bytes,
                         std::string_view what) {
   const std::string doing = str("allocating {} for {}", format_bytes(bytes), what);
+  const uint32_t families[] = {device.queue_family(), device.copy_family()};
+  const bool is_shared = where == Where::BothQueues && families[0] != families[1];
   Block& block = blocks_.emplace_back();
   block.buffer = device.make(
       vk().CreateBuffer, vk().DestroyBuffer,
       {.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
        .size = static_cast<VkDeviceSize>(bytes),
        .usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT |
-                VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT},
+                VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT,
+       .sharingMode = is_shared ? VK_SHARING_MODE_CONCURRENT : VK_SHARING_MODE_EXCLUSIVE,
+       .queueFamilyIndexCount = is_shared ? 2U : 0U,
+       .pQueueFamilyIndices = families},
       doing);
   VkMemoryRequirements needs;
   vk().GetBufferMemoryRequirements(device.handle(), block.buffer.get(), &needs);

@@ -19,7 +19,8 @@ struct Place {
   }
 };
 
-enum class Where : uint8_t { Device, Host };
+// BothQueues is on the device, for the queue of copies too.
+enum class Where : uint8_t { Device, Host, BothQueues };
 
 // Pieces of memory, spread over as many buffers as the device's limits call for.
 class Memory {
@@ -30,6 +31,8 @@ class Memory {
          std::string_view what);
   Memory(const LogicalDevice& device, Where where, int64_t bytes, std::string_view what)
       : Memory(device, where, {&bytes, 1}, what) {}
+  // One piece that is the host's own pages, to copy from. Throws if the driver refuses them.
+  Memory(const LogicalDevice& device, std::span<const std::byte> pages);
 
   static int64_t bytes_for(std::span<const int64_t> sizes);
 

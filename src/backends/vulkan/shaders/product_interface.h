@@ -62,6 +62,28 @@ struct HeldElements {
   uint count, places[kMostHeld];
 };
 
+// Streamed experts.
+
+// Bits of one of a strip's fields that go to one word. The field is at byte `first` of a row, and
+// `step` further in each unit. `shape` has a byte each for the row in the band, the field's size,
+// and how far it turns left. A word's heading has the count of its moves, whether it holds FP4
+// codes, nothing, and the constant that the moves are XORed with.
+struct BitMove {
+  uint first, step, shape, mask;
+};
+
+struct RepackArguments {
+  Address source, result, moves;
+  uint units, unit_words, band_bytes;
+  uint rows, row_bytes, expert_bytes, lane_shift;  // of the strips
+  uint has_up, up_at;
+};
+
+struct TileChoiceArguments {
+  Address all, chosen;
+  uint count, first, end;
+};
+
 #ifdef __cplusplus
 }  // namespace lanner::vulkan
 #endif
