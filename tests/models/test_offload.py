@@ -20,6 +20,12 @@ def gpu(request):
     return request.param
 
 
+@pytest.fixture
+def unstreamed(monkeypatch):
+    """Room for streaming moves more experts, so placements would not follow each other in order."""
+    monkeypatch.setenv("LANNER_STREAM_ROWS", "0")
+
+
 def splits(command, model, gpu):
     """Each size is a little less than what the placement before it takes."""
     size = 1 << 30
@@ -49,6 +55,7 @@ def splits(command, model, gpu):
         pytest.param("qwen4_exp", marks=pytest.mark.long),
     ],
 )
+@pytest.mark.usefixtures("unstreamed")
 def test_a_split_model_matches_transformers(name, gpu, command, tiny, evaluate, oracle):
     model = tiny(name).saved
     found = list(splits(command, model, gpu))
@@ -61,6 +68,7 @@ def test_a_split_model_matches_transformers(name, gpu, command, tiny, evaluate, 
         oracle(name, result["tokens"]).check(result["logprobs"], gpu)
 
 
+@pytest.mark.usefixtures("unstreamed")
 def test_the_split_is_reported(gpu, command, tiny):
     model = tiny("gpt_oss_mxfp4").saved
     size = next(size for size, on_cpu in splits(command, model, gpu) if on_cpu["expert_layers"])
@@ -71,6 +79,51 @@ def test_the_split_is_reported(gpu, command, tiny):
     done = command.run("bench", model, *options, "--prompt", 9, "--generate", 3, "--profile")
     assert done.returncode == 0 and "cpu: experts" in done.stderr, done.stderr
     assert done.stderr.count(f"does not fit on {gpu}:0, so the CPU keeps the experts of 1") == 1
+
+
+def streaming(command, model, gpu):
+    size = next(size for size, on_cpu in splits(command, model, gpu) if on_cpu["streams_experts"])
+    return [*FIXED, "--gpu-memory", size]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt_oss_mxfp4",
+        pytest.param("qwen3_5_moe", marks=pytest.mark.long),
+        pytest.param("deepseek_v3", marks=pytest.mark.long),
+        pytest.param("nemotron_h_moe", marks=pytest.mark.long),
+        pytest.param("qwen4_exp", marks=pytest.mark.long),
+    ],
+)
+def test_streamed_experts_match_transformers(
+    name, gpu, command, tiny, evaluate, oracle, monkeypatch
+):
+    monkeypatch.setenv("LANNER_STREAM_ROWS", "16")
+    model = tiny(name).saved
+    result = evaluate(model, random_text(8 * WINDOW + 5), gpu, *streaming(command, model, gpu))
+    oracle(name, result["tokens"]).check(result["logprobs"], gpu)
+
+
+def test_what_chooses_streaming(gpu, command, tiny, monkeypatch):
+    model = tiny("gpt_oss_mxfp4").saved
+    options = ["--device", gpu, *streaming(command, model, gpu)]
+    assert "long prompts stream" in command.run("inspect", model, *options).stdout
+    exact = command.json("inspect", model, *options, "--deterministic")
+    assert not exact["on_cpu"]["streams_experts"]
+
+    def profile():
+        done = command.run("bench", model, *options, "--prompt", 40, "--generate", 3, "--profile")
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    assert " GB/s" in profile().split("the CPU keeps")[1].splitlines()[1]
+    for rows, streams in (40, True), (41, False):
+        monkeypatch.setenv("LANNER_STREAM_ROWS", str(rows))
+        shown = profile()
+        assert ("wait for experts" in shown) == streams and "cpu: experts" in shown
+    monkeypatch.setenv("LANNER_STREAM_ROWS", "many")
+    assert "must be a number of tokens" in command.run("inspect", model, *options).stderr
 
 
 def test_sizes_that_split_nothing(gpu, command, tiny):
@@ -92,3 +145,16 @@ def test_every_placement_of_toy_models_on_lavapipe(bin_dir):
     cases = "--gtest_filter=*/vulkan_cpu_gpt_oss*:*/vulkan_cpu_hybrid"
     done = subprocess.run([bin_dir / "offload_test", cases], capture_output=True, text=True)
     assert done.returncode == 0 and "PASSED  ] 2 tests" in done.stdout, done.stdout[-4000:]
+
+
+@pytest.mark.usefixtures("lavapipe")
+@pytest.mark.parametrize(
+    "formats, plain",
+    [("q4_k", "0"), ("iq2_xxs", "1"), pytest.param("*", "0", marks=pytest.mark.long)],
+)
+def test_streamed_formats_keep_their_bits_on_lavapipe(formats, plain, bin_dir, monkeypatch):
+    """A plain device imports no memory, so its pieces pass through a buffer."""
+    monkeypatch.setenv("LANNER_VULKAN_PLAIN", plain)
+    cases = f"--gtest_filter=StreamedExperts*/vulkan_{formats}"
+    done = subprocess.run([bin_dir / "offload_test", cases], capture_output=True, text=True)
+    assert done.returncode == 0 and "[       OK ]" in done.stdout, done.stdout[-4000:]

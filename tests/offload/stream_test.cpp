@@ -82,7 +82,7 @@ TEST_P(StreamedExperts, KeepTheBitsOfTheDeviceThatRunsThem) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, StreamedExperts,
-                         testing::Combine(testing::Values("cuda"),
+                         testing::Combine(testing::Values("cuda", "vulkan"),
                                           testing::ValuesIn(every_encoding())),
                          [](const auto& test) {
                            return std::get<0>(test.param) + "_" + std::get<1>(test.param).name;

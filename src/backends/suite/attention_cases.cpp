@@ -17,9 +17,9 @@ struct Shape {
   int rope_pairs = 0;
   bool norms = false;
   bool keys_as_values = false;
-  bool picked = false;    // only picked rows have queries
-  bool donor = false;     // a second layer reads the same cache, on all rows and on picked ones
-  bool then_fp8 = false;  // the result is the input of an FP8 product
+  bool picked = false;  // only picked rows have queries
+  bool donor = false;   // a second layer reads the same cache, on all rows and on picked ones
+  std::optional<Encoding> then;  // the result is the input of a product
 };
 
 constexpr int kMaskWidth = 150;
@@ -128,8 +128,7 @@ Program attention_program(const Shape& shape) {
     layer.queries = prepare(picked ? b.pick_rows(queries) : queries);
     if (picked && op.mask) layer.mask = b.pick_rows(*op.mask);
     const Value out = b.attend(layer);
-    const Encoding fp8{Format::F8_E4M3, {.group = kWholeRow, .fp8_inputs = true}};
-    b.output(std::move(name), shape.then_fp8 ? b.project(out, fp8, 64) : out);
+    b.output(std::move(name), shape.then ? b.project(out, *shape.then, 64) : out);
   };
   attend("out", x.columns(0, query_width), shape.picked);
   if (shape.donor) {
@@ -175,7 +174,11 @@ void add_attention_cases(Cases& cases) {
                        const Schedule& schedule = short_sequences()) {
     cases.push_back({str("attend_{}", name), traits, [=] {
                        Scenario scenario{attention_program(shape), schedule, Arithmetic::Attention};
-                       if (shape.then_fp8) scenario.arithmetic = Arithmetic::Fp8Product;
+                       if (shape.then && shape.then->scaling.fp8_inputs) {
+                         scenario.arithmetic = Arithmetic::Fp8Product;
+                       } else if (shape.then) {
+                         scenario.depth = 2;
+                       }
                        if (shape.mask) scenario.edit_input = fill_mask;
                        return scenario;
                      }});
@@ -242,9 +245,14 @@ void add_attention_cases(Cases& cases) {
   add("crowd_window", kLarge, {.heads = 8, .kv_heads = 4, .window = 70, .rope_pairs = 32}, crowd());
   add("crowd_group_12", kLarge,
       {.heads = 24, .kv_heads = 2, .key_size = 256, .softcap = 3, .picked = true}, crowd());
+  Schedule every_step = short_sequences();
+  every_step.push_back({{4, 400}});
+  every_step.push_back({{4, 5, 5}});  // drafts, whose keys are split
+  add("then_product", 0, {.then = Format::Q8_0}, every_step);
+  const Encoding fp8{Format::F8_E4M3, {.group = kWholeRow, .fp8_inputs = true}};
   for (const int size : {128, 256}) {
     add(str("then_fp8_{}", size), kLarge,
-        {.heads = 2, .kv_heads = 1, .key_size = size, .then_fp8 = true}, many_sequences());
+        {.heads = 2, .kv_heads = 1, .key_size = size, .then = fp8}, many_sequences());
   }
   add("drafts", kLarge | kInvariance, {.heads = 7, .kv_heads = 1, .rope_pairs = 32}, drafts(1000));
   add("drafts_window", kLarge | kInvariance,

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/common/hosted_experts.h"
 #include "backends/common/switches.h"
 #include "backends/vulkan/costs.h"
 #include "backends/vulkan/executor.h"
 #include "backends/vulkan/matrix_layout.h"
+#include "backends/vulkan/offload/repacking.h"
 #include "base/error.h"
 
 namespace lanner {
@@ -68,6 +70,11 @@ class VulkanDevice final : public Device {
   }
 
   int64_t system_free_bytes() const override { return context_.device.free_bytes(); }
+
+  // The CPU and the device round differently, so with streaming a row's bits depend on its step.
+  bool can_stream(const Encoding& encoding) const override {
+    return !context_.options.deterministic && can_repack(encoding.format) && may_stream_experts();
+  }
 
   Ceilings measure_ceilings() override {
     constexpr uint32_t kThreads = 256, kChains = 8;

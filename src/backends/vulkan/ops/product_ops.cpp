@@ -1,19 +1,21 @@
 #include <algorithm>
 
 #include "backends/vulkan/costs.h"
+#include "backends/vulkan/offload/expert_stream.h"
 #include "backends/vulkan/ops/products.h"
 #include "base/sizes.h"
 
 namespace lanner::vulkan {
 namespace {
 
-constexpr uint32_t kMixThreads = 128;
+constexpr uint32_t kMixThreads = 128, kChoiceThreads = 64;
 
 struct ExpertsMemory {
   int64_t choices;
   uint32_t hidden_width;
   Address hidden, answers, tiles, sorted;
   Address inputs, staged_hidden;
+  Address chosen_tiles = 0;  // those of a streamed piece
   Address shared_hidden = 0, shared_answer = 0;
   Address shared_inputs = 0;  // of one product and then of the other
 
@@ -26,6 +28,7 @@ struct ExpertsMemory {
         sorted(workspace.take(4 * choices)),
         inputs(take_staging(workspace, rows, op.in.width)),
         staged_hidden(take_staging(workspace, choices, hidden_width)) {
+    if (op.hosted) chosen_tiles = workspace.take(static_cast<int64_t>(sorted - tiles));
     if (!op.shared) return;
     shared_hidden = workspace.take(4 * rows * hidden_width);
     shared_answer = workspace.take(4 * rows * op.out.width);
@@ -33,10 +36,25 @@ struct ExpertsMemory {
   }
 };
 
-bool follows_a_route(const Program& program, const Experts& op) {
-  const auto place =
-      std::ranges::find(program.ops, &op, [](const Op& any) { return std::get_if<Experts>(&any); });
-  return std::holds_alternative<Route>(*std::prev(place));
+// Multiplies the sorted tiles by the gates and ups, or by the downs.
+void multiply_stack(const Pass& pass, const Experts& op, bool is_down, ProductArguments product,
+                    const ExpertsMemory& memory, const TileShape& shape, uint32_t tiles) {
+  Matrix matrix = is_down ? down_of(op) : gate_and_up_of(op);
+  const std::string_view name = is_down ? "experts: down" : "experts: gated";
+  product.routing = op.hosted ? memory.chosen_tiles : memory.tiles;
+  if (!op.hosted) return multiply_tiles(pass, matrix, product, shape, tiles, name);
+  pass.expert_stream->record(
+      pass.commands, op, is_down, [&](const ExpertPiece& piece, Address weights) {
+        const auto first = static_cast<uint>(piece.first);
+        pass.commands.overlap();
+        pass.commands.dispatch({"choose_tiles", kChoiceThreads}, {ceil_div(tiles, kChoiceThreads)},
+                               TileChoiceArguments{memory.tiles, memory.chosen_tiles, tiles, first,
+                                                   first + piece.count},
+                               {"experts: sort"});
+        matrix.piece = weights;
+        matrix.share = static_cast<double>(piece.count) / op.experts;
+        multiply_tiles(pass, matrix, product, shape, tiles, name);
+      });
 }
 
 std::string_view name_of(const Pass& pass, const Linear& op) {
@@ -75,9 +93,11 @@ void record(const Pass& pass, const Linear& op) {
   Workspace workspace{pass.workspace};
   // A layer norm's output can have channels so large that int8 would cost a head its accuracy.
   const bool may_round = op.norm || op.out != pass.program.logits;
+  const auto* attend = neighbour<Attend>(pass.program, op, -1);
+  const bool is_staged = attend && staging_after(pass, *attend) != Staging::None;
   multiply(pass, matrices_of(pass.program, op), product,
            take_staging(workspace, product.rows, product.inputs), name_of(pass, op),
-           {.may_round = may_round});
+           {.is_staged = is_staged, .may_round = may_round});
   record_low_ranks(pass, op);
 }
 
@@ -102,6 +122,9 @@ void record(const Pass& pass, const Route& op) {
 
 void record(const Pass& pass, const Experts& op) {
   const uint32_t rows = pass.rows(op.in).count, count = op.routes.width / 2, choices = rows * count;
+  if (op.hosted && !pass.expert_stream->takes(rows)) {
+    return record(pass, Handoff{op.hosted->in, op.hosted->host, op.out});
+  }
   const uint32_t width = op.out.width, experts = op.experts;
   Workspace workspace{pass.workspace};
   const ExpertsMemory memory(workspace, pass.program, op, rows);
@@ -123,7 +146,7 @@ void record(const Pass& pass, const Experts& op) {
   shared_down.rows = rows;
   shared_down.result = memory.shared_answer;
   if (op.shared) {
-    if (follows_a_route(pass.program, op)) pass.commands.overlap();
+    if (neighbour<Route>(pass.program, op, -1)) pass.commands.overlap();
     multiply(pass, {gate_and_up_of(*op.shared)}, shared_up, memory.shared_inputs,
              "experts: shared");
   }
@@ -134,7 +157,7 @@ void record(const Pass& pass, const Experts& op) {
              {.cores = cores});
   };
 
-  if (choices <= std::max(kCosts.untiled_choices, experts) || pass.deterministic) {
+  if (!op.hosted && (choices <= std::max(kCosts.untiled_choices, experts) || pass.deterministic)) {
     up.routing = down.routing = pass.address(op.routes);
     const uint32_t idle = multiply_choices(pass, gate_and_up_of(op), up, "experts: gated");
     // A workgroup fills a core, so with more than are idle it would wait for the experts.
@@ -147,13 +170,12 @@ void record(const Pass& pass, const Experts& op) {
                            SortArguments{pass.address(op.routes), memory.tiles, memory.sorted,
                                          choices, count, experts, shape.rows, tiles},
                            {"experts: sort"});
-    up.routing = down.routing = memory.tiles;
     pass.commands.overlap();
     stage(pass, memory.inputs, up);
-    multiply_tiles(pass, gate_and_up_of(op), up, shape, tiles, "experts: gated");
+    multiply_stack(pass, op, false, up, memory, shape, tiles);
     finish_shared(0);
     stage(pass, memory.staged_hidden, down);
-    multiply_tiles(pass, down_of(op), down, shape, tiles, "experts: down");
+    multiply_stack(pass, op, true, down, memory, shape, tiles);
   }
   const std::optional<Value> logit = op.shared ? op.shared->logit : std::nullopt;
   pass.commands.dispatch({"mix_experts", kMixThreads, {count}},
