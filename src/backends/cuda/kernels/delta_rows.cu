@@ -4,6 +4,9 @@
 // Eight lanes keep one column of a head's state in registers. A block prepares a few rows at a
 // time in shared memory, a warp to a row. On Hopper the blocks of a head form a cluster, and so can
 // also normalize and gate it.
+//
+// A batch of decodes needs more bytes in flight than such short blocks have. There a warp takes
+// several columns for each eight lanes, prepares the row for itself, and waits for no other.
 
 #include "backends/cuda/kernels/delta.cuh"
 #include "backends/cuda/kernels/hopper.cuh"
@@ -12,7 +15,7 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int kColumnLanes = 8, kThreads = kDeltaBlockColumns * kColumnLanes, kStagedRows = 16;
-constexpr int kRunsAhead = 8;
+constexpr int kRunsAhead = 4;
 
 template <int Size>
 struct alignas(16) StagedRow {
@@ -71,6 +74,29 @@ LANNER_DEVICE void load_share(float4 (&share)[Fours], const float* whole) {
 #pragma unroll
   for (int i = 0; i < Fours; ++i) {
     share[i] = reinterpret_cast<const float4*>(whole)[i * kColumnLanes + lane_id() % kColumnLanes];
+  }
+}
+
+// Takes one row into a column, and returns the column's result.
+template <int Fours>
+LANNER_DEVICE float advance(float4 (&state)[Fours], const float4 (&key)[Fours],
+                            const float4 (&query)[Fours], float value, float decay,
+                            float strength) {
+  const float change = strength * fmaf(-decay, column_dot(state, key), value);
+#pragma unroll
+  for (int j = 0; j < Fours; ++j) {
+    const float4 s = state[j], k = key[j];
+    state[j] = {fmaf(k.x, change, s.x * decay), fmaf(k.y, change, s.y * decay),
+                fmaf(k.z, change, s.z * decay), fmaf(k.w, change, s.w * decay)};
+  }
+  return column_dot(state, query);
+}
+
+template <int Fours>
+LANNER_DEVICE void store_share(const float4 (&share)[Fours], float* whole) {
+#pragma unroll
+  for (int i = 0; i < Fours; ++i) {
+    reinterpret_cast<float4*>(whole)[i * kColumnLanes + lane_id() % kColumnLanes] = share[i];
   }
 }
 
@@ -155,25 +181,12 @@ __global__ void __launch_bounds__(kThreads)
       float4 key[kFours], query[kFours];
       load_share(key, row.key);
       load_share(query, row.query);
-      const float decay = row.decay;
-      const float change = row.strength * fmaf(-decay, column_dot(state, key), row.values[own]);
-#pragma unroll
-      for (int j = 0; j < kFours; ++j) {
-        const float4 s = state[j], k = key[j];
-        state[j] = {fmaf(k.x, change, s.x * decay), fmaf(k.y, change, s.y * decay),
-                    fmaf(k.z, change, s.z * decay), fmaf(k.w, change, s.w * decay)};
-      }
-      const float out = column_dot(state, query);
+      const float out = advance(state, key, query, row.values[own], row.decay, row.strength);
       if (lane_id() % kColumnLanes == 0) {
         row.results[own] = out;
         if (column < p.value_size) row_of(p.out, first + i)[head * p.value_size + column] = out;
       }
-      if (row.save == kNoState) continue;
-      auto* saved = reinterpret_cast<float4*>(state_column(p, row.save, head, column));
-#pragma unroll
-      for (int j = 0; j < kFours; ++j) {
-        saved[j * kColumnLanes + lane_id() % kColumnLanes] = state[j];
-      }
+      if (row.save != kNoState) store_share(state, state_column(p, row.save, head, column));
     }
 #ifdef LANNER_HOPPER
     if (task.gate.heads) {
@@ -183,17 +196,56 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+constexpr int kBatchColumns = 4, kBatchThreads = kThreads / kBatchColumns;
+
+__global__ void __launch_bounds__(kBatchThreads, 8)
+    batch_kernel(const __grid_constant__ DeltaRows task, Stamp stamp) {
+  constexpr int kFours = kChunkedKeySize / 4 / kColumnLanes;
+  const Delta& p = task.delta;
+  let_next_kernel_start();
+  const int row = task.runs[blockIdx.z].first_row, head = blockIdx.y;
+  const int first = blockIdx.x * kDeltaBlockColumns + threadIdx.x / kColumnLanes * kBatchColumns;
+  const int slot = p.rows[row].state, save = p.rows[row].save;
+  float4 states[kBatchColumns][kFours] = {}, key[kFours], query[kFours];
+#pragma unroll
+  for (int i = 0; i < kBatchColumns; ++i) {
+    if (slot != kNoState) load_share(states[i], state_column(p, slot, head, first + i));
+  }
+  wait_for_inputs(stamp);
+  load_share(key, row_of(p.keys, row) + key_column(p, head));
+  load_share(query, row_of(p.queries, row) + key_column(p, head));
+  const float4 values =
+      *reinterpret_cast<const float4*>(row_of(p.values, row) + head * p.value_size + first);
+  const float strength = strength_of(p, row, head), decay = expf(log_decay(p, row, head));
+  const float k_factor = key_factor(column_dot(key, key));
+  const float q_factor = query_factor(p, column_dot(query, query));
+#pragma unroll
+  for (float4& k : key) k = {k.x * k_factor, k.y * k_factor, k.z * k_factor, k.w * k_factor};
+#pragma unroll
+  for (int i = 0; i < kBatchColumns; ++i) {
+    const float out = q_factor * advance(states[i], key, query, (&values.x)[i], decay, strength);
+    if (lane_id() % kColumnLanes == 0) row_of(p.out, row)[head * p.value_size + first + i] = out;
+    if (save != kNoState) store_share(states[i], state_column(p, save, head, first + i));
+  }
+}
+
 }  // namespace
 
 void launch_delta_rows(Queue& queue, const DeltaRows& task, int runs, int rows) {
   const Delta& p = task.delta;
   const double floats = static_cast<double>(p.state_floats());
-  queue.launch(p.padded_key_size() == kChunkedKeySize ? delta_kernel<kChunkedKeySize>
-                                                      : delta_kernel<kMaxDeltaHeadSize>,
-               {.blocks = dim3(p.column_blocks(), p.value_heads, runs),
-                .threads = kThreads,
-                .cluster = task.gate.heads ? p.column_blocks() : 1},
-               task, {"delta rule by row", 8 * floats * runs, 7 * floats * rows});
+  const Work work{"delta rule by row", 8 * floats * runs, 7 * floats * rows};
+  const dim3 blocks(p.column_blocks(), p.value_heads, runs);
+  if (rows == runs && !task.gate.heads && !queue.deterministic() && p.key_size == kChunkedKeySize &&
+      p.value_size % kDeltaBlockColumns == 0 && is_aligned(p.queries) && is_aligned(p.keys) &&
+      is_aligned(p.values)) {
+    return queue.launch(batch_kernel, {blocks, kBatchThreads}, task, work);
+  }
+  queue.launch(
+      p.padded_key_size() == kChunkedKeySize ? delta_kernel<kChunkedKeySize>
+                                             : delta_kernel<kMaxDeltaHeadSize>,
+      {.blocks = blocks, .threads = kThreads, .cluster = task.gate.heads ? p.column_blocks() : 1},
+      task, work);
 }
 
 }  // namespace lanner::cuda
