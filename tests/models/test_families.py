@@ -31,7 +31,7 @@ DIVERSE = [
     "qwen4_exp",
 ]
 
-tuned = pytest.mark.parametrize("device", ["cpu", "cuda", "vulkan"], indirect=True)
+tuned = pytest.mark.parametrize("device", ["cpu", "cuda", "cuda_int8", "vulkan"], indirect=True)
 
 
 @pytest.mark.parametrize(("name", "form"), FILES)
