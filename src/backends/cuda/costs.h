@@ -63,7 +63,7 @@ inline constexpr Costs kCosts{
     .in_turn_shape = {176, 8, 820, 5000},
     .portable_shapes = {{{64, 8, 375, 1250}, {128, 8, 575, 2500}}},
     .e4m3_shapes = {{{128, 16, 600, 4000}, {128, 12, 480, 3500}, {128, 8, 380, 3000}}},
-    .int8_shapes = {{{128, 16, 1900, 8000}}},
+    .int8_shapes = {{{128, 16, 3300, 10000}}},
     .least_int8_gain = 1.6};
 
 }  // namespace lanner::cuda

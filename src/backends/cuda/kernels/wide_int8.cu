@@ -2,9 +2,10 @@
 // block multiplies 256 weight rows by up to 128 input rows, and a warp two tiles by all of them.
 //
 // Weights and inputs both have a scale for each 32 columns, so each instruction's four sums must be
-// scaled on the ordinary cores, at two multiply-adds each. Those eight, and about three more to
-// load and decode, fit in the 16 cycles that the instruction takes on GeForce; other cards are
-// bound by them. Offsets would take four more, so they go through a small bf16 product instead.
+// scaled on the ordinary cores, at two multiply-adds each. Reading their registers is the bound:
+// with the instruction's own that takes about 19 cycles, and converting the sums to floats is no
+// quicker. Offsets would take a third multiply-add, so they go through a small bf16 product
+// instead.
 
 #include "backends/cuda/kernels/int8.cuh"
 #include "backends/cuda/kernels/int8_chunk.cuh"
@@ -274,6 +275,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     commit_copies();
   };
 
+  // Two warps share a scheduler. One meets the others before it decodes and one after, so that each
+  // multiplies while the other waits for its loads.
+  const bool decodes_late = warp >= kThreads / 64;
+  const auto meet = [] { asm volatile("barrier.sync 0;" ::: "memory"); };
+
   Sums sums = {};
   Offsets offsets;
 #pragma unroll 1
@@ -282,13 +288,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int chunk = 0; chunk < job.chunks; ++chunk) {
     const uint8_t* stage = memory + chunk % kStages * kStageBytes;
     wait_for_copies<kStages - 2>();
-    // A warp that is early decodes while the others still multiply.
+    if (decodes_late) {
+      meet();
+      start_copy(chunk + kStages - 1);
+    }
     __syncwarp();
     Int8Chunk weights[2];
     decode(packing, general, stage + kWeightsAt + 2 * warp * kMostChunkBytes, chunk, weights);
     offsets.keep(weights, chunk);
-    __syncthreads();
-    start_copy(chunk + kStages - 1);
+    if (!decodes_late) meet();
     const bool adds_offsets = has_offsets && (chunk % 4 == 3 || chunk + 1 == job.chunks);
     if (by_sixteen) {
       multiply<1>(weights, stage, job.rows, sums);
@@ -297,6 +305,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       multiply<2>(weights, stage, job.rows, sums);
       if (adds_offsets) offsets.add<2>(memory, chunk, job.rows, sums);
     }
+    if (!decodes_late) start_copy(chunk + kStages - 1);
   }
 #pragma unroll
   for (int tile = 0; tile < 2; ++tile) store_wide<kRows>(p, job, 2 * warp + tile, 0, sums[tile]);
