@@ -242,7 +242,7 @@ Scheduler::Budget Scheduler::prompt_budget() const {
   if (decoding > 0) {
     const int least = std::max(options_.chunk_rows / kMixedChunkDivisor, kMinMixedRows);
     // A large batch stays full only if prompts arrive as fast as answers end.
-    const int batch = decoding + std::min(waiting(), static_cast<int>(free_slots_.size()));
+    const int batch = decoding + std::min(waiting_requests(), static_cast<int>(free_slots_.size()));
     rows = std::min(rows, least + kRowsForADecode * std::max(batch - kFewDecodes, 0));
     if (paced_rows_ < options_.chunk_rows) {
       rows = std::min(rows, std::max(paced_rows_ - decoding, least));

@@ -157,6 +157,22 @@ TEST(Scheduler, APromptTakesMoreBesideManyDecodes) {
   EXPECT_EQ(harness.step_rows, (std::vector{34, 34 + 224, 34 + 76, 34}));
 }
 
+TEST(Scheduler, ASlowStepTrimsTheNextUntilOneIsQuick) {
+  SchedulerOptions options = roomy();
+  options.limits.sequences = options.limits.outputs = 48;
+  Harness harness(options);
+  for (int i = 0; i < 44; ++i) harness.add(request(1, 8, i));
+  harness.advance(false);
+  harness.add(request(2000, 1, 50));
+  for (const int milliseconds : {110, 1000, 1, 1}) {
+    harness.advance(false);
+    harness.scheduler.pace(std::chrono::milliseconds(milliseconds));
+  }
+  const int full = harness.step_rows[1];
+  ASSERT_GE(full, 512);
+  EXPECT_EQ(harness.step_rows, (std::vector{44, full, full * 88 / 110, 256, full}));
+}
+
 TEST(Scheduler, OnlyAShortPromptOvertakesALongOne) {
   for (const int prompt_tokens : {300, 600}) {
     Harness harness(roomy());

@@ -95,18 +95,19 @@ class CudaDevice final : public Device {
 
   DeviceInfo info() const override {
     const bool is_large = properties_.totalGlobalMem > kCosts.large_card_bytes;
-    return {.name = str("cuda:{}", card_.index),
-            .description =
-                str("{}, compute capability {}.{}, {} kernels{}", properties_.name,
-                    properties_.major, properties_.minor, card_.hopper ? "Hopper" : "portable",
-                    card_.int8 ? " with int8 products" : ""),
-            .host_memory = false,
-            .page_tokens = kPageTokens,
-            .step_rows =
-                is_large ? kCosts.large_card_rows_each * card_.multiprocessors : kCosts.step_rows,
-            .kv_type = KvType::BF16,
-            .fusions = Fusions::all(),
-            .speeds = kCosts.speeds};
+    return {
+        .name = str("cuda:{}", card_.index),
+        .description =
+            str("{}, compute capability {}.{}, {} kernels{}", properties_.name, properties_.major,
+                properties_.minor, card_.hopper ? "Hopper" : "portable",
+                card_.int8 ? " with int8 products" : ""),
+        .host_memory = false,
+        .page_tokens = kPageTokens,
+        .step_rows = std::max(is_large ? kCosts.large_card_rows_each * card_.multiprocessors : 0,
+                              kCosts.step_rows),
+        .kv_type = KvType::BF16,
+        .fusions = Fusions::all(),
+        .speeds = kCosts.speeds};
   }
 
   int64_t system_free_bytes() const override {

@@ -61,7 +61,8 @@ struct AttendStage {
     if (rounds_apart) p.out.operand = sized_for(unrounded, rows, false);
     if (!e4m3) p.out.operand.scales = nullptr;
     if (!batched) p.heads.arrivals = nullptr;
-    if (!has_tiles && !batched && runs.most_rows == 1) p.heads.ready_queries = nullptr;
+    if (!has_tiles && !batched && runs.most_rows == 1 && runs.of_prompts == 0)
+      p.heads.ready_queries = nullptr;
 
     // Rows that see each other's keys need all of them written first.
     if (!frame.one_row_each || p.heads.ready_queries) {

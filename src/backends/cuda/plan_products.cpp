@@ -169,7 +169,8 @@ struct LinearStage {
     const bool many = p.rows > kMaxFactorRows;
     const bool plain = p.splits == 1 && !p.in.squares;
     const bool large = p.splits == 1 || p.blocks(6) >= card.multiprocessors;
-    if (!(card.hopper && many) && !(direct && (plain || (large && card.hopper)))) return false;
+    const bool fills = card.hopper ? many || (direct && large) : direct && plain;
+    if (!fills) return false;
     if (many && p.in.squares) {
       p.factors = factors;
       launch_norm_factors(queue, p);
@@ -362,7 +363,7 @@ void Plan::add(const Linear& op) {
                           : p.part_count > 1 ? Writes::Floats
                                              : Writes::AnyOperandWithSquares,
                           e4m3 || !op.gated);
-  // A layer norm before the head can leave a few channels 100 times the rest, as in GPT-2.
+  // A layer norm before the head can leave a few channels 100 times the rest.
   const bool has_outliers = op.out == program_.logits && !op.norm;
   const bool may_round = p.has_integer_codes() && !has_outliers;
   const Operand& next = p.out.operand;

@@ -25,7 +25,7 @@ void append_runs(TableWriter& writer, const Step& step, bool deterministic, Runs
     for (const StepSequence& sequence : step.sequences) {
       const bool is_prompt = longest > 1 && sequence.rows >= kLeastPromptRows;
       if (goes_in_tiles(sequence, deterministic) || is_prompt != of_prompts) continue;
-      runs.most_rows = std::max(runs.most_rows, std::min(sequence.rows, longest));
+      if (!is_prompt) runs.most_rows = std::max(runs.most_rows, std::min(sequence.rows, longest));
       for (int done = 0; done < sequence.rows;) {
         const int room = longest - (deterministic ? (sequence.position + done) % longest : 0);
         const int row = sequence.first_row + done;

@@ -266,6 +266,8 @@ void add_attention_cases(Cases& cases) {
       {.heads = 2, .kv_heads = 1, .key_size = 128, .rope_pairs = 64}, long_sequence(2100));
   add("long_window", kLarge | kInvariance,
       {.heads = 2, .kv_heads = 1, .window = 700, .softcap = 4, .sinks = true}, long_sequence(2300));
+  add("long_window_head_256", kLarge | kInvariance,
+      {.heads = 2, .kv_heads = 1, .key_size = 256, .window = 500}, long_sequence(900));
   add("long_alibi", kLarge, {.heads = 2, .key_size = 32, .slopes = true}, long_sequence(2050));
   // With queries only on picked rows, real head counts and far longer contexts stay cheap.
   add("long_picked", kLarge | kEveryKvType,

@@ -106,6 +106,19 @@ void add_large_cases(Cases& cases) {
       simple_case("linear_large_head", kLarge, Arithmetic::QuantizedProduct, 1, [](Sketch& b) {
         b.output("y", b.project(b.pick_rows(b.input("x", 64)), Format::Q8_0, 50257));
       }));
+  // Enough rows and outputs for the largest tiles of a deterministic GPU.
+  cases.push_back({"linear_large_stream", kLarge | kInvariance, [] {
+                     Sketch b;
+                     const Value x = b.input("x", 256);
+                     const Value wide =
+                         b.project(b.rms_norm(b.project(x, Format::Q4_0, 256)), Format::Q4_0, 4096);
+                     const Value stream = b.add(wide, b.project(x, Format::Q4_0, 4096));
+                     b.output("y", b.project(b.rms_norm(stream), Format::Q4_0, 32));
+                     return Scenario{.program = std::move(b).finish(),
+                                     .schedule = {{{0, 700}}},
+                                     .arithmetic = Arithmetic::QuantizedProduct,
+                                     .depth = 3};
+                   }});
   for (const Format format : {Format::BF16, Format::Q4_K}) {
     cases.push_back({str("linear_large_mlp_{}", info(format).name), kLarge, [format] {
                        Sketch b;

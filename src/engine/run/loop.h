@@ -103,8 +103,7 @@ class Loop {
   int steps_in_flight_ = 0;    // sampled, and not yet awaited
   bool is_guessing_ = false;   // one of those is a draft head's
   int64_t image_tickets_ = 0;
-  Clock::time_point step_ended_;
-  bool ran_back_to_back_ = false;  // the next step had been started by then
+  Clock::time_point step_began_, step_ended_;
   std::vector<TokenMask> masks_;
   std::vector<Generation*> awaited_masks_;
   std::vector<std::shared_ptr<Job>> ended_;

@@ -240,6 +240,7 @@ void Loop::fail_job(Job& job) {
 }
 
 void Loop::start_step(const Step& step) {
+  if (steps_in_flight_ == 0) step_began_ = Clock::now();
   on_device([&] { executor_->submit(step); });
   is_unsampled_ = true;
 }
@@ -257,12 +258,12 @@ const StepResult& Loop::wait() {
 
 void Loop::complete_step() {
   const StepResult& result = wait();
-  const Clock::time_point last_ended = std::exchange(step_ended_, Clock::now());
+  step_ended_ = Clock::now();
+  const auto took = step_ended_ - std::exchange(step_began_, step_ended_);
   const std::span<const Outcome> outcomes = scheduler_.complete(result);
-  if (std::exchange(ran_back_to_back_, steps_in_flight_ > 0 || is_unsampled_)) {
-    scheduler_.pace(
-        std::chrono::duration_cast<std::chrono::microseconds>(step_ended_ - last_ended));
-  }
+  // A device that works on the host's time would never end a large step soon enough.
+  if (options_.overlap)
+    scheduler_.pace(std::chrono::duration_cast<std::chrono::microseconds>(took));
   const std::lock_guard lock(mutex_);
   for (const Outcome& outcome : outcomes) {
     Generation* generation = generation_of(*outcome.sequence);

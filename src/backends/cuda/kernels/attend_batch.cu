@@ -6,18 +6,20 @@
 // shared memory, which runs ahead into the next job. The last to finish part of a job adds up its
 // parts.
 
+#include <cmath>
+
 #include "backends/cuda/kernels/strands.cuh"
 
 namespace lanner::cuda {
 namespace {
 
-constexpr int kStages = 2, kMostRuns = 2048, kLeastTiles = 4;
+constexpr int kStages = 2, kMostRuns = 2048;
 constexpr int most_warps(int size) { return size <= 128 ? 12 : 8; }
 
 struct Batch {
   RowAttention task;
   int first, count;  // of the runs
-  int team_warps;
+  int team_warps, least_tiles;
 
   LANNER_DEVICE int row_of(int run) const {
     return task.runs.list ? task.runs.list[first + run].first_row : first + run;
@@ -154,7 +156,7 @@ __global__ void __launch_bounds__(most_warps(Size) * 32, 1)
   const int team = warp / batch.team_warps * gridDim.x + blockIdx.x;
   const int teams = blockDim.x / 32 / batch.team_warps * gridDim.x;
   const int total = starts[batch.count] * cache.heads;
-  const int stretch = max(ceil_div(total, teams), kLeastTiles);
+  const int stretch = max(ceil_div(total, teams), batch.least_tiles);
   const int first = team * stretch, end = min(first + stretch, total);
   if (first >= end) return;
   Place<kTileKeys> at = find_place<kTileKeys>(batch, starts, first), ahead = at;
@@ -217,6 +219,11 @@ __global__ void __launch_bounds__(most_warps(Size) * 32, 1)
   }
 }
 
+int most_keys(const RowAttention& task) {
+  const int window = task.attention.window;
+  return window ? std::min(window, task.longest) : task.longest;
+}
+
 struct BatchKernel {
   void (*function)(Batch, Stamp) = nullptr;
   int team_warps = 0, warps = 0, warp_bytes = 0, tile_keys = 0;
@@ -253,10 +260,11 @@ bool suits_batch_attention(const Queue& queue, const RowAttention& task, bool be
   if (kernel.warps < 4) return false;
   const int64_t jobs =
       task.runs.count * cache.heads * kernel.team_warps / queue.card().multiprocessors;
-  const int keys = p.window ? std::min(p.window, task.longest) : task.longest;
+  const int keys = most_keys(task);
   // Fewer and shorter jobs do not make up for the launch that readies their queries.
-  return beside_tiles || jobs >= 6 ||
-         (jobs >= 1 && jobs * keys * cache.size * element_bytes(cache.type) >= 1000000);
+  return jobs >= 6 ||
+         (jobs >= 1 &&
+          (beside_tiles || jobs * keys * cache.size * element_bytes(cache.type) >= 1000000));
 }
 
 void launch_batch_attention(Queue& queue, const RowAttention& task, const Work& work) {
@@ -265,11 +273,14 @@ void launch_batch_attention(Queue& queue, const RowAttention& task, const Work& 
   // So that an int counts the tiles.
   const int most = std::clamp((1 << 30) / (task.longest / kernel.tile_keys + 1) / heads.cache.heads,
                               1, kMostRuns);
+  // One warp adds up a job's parts, so they should be about as few as a stretch has tiles.
+  const int least_tiles =
+      std::max(4, static_cast<int>(std::sqrt(most_keys(task) / kernel.tile_keys / 2)));
   for (int first = 0; first < task.runs.count; first += most) {
     queue.launch(
         kernel.function,
         {dim3(queue.card().multiprocessors), kernel.warps * 32, kernel.warps * kernel.warp_bytes},
-        Batch{task, first, std::min(most, task.runs.count - first), kernel.team_warps},
+        Batch{task, first, std::min(most, task.runs.count - first), kernel.team_warps, least_tiles},
         first == 0 ? work : Work{work.name});
   }
 }

@@ -68,40 +68,35 @@ __global__ void __maxnreg__(InOrder ? 96 : 40)
   store_attended(p, run.first_row + row, head, 2 * pair, {state.x * factor, state.y * factor});
 }
 
-}  // namespace
+int blocks_for(const Heads& heads, int rows, int queries) {
+  return heads.cache.heads * ceil_div(rows * heads.query_heads / heads.cache.heads, queries);
+}
 
-void launch_row_attention(Queue& queue, const RowAttention& task, const Work& work) {
+// A deterministic row is split as if it were alone, but later and less, in case it is not.
+Spread fixed_spread(const Card& card, const Heads& heads) {
+  return {std::clamp(2 * card.multiprocessors / blocks_for(heads, 1, kOctet), 1, 128), 4, 3};
+}
+
+void launch_spans(Queue& queue, const RowAttention& task, const Work& work) {
   const Heads& heads = task.attention.heads;
   const KvCache& cache = heads.cache;
+  const Runs& runs = task.runs;
   const int resident = queue.card().multiprocessors * 2;
-  const auto blocks_for = [&](int rows, int queries) {
-    return cache.heads * ceil_div(rows * heads.query_heads / cache.heads, queries);
-  };
-  // A deterministic row is split as if it were alone, but later and less, in case it is not.
-  const Spread fixed{std::clamp(resident / blocks_for(1, kOctet), 1, 128), 4, 3};
-  Runs runs = task.runs;
-  if (runs.of_prompts > 0 && cache.type == KvType::BF16 && cache.size <= 256 &&
-      has_plain_scores(task.attention)) {
-    runs.count -= runs.of_prompts;
-    launch_prompt_runs(queue, {task, runs.count, fixed}, runs.of_prompts, work);
-    if (runs.count == 0) return;
-  }
-
   const bool lone = runs.most_rows == 1;
   const int window =
       task.attention.causal && !task.attention.sees_spans ? task.attention.window : 0;
   const int rounding = (lone ? 1 : 2) * kRunRows - 1;  // see SpanLaunch::cut
   const int keys = window ? std::min(window + rounding, task.longest) : task.longest;
 
-  const int octet_blocks = blocks_for(runs.most_rows, kOctet);
+  const int octet_blocks = blocks_for(heads, runs.most_rows, kOctet);
   const int64_t all_rounds = int64_t{octet_blocks} * runs.count * round_count(keys, cache.size);
   // A second octet halves the reads but makes a block slower to start and end.
   const bool two_octets = octet_blocks > cache.heads && all_rounds >= 16 * resident;
   const bool crowded = octet_blocks * runs.count > resident;
   const SpanKernel kernel = lone ? row_kernel(cache, crowded) : run_kernel(cache, two_octets);
-  const int blocks = blocks_for(runs.most_rows, kernel.queries);
+  const int blocks = blocks_for(heads, runs.most_rows, kernel.queries);
   const Spread spread = queue.deterministic()
-                            ? fixed
+                            ? fixed_spread(queue.card(), heads)
                             : Spread{std::clamp(resident / blocks / runs.count, 1, 128), 2, 1};
   const int spans = span_count(keys, cache.size, spread);
 
@@ -110,7 +105,7 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
     const int count = std::min(runs_at_once, runs.count - first);
     const SpanLaunch launch{task, first, spread, spans};
     queue.launch(kernel.function, {dim3(blocks, spans, count), kernel.warps * 32}, launch,
-                 first == 0 && runs.count == task.runs.count ? work : Work{work.name});
+                 first == 0 ? work : Work{work.name});
     if (spans > 1) {
       const bool in_order = queue.deterministic();
       const int threads = in_order ? 32 : 32 * std::min(ceil_div(spans, 4), kMergeWarps);
@@ -118,6 +113,24 @@ void launch_row_attention(Queue& queue, const RowAttention& task, const Work& wo
       queue.launch(in_order ? merge_kernel<true> : merge_kernel<false>,
                    {pieces, threads, threads * 16}, launch, {"attention merge"});
     }
+  }
+}
+
+}  // namespace
+
+void launch_row_attention(Queue& queue, const RowAttention& task, const Work& work) {
+  const Attention& p = task.attention;
+  RowAttention others = task, prompts = task;
+  others.runs.count -= task.runs.of_prompts;
+  if (others.runs.count > 0) launch_spans(queue, others, work);
+  if (task.runs.of_prompts == 0) return;
+  prompts.runs = {task.runs.list + others.runs.count, task.runs.of_prompts, kRunRows};
+  const Work rest = others.runs.count > 0 ? Work{work.name} : work;
+  if (p.heads.cache.type == KvType::BF16 && p.heads.cache.size <= 256 && has_plain_scores(p)) {
+    launch_prompt_runs(queue, {prompts, 0, fixed_spread(queue.card(), p.heads)}, prompts.runs.count,
+                       rest);
+  } else {
+    launch_spans(queue, prompts, rest);
   }
 }
 

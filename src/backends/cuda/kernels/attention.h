@@ -104,7 +104,7 @@ inline constexpr int kRunRows = 16;
 struct Runs {
   const QueryTile* list = nullptr;  // null for each row alone
   int count = 0;
-  int most_rows = 1;   // no run has more
+  int most_rows = 1;   // no run has more, but those of prompts
   int of_prompts = 0;  // so many, at the end, are of sequences with many rows in this step
 };
 
@@ -123,7 +123,7 @@ constexpr int64_t partial_floats(int query_heads, int size) {
 }
 void launch_row_attention(Queue& queue, const RowAttention& attention, const Work& work);
 
-// For many decodes, or any number `beside_tiles`. It needs ready queries and cleared arrivals.
+// For many decodes, or for fewer `beside_tiles`. It needs ready queries and cleared arrivals.
 bool suits_batch_attention(const Queue& queue, const RowAttention& attention, bool beside_tiles);
 void launch_batch_attention(Queue& queue, const RowAttention& attention, const Work& work);
 
