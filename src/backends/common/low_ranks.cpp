@@ -1,6 +1,7 @@
 #include "backends/common/low_ranks.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <utility>
 
@@ -81,11 +82,13 @@ std::vector<AdapterTile> adapter_tiles(const Step& step, Rows kind) {
   }
   std::ranges::sort(rows);
   if (rows.empty() || rows.back().first == kNoAdapter) return {};
+  static std::atomic<uint32_t> serials = 1;
+  const uint32_t serial = serials.fetch_add(2);
   std::vector<AdapterTile> tiles;
   for (const auto& [adapter, row] : rows) {
     if (tiles.empty() || tiles.back().adapter != adapter ||
         tiles.back().count == kAdapterTileRows) {
-      tiles.push_back({.adapter = adapter});
+      tiles.push_back({.adapter = adapter, .serial = serial});
     }
     AdapterTile& tile = tiles.back();
     std::fill(tile.rows + tile.count++, tile.rows + kAdapterTileRows, row);

@@ -36,6 +36,7 @@ inline constexpr int kAdapterTileRows = 16;
 // Rows that have one adapter, or none. Spare entries repeat the last row.
 struct AdapterTile {
   int adapter, count;
+  uint32_t serial;  // never 0, and another for each step of the process
   int rows[kAdapterTileRows];
 };
 

@@ -37,14 +37,14 @@ struct AdaptedStage {
     own.tile_count = frame.rows(kind).adapter_tile_count;
     if (own.tile_count == 0) return plain(queue, frame, rows);
     Product p = plain.sized(queue, rows);
-    const double ranks = 1.0 * own.rank_blocks * kRankBlock;
-    launch_down_to_ranks(queue, own, p.in,
-                         {"adapters down", 2 * ranks * own.tile_count * p.in.width});
     if (rows == 1 && !queue.deterministic()) {
       p.tile_rows = skinny_tile_rows(rows);
       return launch_adapted_skinny(queue, p, own, plain.work(p));
     }
 
+    const double ranks = 1.0 * own.rank_blocks * kRankBlock;
+    launch_down_to_ranks(queue, own, p.in,
+                         {"adapters down", 2 * ranks * own.tile_count * p.in.width});
     const Floats totals = bare.product.out.floats;
     Terms terms{totals};
     bare(queue, frame, rows, &terms);

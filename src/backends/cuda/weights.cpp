@@ -187,9 +187,16 @@ LowRanks WeightStore::low_ranks(const Projection& projection) {
   if (projection.low_ranks.empty()) return {};
   const LowRankShape shape = low_rank_shape(program_, projection.low_ranks);
   low_ranks_.push_back({projection.low_ranks, reserve(shape.bytes)});
+  const Weight& weight = program_.weights[projection.weight];
+  const auto words =
+      static_cast<int>(ceil_div(weight.cols, kRankPieceColumns) * shape.rank_blocks * kRankBlock);
+  uint8_t* pieces = reserve(int64_t{8} * words);
+  vectors_.push_back({.rows = 1, .stride = 2 * words, .data = reinterpret_cast<float*>(pieces)});
   return {.places = reinterpret_cast<const LowRankPlace*>(low_ranks_.back().data),
           .adapters = shape.adapters,
-          .rank_blocks = shape.rank_blocks};
+          .rank_blocks = shape.rank_blocks,
+          .outputs = static_cast<int>(round_up<int64_t>(weight.rows, kLowRankPadding)),
+          .pieces = reinterpret_cast<uint64_t*>(pieces)};
 }
 
 void WeightStore::upload_rows(const PlacedRows& rows) const {

@@ -15,10 +15,12 @@ namespace {
 static_assert(kLowRankPadding == kChunkColumns && kAdapterTileRows == 16 && kRankBlock == 16);
 
 constexpr int kDownWarps = 16, kUpWarps = 8;
+constexpr int kMostFetchingTiles = 16;
 
 struct Down {
   Adapters adapters;
   Operand in;
+  bool fetches_up;  // the kernel that needs those weights has no room to start early
 };
 
 // A block has one split of the columns, one rank block and one tile. Its warps take chunks in turn.
@@ -49,6 +51,13 @@ __global__ void __launch_bounds__(kDownWarps * 32)
     }
   };
   if (chunk < end) load_weights();
+  if (arguments.fetches_up) {
+    const int stride = 2 * blockDim.x * adapters.splits;
+#pragma unroll 1
+    for (int at = 2 * (blockIdx.x * blockDim.x + threadIdx.x); at < own.all.outputs; at += stride) {
+      prefetch_to_l2(own.up_at(block, at));
+    }
+  }
   wait_for_inputs(stamp);
 
   float sums[2][4] = {};
@@ -101,7 +110,7 @@ LANNER_DEVICE void stage_ranks(const Adapters& adapters, const AdapterTile& tile
   for (int i = (threadIdx.x + first_thread) % kThreads; i < own.blocks * 64; i += kThreads) {
     const int row = i / 4 % kAdapterTileRows, splits = row < tile.count ? adapters.splits : 0;
     const float* ranks =
-        ranks_at(adapters, tile.rows[row], 0, own.first_block + i / 64) + i % 4 * 4;
+        ranks_at(adapters, tile.rows[row], 0, own.all.first_block + i / 64) + i % 4 * 4;
     const int stride = adapters.rank_blocks * kRankBlock;
     float4 sum = {};
 #pragma unroll 1
@@ -148,9 +157,7 @@ __global__ void __launch_bounds__(kUpWarps * 32, Tiles == 1 ? 3 : 4)
   const auto weights_of = [&](int side, int block, int index) {
     const int at = min(own_tile + index, part.tiles - 1);
     const int output = p.gated ? at * 8 + g : at * kTileRows + g / 2 * 4 + side * 2 + g % 2;
-    return reinterpret_cast<const uint2*>(
-               sides[side].up_at(block, output, padded_outputs(p, part))) +
-           t;
+    return reinterpret_cast<const uint2*>(sides[side].up_at(block, output)) + t;
   };
 #pragma unroll
   for (int i = 0; i < 2 * Tiles; ++i) {
@@ -260,7 +267,7 @@ void launch_down_to_ranks(Queue& queue, const Adapters& adapters, const Operand&
                           const Work& work) {
   queue.launch(down_kernel,
                {dim3(adapters.splits, adapters.rank_blocks, adapters.tile_count), kDownWarps * 32},
-               Down{adapters, in}, work);
+               Down{adapters, in, adapters.tile_count <= kMostFetchingTiles}, work);
 }
 
 void launch_finish_adapted(Queue& queue, const Product& p, const Adapters& adapters,

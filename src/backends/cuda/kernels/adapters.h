@@ -4,7 +4,7 @@
 #include "backends/cuda/kernels/product.h"
 
 // What adapters add to a product. One kernel takes the input down to the ranks before the product,
-// and whichever kernel finishes the product takes those up again.
+// and the kernel that finishes the product takes those up again. A product of one row does both.
 
 namespace lanner::cuda {
 
@@ -13,7 +13,13 @@ struct LowRanks {
   const LowRankPlace* places = nullptr;
   int adapters = 0;
   int first_block = 0, rank_blocks = 0;  // among those of all the product's projections
+  int outputs = 0;                       // with their padding
+  // Where the blocks of a product of one row leave each other the pieces of its ranks, as
+  // [rank][piece]. Each word has a float under its step's serial, so nothing is ever cleared.
+  uint64_t* pieces = nullptr;
 };
+
+inline constexpr int kRankPieceColumns = 1024;
 
 inline constexpr int kMaxRankSplits = 16;
 
@@ -31,7 +37,7 @@ int rank_splits(const Product& product);
 void launch_down_to_ranks(Queue& queue, const Adapters& adapters, const Operand& in,
                           const Work& work);
 
-// For one row: launch_skinny, with one more warp in each block that takes the ranks up.
+// For one row: launch_skinny, with one more warp in each block for the adapter.
 void launch_adapted_skinny(Queue& queue, const Product& product, const Adapters& adapters,
                            const Work& work);
 

@@ -17,7 +17,7 @@
 #include <optional>
 #include <type_traits>
 
-#include "backends/cuda/kernels/adapters.cuh"
+#include "backends/cuda/kernels/adapted_row.cuh"
 #include "backends/cuda/kernels/routing.cuh"
 #include "backends/cuda/kernels/segment_sums.cuh"
 #include "backends/cuda/kernels/skinny_ring.cuh"
@@ -45,6 +45,7 @@ struct Skinny {
 
 struct AdaptedSkinny : Skinny {
   Adapters adapters;
+  int sharers;  // blocks that should all run at once
 };
 
 LANNER_DEVICE float2* added_by_adapter() {
@@ -114,7 +115,8 @@ __global__ void __maxnreg__(Rows > 8 || (General && Rows > 1) ? 96 : 64)
       plain ? p.find_part(first_tile, division.tiles()) : p.find_expert(rows.expert);
   if constexpr (kAdapted) {
     if (warp == division.warps()) {
-      take_row_up(p, part, arguments.adapters, first_tile, division.tiles(), added_by_adapter());
+      AdaptedRow(p, arguments.adapters)
+          .run(part, first_tile, division.tiles(), arguments.sharers, added_by_adapter());
       return __syncthreads();
     }
   }
@@ -320,7 +322,9 @@ void launch_skinny(Queue& queue, const Product& p, const Work& work) {
 void launch_adapted_skinny(Queue& queue, const Product& p, const Adapters& adapters,
                            const Work& work) {
   const Division division = divide(queue.card(), p, 0);
-  const AdaptedSkinny skinny{{p, division, p.blocks(division.tiles())}, adapters};
+  const int blocks = p.blocks(division.tiles());
+  const AdaptedSkinny skinny{
+      {p, division, blocks}, adapters, std::min(blocks, queue.card().multiprocessors)};
   Grid grid = grid_for(queue.card(), skinny);
   grid.threads += 32;
   queue.launch(p.is_general() ? skinny_kernel<1, 1, true, false, AdaptedSkinny>
