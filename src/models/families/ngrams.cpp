@@ -243,7 +243,8 @@ void complete_ngrams(const Config& given, Json& config) {
 
 void ngrams_from_safetensors(Tensors& tensors, const Config& config) {
   const std::vector<int64_t> layers = config.integers("ple_layer_ids");
-  if (layers.empty()) return;
+  const bool is_adapter = !tensors.empty() && !tensors.begin()->second.changes.empty();
+  if (layers.empty() || is_adapter) return;
   const NgramShape shape(config);
   std::vector<Weight> shards;
   int64_t rows = 0;

@@ -27,12 +27,12 @@ namespace {
 Config folder_config(const ModelFiles& files) {
   const std::string source = files.name_of("config.json");
   if (files.read("config.json")) return standard_config(files.read_json("config.json"));
+  if (files.read(kAdapterConfigFile)) refuse_adapter_as_model(files);
   for (const auto& entry : std::filesystem::directory_iterator(files.path())) {
     if (entry.path().extension() != ".gguf") continue;
     fail("{} is missing; to run a GGUF, give the file itself, such as {}", source,
          entry.path().string());
   }
-  if (files.read(kAdapterConfigFile)) refuse_adapter_as_model(files);
   fail("{} is missing, so this is not a model's folder", source);
 }
 
