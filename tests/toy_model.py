@@ -79,6 +79,22 @@ def write_toy_model(folder, *, template=CHATML, words=(), weights=None, **config
     return folder
 
 
+def write_toy_adapter(folder, rank):
+    """A LoRA of every projection, as peft saves one. Each rank gives other values."""
+    folder.mkdir(exist_ok=True)
+    random, halves = np.random.default_rng(rank), {}
+    for name, weight in toy_weights().items():
+        if "_proj" not in name:
+            continue
+        module = "base_model.model." + name.removesuffix(".weight")
+        for half, shape in ("A", (rank, weight.shape[1])), ("B", (weight.shape[0], rank)):
+            halves[f"{module}.lora_{half}.weight"] = random.normal(0, 0.1, shape).astype(np.float32)
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file(halves, folder / "adapter_model.safetensors")
+    return folder
+
+
 def chatml_tokens(*messages):
     """The prompt of these (role, text) messages."""
     tokens = []

@@ -12,6 +12,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from models.tiny_adapters import TinyAdapter
 from models.tiny_models import make_tokenizer
 from models.variants import VARIANTS
 from server.live_server import LiveServer
@@ -85,6 +86,11 @@ def test_features_change_no_bit(lanner, command, tiny, device, tmp_path, seed):
     base += ["--kv-type", rng.choice(["f32", "f16", "bf16", "q8"])]
     base += rng.choice([[], [], ["--quantize", "q8_0"], ["--quantize", "q4_0"]])
 
+    adapters = [f"lora{i}" for i in range(2 * (seed % 5 in (1, 3)))]
+    for index, adapter in enumerate(adapters):
+        TinyAdapter(tiny(name), tmp_path / adapter, seed=index, r=3 + 15 * index)
+        base += ["--lora", f"{adapter}={tmp_path / adapter}"]
+
     features = ["--threads", rng.choice([1, 2]), "--max-batch", rng.choice([1, 2, 3, 8])]
     features += ["--prefill-chunk", rng.choice([1, 7, 33, 64, 256])]
     features += rng.choice([[], [], ["--no-prefix-cache"]])
@@ -97,7 +103,7 @@ def test_features_change_no_bit(lanner, command, tiny, device, tmp_path, seed):
         features += ["--kv-memory", tight_memory(command, model, base + features, share)]
     print(name, model, *base, *features)
 
-    requests = draw_requests(rng)
+    requests = [body | {"model": rng.choice(["base", *adapters])} for body in draw_requests(rng)]
     plain_options = ["--threads", 1, "--max-batch", 1, "--no-prefix-cache", "--draft", "none"]
     with LiveServer(lanner, model, *base, *plain_options) as plain:
         expected = [plain.json("/v1/completions", body)["choices"] for body in requests]

@@ -26,11 +26,11 @@ def unstreamed(monkeypatch):
     monkeypatch.setenv("LANNER_STREAM_ROWS", "0")
 
 
-def splits(command, model, gpu):
+def splits(command, model, gpu, *more):
     """Each size is a little less than what the placement before it takes."""
     size = 1 << 30
     for _ in range(50):
-        options = ["--device", gpu, *FIXED, "--gpu-memory", size]
+        options = ["--device", gpu, *FIXED, "--gpu-memory", size, *more]
         if command.run("inspect", model, *options).returncode != 0:
             return
         plan = command.json("inspect", model, *options)

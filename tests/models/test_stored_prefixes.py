@@ -8,6 +8,8 @@ import subprocess
 from random import Random
 
 import pytest
+from models.drafters.tiny_heads import HEADS, make_head
+from models.test_vision_serving import ENCODED, A, B, bits, cached, reply, user
 from server.live_server import LiveServer, wait_for
 from toy_model import toy_weights, write_toy_model
 
@@ -33,14 +35,7 @@ def page_files(folder):
     return sorted(folder.glob("lanner-pages/" + "?" * 64))
 
 
-# Full attention; windows with shared caches; recurrent state.
-@pytest.mark.parametrize(
-    "family, kv_type", [("llama", "q8"), ("gemma4_donors", "f16"), ("qwen3_5", "f32")]
-)
-def test_the_same_bits_after_eviction_and_after_a_restart(
-    lanner, tiny, device, tmp_path, family, kv_type
-):
-    options = [tiny(family).saved, *SMALL, "--device", device, "--kv-type", kv_type]
+def check_eviction_and_restart(lanner, tmp_path, *options):
     longer = prompt_of(0) + prompt_of(9, 70)
     with LiveServer(lanner, *options, "--no-prefix-cache") as server:
         expected = [ask(server, prompt)[0] for prompt in (prompt_of(0), longer)]
@@ -52,6 +47,59 @@ def test_the_same_bits_after_eviction_and_after_a_restart(
     with LiveServer(lanner, *options, "--kv-disk", tmp_path) as server:
         assert ask(server, longer) == (expected[1], REUSED)
         assert ask(server, prompt_of(11))[1] == REUSED
+
+
+# Full attention; windows with shared caches; recurrent state; latents; keys of blocks; a scan.
+CACHES = [("llama", "q8"), ("gemma4_donors", "f16"), ("qwen3_5", "f32"), ("deepseek_v3", "fp8")]
+MORE_CACHES = [("llama", "fp8"), ("glm4_moe_lite", "bf16"), ("qwen4", "q8"), ("nemotron_h", "f16")]
+
+
+@pytest.mark.parametrize(
+    "family, kv_type", [*CACHES, *(pytest.param(*c, marks=pytest.mark.long) for c in MORE_CACHES)]
+)
+def test_the_same_bits_after_eviction_and_after_a_restart(
+    lanner, tiny, device, tmp_path, family, kv_type
+):
+    options = [tiny(family).saved, *SMALL, "--device", device, "--kv-type", kv_type]
+    check_eviction_and_restart(lanner, tmp_path, *options)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("lavapipe")
+@pytest.mark.parametrize("family, kv_type", CACHES)
+def test_on_an_emulated_gpu(lanner, tiny, tmp_path, family, kv_type):
+    options = [tiny(family).saved, *SMALL, "--device", "vulkan", "--kv-type", kv_type]
+    check_eviction_and_restart(lanner, tmp_path, *options)
+
+
+@pytest.mark.parametrize(
+    "name", ["mtp", *(pytest.param(n, marks=pytest.mark.long) for n in HEADS if n != "mtp")]
+)
+def test_a_draft_head_guesses_as_well_from_stored_pages(lanner, tmp_path, name):
+    model, head = make_head(name, tmp_path, for_engine=True).files("safetensors")
+    options = [model, *ON_CPU, "--draft", head, "--kv-disk", tmp_path]
+
+    def restart():
+        with LiveServer(lanner, *options) as server:
+            choices, reused = ask(server, prompt_of(0), max_tokens=40, temperature=2)
+            totals = [f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
+            return choices, [server.metrics()[total] for total in totals], reused
+
+    (choices, counts, _), (again, later_counts, reused) = restart(), restart()
+    assert counts[0] > 0 and (again, later_counts) == (choices, counts) and reused >= REUSED - 32
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", pytest.param("gemma3", marks=pytest.mark.long)])
+def test_pages_with_an_image_come_back_only_for_that_image(lanner, seer, tmp_path, name):
+    def restart(*images):
+        with LiveServer(lanner, seer(name).folder, *ON_CPU, "--kv-disk", tmp_path) as server:
+            chats = [[user("look: ", image, "what is it? " * 9)] for image in images]
+            answers = [reply(server, chat, max_tokens=4) for chat in chats]
+            return [(bits(a), cached(a)) for a in answers], server.metrics()[ENCODED]
+
+    [(first, _)], _ = restart(A)
+    [(again, reused), (other, foreign)], encoded = restart(A, B)
+    assert again == first != other and reused >= 96 and (foreign, encoded) == (0, 1)
 
 
 def test_host_memory_is_bounded_and_outlasts_an_unload(lanner, toy):

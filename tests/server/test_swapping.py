@@ -1,4 +1,4 @@
-"""Sixteen clients, memory for two of four models, and their prefixes on disk."""
+"""Sixteen clients, memory for two of four models, adapters for two, and their prefixes on disk."""
 
 import http.client
 import json
@@ -15,12 +15,14 @@ from random import Random
 
 import pytest
 from server.live_server import LiveServer, wait_for
-from toy_model import toy_weights, write_toy_model
+from toy_model import toy_weights, write_toy_adapter, write_toy_model
 
 SOAK_SECONDS = float(os.environ.get("LANNER_SOAK_SECONDS", 5 * 60))
+SOAK_KILLS = max(2, round(SOAK_SECONDS / 10))
 CLIENTS, BURST_REQUESTS = 16, 96
 MAX_GROWTH_KIB = 2048
 NAMES = ["a", "b", "c", "d"]
+ADAPTERS = {"a": {"a2": 2, "a4": 4}, "c": {"c3": 3}}  # with their ranks
 OPTIONS = "--device cpu --threads 1 --context 4096 --response-memory 64K".split()
 CHAT = "/v1/chat/completions"
 
@@ -32,13 +34,19 @@ def request_for(model, seed):
 
 @pytest.fixture(scope="module")
 def server(lanner, tmp_path_factory):
-    models = []
-    for index, name in enumerate(NAMES):
-        weights = toy_weights(scale=0.1 + index / 20)
-        models.append(f"{name}={write_toy_model(tmp_path_factory.mktemp(name), weights=weights)}")
-    with LiveServer(lanner, *models, *OPTIONS) as roomy:
-        cases = [(name, seed) for name in NAMES for seed in range(4)]
+    root, names = tmp_path_factory.mktemp("models"), []
+    with (root / "lanner.toml").open("w") as config:
+        for index, name in enumerate(NAMES):
+            model = write_toy_model(root / name, weights=toy_weights(scale=0.1 + index / 20))
+            own = ADAPTERS.get(name, {})
+            lora = [f"{key}={write_toy_adapter(root / key, rank)}" for key, rank in own.items()]
+            config.write(f"[[model]]\nname = '{name}'\nmodel = '{model}'\nlora = {lora}\n")
+            names += [name, *own]
+    models = ["--config", config.name]
+    with LiveServer(lanner, *models, *OPTIONS, "--no-prefix-cache") as roomy:
+        cases = [(name, seed) for name in names for seed in range(3)]
         expected = {case: roomy.json(CHAT, request_for(*case))["choices"] for case in cases}
+    assert len({json.dumps(choices) for choices in expected.values()}) == len(cases)
     with LiveServer(lanner, *models, *OPTIONS, "--kv-memory", "1M") as lean:
         lean.ollama.generate("a")
         limit = int(2.7 * lean.ollama.ps().models[0].size)
@@ -114,7 +122,7 @@ def test_the_load_tool(server):
     assert unknown.returncode == 1 and "not found" in unknown.stderr
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(30, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [2, pytest.param(SOAK_KILLS, marks=pytest.mark.long, id="many")])
 def test_no_answer_is_wrong_after_a_kill(lanner, server, tmp_path, kills):
     def send_until_killed(victim, random):
         while True:
