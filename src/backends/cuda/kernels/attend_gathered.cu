@@ -4,7 +4,7 @@
 //
 // A block gathers 32 keys at a time. Its warps divide the scores among them, and then the columns
 // of the values, so 512 columns of 64 queries fit in registers. Hopper has a kernel of its own for
-// a latent in bf16.
+// many queries of a latent in bf16.
 #include <algorithm>
 
 #include "backends/cuda/kernels/gathered.cuh"
@@ -13,7 +13,8 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps, kKeys = 32;
-constexpr int kMostSpans = 160;
+constexpr int kTilesAhead = 4;
+constexpr int kMergeWarps = 16, kWarpSpans = 10, kMostSpans = kMergeWarps * kWarpSpans;
 
 // Rows have one piece to spare, which spreads them over the banks.
 template <int KeySize, int ValueSize, int Queries>
@@ -59,10 +60,12 @@ class Block {
 
   LANNER_DEVICE void attend(Stamp stamp) {
     const int own_end = queries_.keys_of(threadIdx.x / 4);
+    if (queries_.is_idle()) return wait_for_inputs(stamp);
+    if (threadIdx.x < kTilesAhead) prefetch(queries_.begin + threadIdx.x * kKeys);
+    if (Memory::kIsLatent) locate(queries_.begin);
     wait_for_inputs(stamp);
-    if (queries_.is_idle()) return;
 
-    locate(queries_.begin);
+    if (!Memory::kIsLatent) locate(queries_.begin);
     __syncthreads();
     fetch(0);
     fetch_queries();
@@ -71,6 +74,8 @@ class Block {
       wait_for_copies<0>();
       __syncthreads();
       if (first + kKeys < queries_.end) fetch(tile + 1);
+      if (threadIdx.x == kThreads - 1) prefetch(first + kTilesAhead * kKeys);
+      __syncwarp();
       if (warp_ < Queries / 8) score(tile % 2);
       __syncthreads();
       if (warp_ < Queries / 8) exponentiate(own_end - first);
@@ -84,6 +89,21 @@ class Block {
   using Memory = Stash<KeySize, ValueSize, Queries>;
   static constexpr int kDims = std::max(16, ValueSize / kWarps);  // of the values, for a warp
   static constexpr int kLocatedTiles = kThreads / kKeys;
+
+  // A tile of a latent lies in one piece. With only one tile on its way to shared memory, decode
+  // would wait for each in turn.
+  LANNER_DEVICE void prefetch(int first) const {
+#if __CUDA_ARCH__ >= 900
+    if (!Memory::kIsLatent || Queries > 32 || first >= queries_.end) return;
+    const KvCache& cache = p_.heads.cache;
+    const int64_t block =
+        block_of(cache, p_.heads.rows[queries_.first_row()], first, queries_.kv_head());
+    const int64_t at = (block * kPageTokens + first % kPageTokens) * element_bytes(cache.type);
+    const int bytes = kKeys * element_bytes(cache.type);
+    prefetch_run_to_l2(cache.keys.data + at * KeySize, bytes * KeySize);
+    prefetch_run_to_l2(cache.values.data + at * ValueSize, bytes * ValueSize);
+#endif
+  }
 
   // Keys past the end repeat the last.
   LANNER_DEVICE void locate(int first) {
@@ -230,10 +250,10 @@ __global__ void __launch_bounds__(kThreads)
   Block<KeySize, ValueSize, Queries>(launch, memory).attend(stamp);
 }
 
-// A block merges 64 elements of one head, each warp taking every eighth span.
-__global__ void __launch_bounds__(kThreads)
+// A block merges 64 elements of one head. Each warp has a few spans, and asks for all at once.
+__global__ void __maxnreg__(48)
     merge_kernel(const __grid_constant__ GatheredLaunch launch, Stamp stamp) {
-  __shared__ float3 sums[kWarps][32];
+  __shared__ float4 of_warps[kMergeWarps][32];  // two sums, their top and their mass
   const Attention& p = launch.task.attention;
   let_next_kernel_start();
   const int most_rows = launch.task.runs.most_rows, index = blockIdx.z / most_rows;
@@ -243,29 +263,38 @@ __global__ void __launch_bounds__(kThreads)
   const int spans = ceil_div(launch.keys_of(run.first_row + row), launch.span_keys(run));
   const int pairs = p.heads.cache.size / 2, warp = warp_id();
   const float2* partials = launch.partial_of(index, row, head, 0);
+  const auto partial = [&](int i) {
+    return partials + min(warp * kWarpSpans + i, spans - 1) * (pairs + 1);
+  };
   wait_for_inputs(stamp);
 
-  float top = -kInfinity;
-  for (int span = lane_id(); span < spans; span += 32) {
-    top = fmaxf(top, __ldcg(partials + span * (pairs + 1) + pairs).x);
+  float2 values[kWarpSpans];
+#pragma unroll
+  for (int i = 0; i < kWarpSpans; ++i) values[i] = __ldcg(partial(i) + pair);
+  const float2 scale = __ldcg(partial(min(lane_id(), kWarpSpans - 1)) + pairs);
+  const bool exists = lane_id() < kWarpSpans && warp * kWarpSpans + lane_id() < spans;
+  float4 sum = {0, 0, warp_max(scale.x)};
+  const float weight = exists ? fast_exp2(scale.x - sum.z) : 0;
+  sum.w = warp_sum(scale.y * weight);
+#pragma unroll
+  for (int i = 0; i < kWarpSpans; ++i) {
+    const float own = __shfl_sync(kAllLanes, weight, i);
+    sum.x = fmaf(values[i].x, own, sum.x), sum.y = fmaf(values[i].y, own, sum.y);
   }
-  top = warp_max(top);
-  float3 sum = {};
-#pragma unroll 8
-  for (int span = warp; span < spans; span += kWarps) {
-    const float2* partial = partials + span * (pairs + 1);
-    const float2 y = __ldcg(partial + pair), scale = __ldcg(partial + pairs);
-    const float weight = fast_exp2(scale.x - top);
-    sum = {fmaf(y.x, weight, sum.x), fmaf(y.y, weight, sum.y), fmaf(scale.y, weight, sum.z)};
-  }
-  sums[warp][lane_id()] = sum;
+  of_warps[warp][lane_id()] = sum;
   __syncthreads();
   if (warp != 0) return;
-  for (int other = 1; other < kWarps; ++other) {
-    const float3 more = sums[other][lane_id()];
-    sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z};
+
+  const int warps = ceil_div(spans, kWarpSpans);
+  const float top = warp_max(of_warps[min(lane_id(), warps - 1)][0].z);
+  sum = {};
+#pragma unroll 4
+  for (int i = 0; i < warps; ++i) {
+    const float4 more = of_warps[i][lane_id()];
+    const float own = fast_exp2(more.z - top);
+    sum = {fmaf(more.x, own, sum.x), fmaf(more.y, own, sum.y), 0, fmaf(more.w, own, sum.w)};
   }
-  const float factor = softmax_factor(-kInfinity, 0, sum.z);
+  const float factor = softmax_factor(-kInfinity, 0, sum.w);
   store_attended(p, run.first_row + row, head, 2 * pair, {sum.x * factor, sum.y * factor});
 }
 
@@ -276,13 +305,16 @@ GatheredKernel kernel_of() {
 }
 
 // `queries` are those of a run that share a KV head.
-GatheredKernel choose_kernel(const Card& card, const KvCache& cache, int queries) {
+GatheredKernel choose_kernel(const Queue& queue, const KvCache& cache, int queries) {
+  const Card& card = queue.card();
   if (!cache.is_latent) {
     return cache.size == 64    ? kernel_of<64, 64, 16>()
            : cache.size == 128 ? kernel_of<128, 128, 16>()
                                : kernel_of<kMaxSparseHeadSize, kMaxSparseHeadSize, 16>();
   }
-  if (card.hopper && cache.type == KvType::BF16) return hopper_latent_kernel();
+  // Hopper's kernel always has 64 queries, takes longer to start, and sums in another order.
+  const bool suits_hopper = queries > 32 || queue.deterministic();
+  if (card.hopper && cache.type == KvType::BF16 && suits_hopper) return hopper_latent_kernel();
   for (const GatheredKernel& kernel : {kernel_of<kLatentKeySize, kMaxHeadSize, 64>(),
                                        kernel_of<kLatentKeySize, kMaxHeadSize, 32>()}) {
     if (2 * queries > kernel.queries && kernel.shared_bytes <= card.shared_bytes) return kernel;
@@ -297,7 +329,7 @@ void launch_gathered_attention(Queue& queue, const GatheredAttention& task, cons
   const Heads& heads = task.attention.heads;
   const Runs& runs = task.runs;
   const int queries = runs.most_rows * heads.query_heads / heads.cache.heads;
-  const GatheredKernel kernel = choose_kernel(card, heads.cache, queries);
+  const GatheredKernel kernel = choose_kernel(queue, heads.cache, queries);
   const int blocks = heads.cache.heads * ceil_div(queries, kernel.queries);
   const int keys =
       task.blocks.tokens ? std::min(task.longest, task.blocks.most_keys()) : task.longest;
@@ -317,7 +349,8 @@ void launch_gathered_attention(Queue& queue, const GatheredAttention& task, cons
                  launch, launch.first == 0 ? work : Work{work.name});
     if (!launch.merges()) continue;
     const dim3 pieces(heads.query_heads, heads.cache.size / 64, count * runs.most_rows);
-    queue.launch(merge_kernel, {pieces, kThreads}, launch, {"attention merge"});
+    queue.launch(merge_kernel, {pieces, 32 * ceil_div(spans, kWarpSpans)}, launch,
+                 {"attention merge"});
   }
 }
 

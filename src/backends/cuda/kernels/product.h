@@ -164,7 +164,8 @@ int skinny_segments(const Card& card, Product product);
 bool can_mix_experts(const Card& card, const Product& product);
 void launch_skinny(Queue& queue, const Product& product, const Work& work);
 
-// For many rows. Writes floats with their bias, or a sigmoid gate's operand, and nothing else.
+// For many rows. Writes floats with their bias, or the operand of a sigmoid gate, a sigmoid curve
+// or a squared ReLU, and nothing else.
 // costs.h lists the shapes of a block that each kernel has.
 // Only Hopper's applies the norm's factor or takes segments in turn. It finds the factors itself
 // only with so few rows in a tile and in all.
