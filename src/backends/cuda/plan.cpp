@@ -1,5 +1,7 @@
 #include "backends/cuda/plan.h"
 
+#include <utility>
+
 #include "base/error.h"
 #include "program/op_description.h"
 
@@ -81,6 +83,7 @@ void Plan::add_row_map(RowMap map, const Value& out, const char* name, bool pick
 }
 
 void Plan::add(const Norm& op) {
+  const Repeat* repeat = std::exchange(repeat_, nullptr);
   const bool rms = op.spec.kind == NormSpec::Kind::Rms;
   if (rms && !op.spec.bias && op.group == op.in.width && op.group <= kMaxNormWidth) {
     return add_row_map({.in = scratch_.floats(op.in), .norm = scratch_.norm(op.spec)}, op.out,
@@ -94,7 +97,8 @@ void Plan::add(const Norm& op) {
                        .own_gains = op.own_gains,
                        .epsilon = op.spec.epsilon,
                        .gain = weights_.vector(op.spec.gain),
-                       .bias = weights_.vector(op.spec.bias)};
+                       .bias = weights_.vector(op.spec.bias),
+                       .source = repeat ? repetition_of(*repeat) : Repetition{}};
   stages.push_back({scratch_.rows_of(op.out), [=](Queue& queue, const Frame&, int rows) {
                       GroupNorm sized = norm;
                       sized.out.operand = sized_for(norm.out.operand, rows, false);

@@ -73,6 +73,7 @@ class Plan {
   void add(const HeadLinear& op);
   void add(const SumGroups& op);
   void add(const Repeat& op);
+  Repetition repetition_of(const Repeat& op);
   void add_ranking(const Route& route, Routing& routing);
   // For a kernel that writes an operand only with no norm and no padding.
   Target plain_target(const Value& out);
@@ -128,6 +129,7 @@ class Plan {
   std::vector<const Route*> routes_;
   const PrepareAttention* prepare_ = nullptr;
   const DeltaRule* delta_ = nullptr;
+  const Repeat* repeat_ = nullptr;
 };
 
 }  // namespace lanner::cuda

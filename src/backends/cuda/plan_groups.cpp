@@ -66,15 +66,27 @@ void Plan::add(const SumGroups& op) {
   stages.push_back({scratch_.rows_of(op.out), launcher(sum, launch_group_sum)});
 }
 
+Repetition Plan::repetition_of(const Repeat& op) {
+  return {.in = scratch_.floats(op.in),
+          .gates = scratch_.floats(op.gates),
+          .residual = scratch_.floats(op.residual),
+          .out = scratch_.floats(op.out),
+          .width = op.in.width,
+          .copies = op.copies,
+          .curve = op.gates ? curve_of(op.activation) : Curve{},
+          .scale = op.scale};
+}
+
+// A norm of each copy that follows makes them itself.
 void Plan::add(const Repeat& op) {
-  const Repetition repetition{.in = scratch_.floats(op.in),
-                              .gates = scratch_.floats(op.gates),
-                              .residual = scratch_.floats(op.residual),
-                              .out = scratch_.floats(op.out),
-                              .width = op.in.width,
-                              .copies = op.copies,
-                              .curve = op.gates ? curve_of(op.activation) : Curve{},
-                              .scale = op.scale};
+  const auto* next = std::get_if<Norm>(next_op_);
+  const bool aligned = op.in.offset % 4 == 0 && (!op.residual || op.residual->offset % 4 == 0);
+  if (next && next->in == op.out && next->group == op.in.width && op.copies > 1 && aligned &&
+      can_hold_group(op.in.width)) {
+    repeat_ = &op;
+    return;
+  }
+  const Repetition repetition = repetition_of(op);
   stages.push_back({scratch_.rows_of(op.out), [=](Queue& queue, const Frame&, int rows) {
                       launch_repetition(queue, repetition, rows);
                     }});

@@ -35,25 +35,33 @@ void add_head_linear_cases(Cases& cases) {
 void add_stream_cases(Cases& cases) {
   using Direction = SumGroups::Direction;
   for (const auto& [groups, size] : {std::pair{4, 320}, {5, 37}}) {
-    cases.push_back(simple_case(
-        str("groups_{}x{}", groups, size), kInvariance, Arithmetic::Float32, 2,
-        [groups, size](Sketch& b) {
-          const int width = groups * size;
-          const Value x = b.input("x", width + 3).columns(3, width), one = x.columns(1, size);
-          const Value gates = x.columns(7, groups);
-          b.output("across", b.sum_groups(x, size, Direction::Across));
-          b.output("within", b.sum_groups(b.multiply(x, x), size, Direction::Within));
-          b.output("own gains", b.norm(x, b.rms(width), size));
-          b.output("copies", b.repeat({.in = one, .copies = groups}));
-          b.output("gated", b.repeat({.in = one,
-                                      .copies = groups,
-                                      .gates = gates,
-                                      .activation = kSigmoid,
-                                      .scale = 2,
-                                      .residual = x}));
-          b.output("root", b.activate(x, {Activation::Kind::SigmoidOfRoot}));
-          b.output("square", b.activate(x, {Activation::Kind::ReluSquared}));
-        }));
+    cases.push_back(
+        simple_case(str("groups_{}x{}", groups, size), kInvariance, Arithmetic::Float32, 2,
+                    [groups, size](Sketch& b) {
+                      const int width = groups * size;
+                      const Value whole = b.input("x", width + 3), x = whole.columns(3, width),
+                                  one = x.columns(1, size);
+                      const Value gates = x.columns(7, groups);
+                      b.output("across", b.sum_groups(x, size, Direction::Across));
+                      b.output("within", b.sum_groups(b.multiply(x, x), size, Direction::Within));
+                      b.output("own gains", b.norm(x, b.rms(width), size));
+                      b.output("copies", b.repeat({.in = one, .copies = groups}));
+                      const Value joined = b.repeat({.in = x.columns(5, size),
+                                                     .copies = groups,
+                                                     .gates = gates,
+                                                     .activation = kSigmoid,
+                                                     .residual = whole.columns(0, width)});
+                      b.output("normalized", b.norm(joined, b.rms(width), size));
+                      b.output("joined", joined);
+                      b.output("gated", b.repeat({.in = one,
+                                                  .copies = groups,
+                                                  .gates = gates,
+                                                  .activation = kSigmoid,
+                                                  .scale = 2,
+                                                  .residual = x}));
+                      b.output("root", b.activate(x, {Activation::Kind::SigmoidOfRoot}));
+                      b.output("square", b.activate(x, {Activation::Kind::ReluSquared}));
+                    }));
   }
 }
 

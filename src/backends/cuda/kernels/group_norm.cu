@@ -65,10 +65,7 @@ __global__ void __launch_bounds__(kGroupWarps * 32)
 }
 
 // The usual larger group: a thread holds eight neighbouring columns.
-constexpr int kMostThreads = 1024;
-
-__global__ void __launch_bounds__(kMostThreads)
-    held_group_norm_kernel(const GroupNorm p, Stamp stamp) {
+__global__ void __launch_bounds__(1024) held_group_norm_kernel(const GroupNorm p, Stamp stamp) {
   __shared__ float partial[2][32];
   let_next_kernel_start();
   const bool exists = threadIdx.x * 8 < p.group;
@@ -80,11 +77,26 @@ __global__ void __launch_bounds__(kMostThreads)
     to[0] = a.x, to[1] = a.y, to[2] = a.z, to[3] = a.w;
     to[4] = b.x, to[5] = b.y, to[6] = b.z, to[7] = b.w;
   };
+  const auto store = [&](const Target& out, const float (&y)[8]) {
+    if (!exists) return;
+    store_eight(out, blockIdx.x, column, {y[0], y[1], y[2], y[3]}, {y[4], y[5], y[6], y[7]});
+  };
   float x[8], gain[8], bias[8], mean = 0, squares = 0;
   load(p.gain, p.own_gains ? column : at, 1, gain);
   load(p.bias, at, 0, bias);
   wait_for_inputs(stamp);
-  load(row_of(p.in, blockIdx.x), column, 0, x);
+  if (const Repetition& source = p.source; source.copies) {
+    const float gate = source.gates.data ? row_of(source.gates, blockIdx.x)[blockIdx.y] : 1;
+    float residual[8];
+    load(row_of(source.in, blockIdx.x), at, 0, x);
+    load(row_of(source.residual, blockIdx.x), column, 0, residual);
+    const float share = activate(source.curve, gate);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) x[i] = fmaf(x[i] * source.scale, share, residual[i]);
+    store({source.out}, x);
+  } else {
+    load(row_of(p.in, blockIdx.x), column, 0, x);
+  }
   if (p.centered) {
 #pragma unroll
     for (const float y : x) mean += y;
@@ -95,8 +107,7 @@ __global__ void __launch_bounds__(kMostThreads)
   const float factor = rms_factor(block_sum(exists ? squares : 0, partial[1]), p.group, p.epsilon);
 #pragma unroll
   for (int i = 0; i < 8; ++i) x[i] = fmaf((x[i] - mean) * factor, gain[i], bias[i]);
-  if (!exists) return;
-  store_eight(p.out, blockIdx.x, column, {x[0], x[1], x[2], x[3]}, {x[4], x[5], x[6], x[7]});
+  store(p.out, x);
 }
 
 }  // namespace
@@ -109,7 +120,7 @@ void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows) {
                         work);
   }
   const bool aligned = reinterpret_cast<uintptr_t>(norm.in.data) % 16 == 0;
-  if (aligned && norm.group % 8 == 0 && norm.group <= 8 * kMostThreads) {
+  if (aligned && can_hold_group(norm.group)) {
     return queue.launch(held_group_norm_kernel,
                         {dim3(rows, norm.groups), round_up(norm.group / 8, 32)}, norm, work);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cuda/kernels/groups.h"
 #include "backends/cuda/kernels/queue.h"
 #include "backends/cuda/kernels/values.h"
 
@@ -42,7 +43,11 @@ struct GroupNorm {
   bool centered, own_gains;
   float epsilon;
   const float *gain, *bias;
+  // If it has copies, one for each group, they are `in` and are made first. It must be aligned,
+  // with groups that can be held.
+  Repetition source;
 };
+constexpr bool can_hold_group(int size) { return size > 256 && size <= 8192 && size % 8 == 0; }
 void launch_group_norm(Queue& queue, const GroupNorm& norm, int rows);
 
 // A Splice op.
