@@ -1,5 +1,6 @@
 #include "program/fusion.h"
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <tuple>
@@ -255,6 +256,31 @@ void fuse_shared_experts(Program& program) {
   }
 }
 
+// A product of long rows with few outputs gives its activation back if it can then join another.
+// Alone it leaves most of a device idle for longer than an activation takes.
+void free_narrow_parts(Program& program) {
+  constexpr int kNarrowOutputs = 512, kLongInputs = 4096;
+  const auto has_plain_sibling = [&](const Linear& linear) {
+    return std::ranges::any_of(program.ops, [&](const Op& op) {
+      const auto* other = std::get_if<Linear>(&op);
+      return is_plain(other) && other->in == linear.in;
+    });
+  };
+  for (size_t i = 0; i < program.ops.size(); ++i) {
+    auto* linear = std::get_if<Linear>(&program.ops[i]);
+    if (!linear || !linear->activation || linear->gated || linear->up ||
+        linear->out.width > kNarrowOutputs || linear->in.width < kLongInputs ||
+        !has_plain_sibling(*linear)) {
+      continue;
+    }
+    Activate activate{.activation = *std::exchange(linear->activation, {}), .out = linear->out};
+    linear->out = activate.in =
+        add_buffer(program, activate.out.width, program.buffers[activate.out.buffer].rows);
+    program.buffers[activate.in.buffer].pass = program.buffers[activate.out.buffer].pass;
+    program.ops.emplace(program.ops.begin() + static_cast<ptrdiff_t>(i) + 1, activate);
+  }
+}
+
 // Here the first op takes the work: its buffer widens, and the others' readers move into it.
 void fuse_parts(Program& program) {
   std::map<std::tuple<BufferId, int, int>, Linear*> first_reader;
@@ -315,6 +341,7 @@ Program fuse(Program program, const Fusions& fusions) {
        fusions.adapted_activation ? fuse_activations<true> : fuse_activations<false>},
       {fusions.residual, fuse_residuals},
       {fusions.shared_expert, fuse_shared_experts},
+      {fusions.parts, free_narrow_parts},
       {fusions.parts, fuse_parts},
       {fusions.norm, fuse_norms},
   };

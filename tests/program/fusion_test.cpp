@@ -79,6 +79,18 @@ TEST(Fusion, GatedNormLeavesItsGateToJoinOtherParts) {
   EXPECT_EQ(fused(std::move(b).finish()), "linear+2 gated_norm");
 }
 
+TEST(Fusion, NarrowProductOfLongRowsJoinsItsSibling) {
+  const auto with_width = [](int width) {
+    Sketch b;
+    const Value x = b.input("x", width);
+    b.output("y", b.activate(b.project(x, Format::F16, 8), {}));
+    b.output("z", b.project(x, Format::F16, 2));
+    return fused(std::move(b).finish());
+  };
+  EXPECT_EQ(with_width(4096), "linear+2 activate");
+  EXPECT_EQ(with_width(64), "linear+activation linear");
+}
+
 TEST(Fusion, Gemma) {
   const std::string rest =
       " attend linear norm_residual linear+norm+gated linear norm_residual linear+activation_up "
