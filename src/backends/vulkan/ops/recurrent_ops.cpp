@@ -91,27 +91,27 @@ void record(const Pass& pass, const DeltaRule& op) {
 }
 
 void record(const Pass& pass, const SelectiveScan& op) {
-  const ScanArguments arguments{.queries = pass.address(op.queries),
-                                .keys = pass.address(op.keys),
-                                .values = pass.address(op.values),
-                                .steps = pass.address(op.steps),
-                                .rates = pass.weights.floats(op.rates),
-                                .step_biases = pass.weights.floats(op.step_biases),
-                                .skips = pass.weights.floats(op.skips),
-                                .result = pass.address(op.out),
-                                .rows = pass.frame.recurrent_rows,
-                                .first_rows = pass.frame.first_rows.infos,
-                                .query_stride = pass.stride(op.queries),
-                                .key_stride = pass.stride(op.keys),
-                                .value_stride = pass.stride(op.values),
-                                .step_stride = pass.stride(op.steps),
-                                .group_heads = static_cast<uint>(op.heads() / op.groups),
-                                .value_size = static_cast<uint>(op.value_size()),
-                                .offset = pass.states.offset(op.state)};
+  const DeltaArguments arguments{.queries = pass.address(op.queries),
+                                 .keys = pass.address(op.keys),
+                                 .values = pass.address(op.values),
+                                 .decay = pass.address(op.steps),
+                                 .strength = pass.weights.floats(op.skips),
+                                 .rates = pass.weights.floats(op.rates),
+                                 .decay_biases = pass.weights.floats(op.step_biases),
+                                 .result = pass.address(op.out),
+                                 .rows = pass.frame.recurrent_rows,
+                                 .first_rows = pass.frame.first_rows.infos,
+                                 .query_stride = pass.stride(op.queries),
+                                 .key_stride = pass.stride(op.keys),
+                                 .value_stride = pass.stride(op.values),
+                                 .decay_stride = pass.stride(op.steps),
+                                 .key_heads = static_cast<uint>(op.groups),
+                                 .value_size = static_cast<uint>(op.value_size()),
+                                 .offset = pass.states.offset(op.state)};
   const uint32_t sequences = pass.frame.first_rows.count;
   const auto floats = static_cast<double>(state_floats(op));
   pass.commands.dispatch(
-      {"selective_scan", kDeltaSharers * kDeltaColumns, {static_cast<uint32_t>(op.key_size())}},
+      {"delta_rule", kDeltaSharers * kDeltaColumns, {static_cast<uint32_t>(op.key_size()), true}},
       {ceil_div(arguments.value_size, kDeltaColumns), static_cast<uint32_t>(op.heads()), sequences},
       arguments, {"selective scan", 8 * floats * sequences, 5 * floats * pass.frame.all.count});
 }

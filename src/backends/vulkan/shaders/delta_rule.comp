@@ -1,12 +1,14 @@
 #version 460
-// DeltaRule, a row at a time. A workgroup takes kDeltaColumns columns of one head's state through a
-// sequence. Each column stays in the registers of kDeltaSharers neighbouring threads, so the state
-// is read and written once. Rows are staged in shared memory, many at once, to hide their loads.
+// DeltaRule or SelectiveScan, a row at a time. A workgroup takes kDeltaColumns columns of one head's
+// state through a sequence. Each column stays in the registers of kDeltaSharers neighbouring
+// threads, so the state is read and written once. Rows are staged in shared memory, many at once,
+// to hide their loads.
 
 #include "common.glsl"
 #include "activation.glsl"
 
 layout(constant_id = 3) const uint kKeySize = 128;
+layout(constant_id = 4) const bool kIsScan = false;
 layout(push_constant) uniform Arguments { DeltaArguments p; };
 POINTER(RecurrentRows, RecurrentRow, 8);
 
@@ -16,7 +18,8 @@ const uint kRowVectors = 2 * kPieces * kDeltaSharers;
 
 shared vec4 queries[kStaged * kRowVectors], keys[kStaged * kRowVectors];
 shared float values[kStaged * kDeltaColumns];
-shared vec4 gates[kStaged];  // keep, strength, and the factors that normalize the query and the key
+// Keep, strength, and the factors that normalize the query and the key; or keep, step and skip.
+shared vec4 gates[kStaged];
 shared uvec2 saves[kStaged];
 
 #define SHARER (THREAD % kDeltaSharers)
@@ -35,7 +38,7 @@ uint staged_at(uint stage, uint vector) {
 
 // Each team stages one row.
 void stage_row(uint row) {
-  const uint key_head = HEAD % p.key_heads;
+  const uint key_head = kIsScan ? HEAD / (gl_NumWorkGroups.y / p.key_heads) : HEAD % p.key_heads;
   const Address query = row_at(p.queries, row, p.query_stride) + 4 * key_head * kKeySize;
   const Address key = row_at(p.keys, row, p.key_stride) + 4 * key_head * kKeySize;
   precise vec4 query_squares = vec4(0), key_squares = vec4(0);
@@ -56,11 +59,13 @@ void stage_row(uint row) {
   }
   const float decay = Floats(row_at(p.decay, row, p.decay_stride)).at[HEAD];
   const float strength = Floats(row_at(p.strength, row, p.strength_stride)).at[HEAD];
-  const vec4 row_gates =
-      vec4(exp(Floats(p.rates).at[HEAD] * softplus(decay + Floats(p.decay_biases).at[HEAD])),
-           times_sigmoid(vec4(1), vec4(strength)).x,
-           inversesqrt((team_sum(query_squares) + 1e-6) * float(kKeySize)),
-           inversesqrt(team_sum(key_squares) + 1e-6));
+  const float size = softplus(decay + Floats(p.decay_biases).at[HEAD]);
+  vec4 row_gates = vec4(exp(Floats(p.rates).at[HEAD] * size), size, strength, 0);
+  if (!kIsScan) {
+    row_gates.yzw = vec3(times_sigmoid(vec4(1), vec4(strength)).x,
+                         inversesqrt((team_sum(query_squares) + 1e-6) * float(kKeySize)),
+                         inversesqrt(team_sum(key_squares) + 1e-6));
+  }
   if (SHARER != 0) return;
   gates[TEAM] = row_gates;
   saves[TEAM] = unpackUint2x32(RecurrentRows(p.rows).at[row].save);
@@ -90,15 +95,16 @@ void main() {
       precise vec4 recalled = vec4(0), answer = vec4(0);
       UNROLLED for (uint i = 0; i < 2 * kPieces; ++i) {
         state[i] *= gate.x;
-        recalled = fma(state[i], keys[staged_at(stage, i)], recalled);
+        if (!kIsScan) recalled = fma(state[i], keys[staged_at(stage, i)], recalled);
       }
+      const float value = values[stage * kDeltaColumns + TEAM];
       precise const float change =
-          (values[stage * kDeltaColumns + TEAM] - team_sum(recalled) * gate.w) * (gate.y * gate.w);
+          kIsScan ? value * gate.y : (value - team_sum(recalled) * gate.w) * (gate.y * gate.w);
       UNROLLED for (uint i = 0; i < 2 * kPieces; ++i) {
         state[i] = fma(keys[staged_at(stage, i)], vec4(change), state[i]);
         answer = fma(state[i], queries[staged_at(stage, i)], answer);
       }
-      const float result = team_sum(answer) * gate.z;
+      const float sum = team_sum(answer), result = kIsScan ? fma(gate.z, value, sum) : sum * gate.z;
       if (SHARER == 0 && column < p.value_size) {
         const Address row = row_at(p.result, first + stage, gl_NumWorkGroups.y * p.value_size);
         Floats(row).at[HEAD * p.value_size + column] = result;

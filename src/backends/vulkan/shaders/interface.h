@@ -228,16 +228,11 @@ struct ConvArguments {
 // The columns of a state that a workgroup takes, and the threads that share each.
 const uint kDeltaColumns = 16, kDeltaSharers = 4;
 
+// A selective scan has its steps for `decay`, and its skips for `strength`.
 struct DeltaArguments {
   Address queries, keys, values, decay, strength, rates, decay_biases, result, rows, first_rows;
   uint query_stride, key_stride, value_stride, decay_stride, strength_stride;
   uint key_heads, value_size, offset;
-};
-
-struct ScanArguments {
-  Address queries, keys, values, steps, rates, step_biases, skips, result, rows, first_rows;
-  uint query_stride, key_stride, value_stride, step_stride;
-  uint group_heads, value_size, offset;
 };
 
 // Sampling.
