@@ -18,6 +18,15 @@ constexpr uint32_t kTileValues = 128;  // of a head, in one workgroup
 // plain shader, whose tiles have as many rows.
 constexpr uint32_t kWidestEmulatedHead = 128;
 
+// Tiles score every key, and rows only those of their blocks, but at a far lower rate.
+constexpr uint32_t kMostKeysForAChosenOne = 16;
+constexpr uint32_t kLatentTileBytes = 40 << 10;  // of shared memory
+
+// Of what a head scores a token by.
+uint32_t scored_size(const Cache& cache) {
+  return cache.is_latent ? round_up(cache.key_size, 8) + cache.value_size : cache.key_size;
+}
+
 uint32_t splits_of(const Attend& op, uint32_t longest) {
   if (op.blocks) longest = std::min<uint32_t>(longest, op.blocks->most_keys());
   const bool windowed = op.window != 0 && op.causal && !op.sees_spans;
@@ -123,9 +132,12 @@ bool attends_cooperatively(const Abilities& abilities, bool deterministic) {
 }
 
 bool attends_cooperatively(const Pass& pass, const Attend& op) {
-  const uint32_t key_size = pass.program.caches[op.cache].key_size;
-  return attends_cooperatively(pass.abilities, pass.deterministic) &&
-         (pass.abilities.fragment != kEmulatedFragment || key_size <= kWidestEmulatedHead);
+  const Cache& cache = pass.program.caches[op.cache];
+  if (!attends_cooperatively(pass.abilities, pass.deterministic)) return false;
+  if (pass.abilities.fragment == kEmulatedFragment)
+    return scored_size(cache) <= kWidestEmulatedHead;
+  return !cache.is_latent || (pass.abilities.shared_bytes >= kLatentTileBytes &&
+                              scored_size(cache) <= kMaxHeadSize + 64);
 }
 
 Kernel cooperative_tile_kernel(const Pass& pass, const Attend& op, uint32_t heads = 1,
@@ -134,12 +146,14 @@ Kernel cooperative_tile_kernel(const Pass& pass, const Attend& op, uint32_t head
   const uint32_t fragment = pass.abilities.fragment, value_size = cache.value_size;
   const uint32_t threads = subgroups * pass.abilities.lanes;
   const uint32_t own_values = std::min(kTileValues, round_up(value_size, fragment));
-  const int widest = std::max<int>(cache.key_size, own_values);
+  const int widest = std::max<int>(scored_size(cache), own_values);
   uint32_t tile_keys = widest > 256 ? 16 : widest > 64 ? 32 : 64;
   if (fragment == kEmulatedFragment) tile_keys = widest > 32 ? 8 : 16;
   const bool adjusts = op.softcap != 0 || op.slopes || op.mask;
-  return cache_kernel(pass, "attend_tiles.COOPERATIVE", threads, cache.key_size, value_size,
-                      {fragment, tile_keys, own_values, adjusts, heads});
+  return cache_kernel(
+      pass, "attend_tiles.COOPERATIVE", threads, cache.key_size, value_size,
+      {fragment, tile_keys, own_values, adjusts, cache.is_latent,
+       op.blocks ? op.blocks->list.width : 0U, op.blocks ? op.blocks->tokens : 1U, heads});
 }
 
 // The heads in a workgroup of attend_plain: as many as its registers hold, if that idles no core.
@@ -180,6 +194,7 @@ void attend_tiles(const Pass& pass, const Attend& op, AttendArguments arguments)
 // Whether the rows that are in no tile are faster as runs than one by one.
 bool suits_runs(const Pass& pass, const Attend& op) {
   const Frame& frame = pass.frame;
+  if (op.blocks) return false;
   if (frame.runs.count < frame.lone.count) {
     // A few drafts on a short context need no merge if each head of each row has a workgroup.
     return frame.longest > kCosts.unsplit_keys ||
@@ -288,7 +303,6 @@ void record(const Pass& pass, const PrepareAttention& op) { prepare_heads(pass, 
 void record(const Pass& pass, const Attend& planned) {
   Attend op = planned;
   op.sees_spans &= op.causal && pass.frame.has_spans;
-  // Only attend_rows takes these.
   const std::optional<Value> extra = op.blocks ? op.blocks->list : op.value_queries;
   const Staging staging = staging_after(pass, planned);
   const AttendArguments arguments{
@@ -312,8 +326,12 @@ void record(const Pass& pass, const Attend& planned) {
       .softcap = op.softcap,
       .cache = pass.cache.arguments(op.cache)};
   const Frame& frame = pass.frame;
+  // attend_plain takes neither a latent nor blocks.
+  const bool is_sparse =
+      op.blocks && frame.longest > kMostKeysForAChosenOne * op.blocks->most_keys();
+  const bool has_no_tiles = extra && (is_sparse || !attends_cooperatively(pass, op));
   // In a window, each row's sums start at a key of its own, so no tile could mirror them.
-  if (extra || (pass.kind(op.out) == Rows::Picked && !frame.picks_all) ||
+  if (has_no_tiles || (pass.kind(op.out) == Rows::Picked && !frame.picks_all) ||
       (pass.deterministic && op.window != 0)) {
     return attend_rows(pass, op, arguments, {pass.rows(op.out).count, frame.indices});
   }

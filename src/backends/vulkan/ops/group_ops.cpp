@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "backends/vulkan/ops/pass.h"
+#include "backends/vulkan/ops/products.h"
 #include "backends/vulkan/packing.h"
 #include "base/sizes.h"
 
@@ -17,9 +17,43 @@ int64_t rows_scored_at_once(int64_t rows, int64_t blocks) {
   return std::clamp<int64_t>(kMostScoreBytes / (4 * blocks), 1, rows);
 }
 
+// Each head is a product of its own, and all run side by side.
+void multiply_heads_in_tiles(const Pass& pass, const HeadLinear& op) {
+  const int inputs = op.in.width / op.heads, outputs = op.out.width / op.heads;
+  const uint32_t rows = pass.rows(op.out).count;
+  const int64_t head_bytes = ceil_div<int64_t>(outputs, kBandRows) *
+                             band_bytes(pass.program.weights[op.weights].encoding(), inputs);
+  Workspace workspace{pass.workspace};
+  std::vector<ProductArguments> products;
+  for (int head = 0; head < op.heads; ++head) {
+    ProductArguments& product =
+        products.emplace_back(reading(pass, op.in.columns(head * inputs, inputs), std::nullopt));
+    product.weights = head * head_bytes;
+    product.result = pass.address(op.out.columns(head * outputs, outputs));
+    product.result_stride = pass.stride(op.out);
+    if (head > 0) pass.commands.overlap();
+    stage(pass, take_staging(workspace, rows, inputs), product);
+  }
+  const Matrix matrix = matrix_of(op);
+  const TileShape shape = tile_shape(pass.abilities, rows, op.out.width);
+  for (const ProductArguments& product : products) {
+    if (&product != products.data()) pass.commands.overlap();
+    multiply_tiles(pass, matrix, product, shape, ceil_div(rows, shape.rows), "multiply: heads");
+  }
+}
+
 }  // namespace
 
+int64_t workspace_bytes(const Program&, const HeadLinear& op, int64_t rows, int) {
+  Workspace workspace{0};
+  take_staging(workspace, rows, op.in.width / op.heads);
+  return static_cast<int64_t>(workspace.next) * op.heads;
+}
+
 void record(const Pass& pass, const HeadLinear& op) {
+  if (pass.rows(op.out).count > kLeastTileRows && !pass.deterministic) {
+    return multiply_heads_in_tiles(pass, op);
+  }
   const Weight& weight = pass.program.weights[op.weights];
   const HeadLinearArguments arguments{.source = pass.address(op.in),
                                       .weights = pass.weights.packed(matrix_of(op)),
@@ -93,16 +127,19 @@ void record(const Pass& pass, const ChooseBlocks& op) {
       .count = static_cast<uint>(op.out.width),
       .factor = op.rope.factor,
       .cache = pass.cache.arguments(op.cache)};
-  const auto dispatch = [&](uint32_t phase, Grid grid) {
+  const auto dispatch = [&](uint32_t phase, Grid grid, double row_floats) {
     pass.commands.dispatch({"choose_blocks", kBlockThreads, {phase}}, grid, arguments,
-                           {"choose blocks"});
+                           {"choose blocks", 4 * row_floats * grid.x});
   };
-  dispatch(kStoreBlocks, {rows});
+  dispatch(kStoreBlocks, {rows}, op.keys.width);
   const auto at_once = static_cast<uint32_t>(rows_scored_at_once(rows, blocks));
   for (; arguments.first_row < rows; arguments.first_row += at_once) {
     const uint32_t count = std::min(at_once, rows - arguments.first_row);
-    if (blocks > arguments.count) dispatch(kScoreBlocks, {count, ceil_div(blocks, kBlockThreads)});
-    dispatch(kSelectBlocks, {count});
+    if (blocks > arguments.count) {
+      dispatch(kScoreBlocks, {count, ceil_div(blocks, kBlockThreads)},
+               1.0 * blocks * op.keys.width);
+    }
+    dispatch(kSelectBlocks, {count}, 32.0 * blocks);  // it reads the scores once for each bit
   }
 }
 

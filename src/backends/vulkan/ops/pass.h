@@ -45,12 +45,13 @@ Tiling attention_tiling(const Abilities& abilities, bool deterministic);
 
 // For a step of at most `rows`, in sequences of at most `context`.
 int64_t workspace_bytes(const Program& program, const Linear& op, int64_t rows, int context);
+int64_t workspace_bytes(const Program& program, const HeadLinear& op, int64_t rows, int context);
 int64_t workspace_bytes(const Program& program, const Experts& op, int64_t rows, int context);
 int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context);
 int64_t workspace_bytes(const Program& program, const ChooseBlocks& op, int64_t rows, int context);
-template <OneOf<Embed, Splice, Norm, Activate, Combine, SumGroups, Repeat, HeadLinear,
-                SelectiveScan, Rope, KvWrite, Route, PickRows, Pool, Keep, Recall, PickColumns,
-                CausalConv, DeltaRule, Handoff, NormResidual, GatedNorm, PrepareAttention>
+template <OneOf<Embed, Splice, Norm, Activate, Combine, SumGroups, Repeat, SelectiveScan, Rope,
+                KvWrite, Route, PickRows, Pool, Keep, Recall, PickColumns, CausalConv, DeltaRule,
+                Handoff, NormResidual, GatedNorm, PrepareAttention>
               Kind>
 int64_t workspace_bytes(const Program&, const Kind&, int64_t, int) {
   return 0;

@@ -32,7 +32,7 @@ Kernel product_kernel(const Pass& pass, const Matrix& matrix, std::string_view s
 
 Work prepare(const Pass& pass, const Matrix& matrix, std::string_view name,
              ProductArguments& product) {
-  product.weights = pass.weights.packed(matrix);
+  product.weights += pass.weights.packed(matrix);
   product.grid = pass.weights.grid(encoding_of(pass, matrix).format);
   product.bias = pass.weights.bias(matrix);
   product.outputs = matrix.outputs(pass.program);

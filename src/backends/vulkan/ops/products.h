@@ -46,7 +46,8 @@ struct ProductOptions {
   uint32_t cores = 0;      // if given, a few rows keep to so many, which other work leaves idle
 };
 
-// In the functions below, `product` lacks only what depends on the matrix and the shape.
+// In the functions below, `product` lacks only what depends on the matrix and the shape. Its
+// `weights` count from the matrix's start.
 
 // Each matrix's outputs follow the last one's.
 void multiply(const Pass& pass, const std::vector<Matrix>& matrices, ProductArguments product,

@@ -2,7 +2,7 @@
 // Attention for a tile of a sequence's rows and one head, on cooperative matrices. Each subgroup
 // has a fragment's height of queries; keys and values pass through shared memory a tile at a time.
 // A run, which has few rows, takes several heads of a KV head at once, and may split the keys among
-// workgroups for attend_rows to merge.
+// workgroups for attend_rows to merge. With chosen blocks, it scores every key and hides the rest.
 //
 // A thread does not know which elements of a fragment it holds, so a row's maximum is dear. It is
 // not needed: any `top` near it serves. Scores are only compared with the top, element by element,
@@ -10,19 +10,20 @@
 
 #include "common.glsl"
 #include "attend.glsl"
+#include "gathered.glsl"
 
 layout(constant_id = 6) const uint kFragment = 16;
 layout(constant_id = 7) const uint kTileKeys = 32;    // divides a page
 layout(constant_id = 8) const uint kOwnValues = 64;   // wide values are shared among workgroups
 layout(constant_id = 9) const bool kAdjusts = false;  // has a softcap, ALiBi or a mask
-layout(constant_id = 10) const uint kHeads = 1;
+layout(constant_id = 13) const uint kHeads = 1;
 
 #define Sums FRAGMENT(float, Accumulator)
 #define EACH_ELEMENT(e) UNROLLED for (int e = 0; e < top.length(); ++e)
 
 const float kLog2E = 1.44269504, kSlack = 10;  // 2^kSlack is well within f16
 const uint kFragmentPieces = kFragment / 8, kElements = kFragment * kFragment;
-const uint kDepth = (kKeySize + kFragment - 1) / kFragment;
+const uint kDepth = (kScoredPieces + kFragmentPieces - 1) / kFragmentPieces;
 const uint kKeyFragments = kTileKeys / kFragment, kValueFragments = kOwnValues / kFragment;
 // The quads in a line of shared memory. One more spreads the lines over the banks.
 const uint kKeyQuads = kDepth * kFragmentPieces, kValueQuads = kOwnValues / 8;
@@ -35,6 +36,8 @@ shared uvec4 masses[kSubgroups * kFragment * kMassLine];
 shared float spilled[kSubgroups * kElements], row_results[kSubgroups * kFragment];
 // 0, 1, 2 and so on. Loaded as a fragment, it tells a thread which elements it holds.
 shared float element_places[kElements];
+// For each query, a bit for each block that the keys at hand lie in.
+shared uint seen_blocks[kBlocks != 0 ? kSubgroups * kFragment : 1];
 
 // Queries go row after row.
 uint query_count, first_head;
@@ -53,7 +56,10 @@ uvec4 load_f16(Address vector, uint i, uint pieces) {
 void fetch_tile(Address page, uint start, uint end) {
   UNROLLED for (uint j = 0; j < kKeyLoads; ++j) {
     const uint i = j * kThreads + THREAD, key = min(start + i / kKeyQuads, end - 1);
-    next_keys[j] = load_f16(key_at(page, key), i % kKeyQuads, kKeyPieces);
+    const uint piece = i % kKeyQuads;
+    next_keys[j] = kIsLatent && piece >= kKeyPieces
+                       ? load_f16(value_at(page, key), piece - kKeyPieces, kValuePieces)
+                       : load_f16(key_at(page, key), piece, kKeyPieces);
   }
   UNROLLED for (uint j = 0; j < kValueLoads; ++j) {
     const uint i = j * kThreads + THREAD, key = min(start + i / kValueQuads, end - 1);
@@ -137,8 +143,7 @@ void load_queries() {
     barrier();
     for (uint i = THREAD; i < kTileKeys * kKeyQuads; i += kThreads) {
       const uint index = first + i / kKeyQuads;
-      const Address row = row_at(p.queries, tile_query(index).row, p.query_stride);
-      const Piece q = load_piece(row + 4 * head_of(index) * kKeySize, i % kKeyQuads * 8, kKeySize);
+      const Piece q = query_piece(tile_query(index).row, head_of(index), i % kKeyQuads);
       keys[i + i / kKeyQuads] = to_f16_saturating(q * (p.scale * kLog2E));
     }
     barrier();
@@ -149,6 +154,20 @@ void load_queries() {
       }
     }
   }
+}
+
+// A thread goes along one query's list, which is in rising order.
+void mark_blocks(uint start, inout uint next) {
+  const Query query = tile_query(THREAD);
+  const uint first = start / kBlockTokens, stop = start + kTileKeys;
+  const uint unfinished = uint(query.position + 1) / kBlockTokens - first;
+  uint seen = unfinished < 32 ? 1u << unfinished : 0;
+  ROLLED for (; next < kBlocks; ++next) {
+    const uint block = chosen_block(query.row, next);
+    if (block * kBlockTokens < stop) seen |= 1u << (block - first);
+    if ((block + 1) * kBlockTokens > stop) break;
+  }
+  seen_blocks[THREAD] = seen;
 }
 
 void score_keys() {
@@ -173,6 +192,10 @@ void adjust_and_hide(int start) {
       const int key = start + int(k * kFragment + place % kFragment);
       float score = scores[k][e];
       if (kAdjusts) score = kLog2E * adjust_score(score / kLog2E, query, head, key);
+      if (kBlocks != 0) {
+        const uint bit = uint(key) / kBlockTokens - uint(start) / kBlockTokens;
+        if ((seen_blocks[own_index(place / kFragment)] >> bit & 1) == 0) score = kHidden;
+      }
       scores[k][e] = key >= query.first_key && key < query.end_key ? score : kHidden;
     }
   }
@@ -265,16 +288,19 @@ void main() {
 
   const Query earliest = own_query(0), latest = own_query(kFragment - 1);
   const bool has_queries = own_index(0) < query_count;
+  uint next_block = 0;
   ROLLED for (int start = first; start < end; start += int(kTileKeys)) {
     const int stop = start + int(kTileKeys);
     const Address next_page = head_in_page(pages, p.cache, kv_head, min(stop, last_before(end)));
     barrier();
     share_tile();
+    if (kBlocks != 0 && THREAD < kSubgroups * kFragment) mark_blocks(start, next_block);
     barrier();
     if (stop < end) fetch_tile(next_page, stop, end);
     if (has_queries) {
       score_keys();
-      if (kAdjusts || start < latest.first_key || stop > earliest.end_key) adjust_and_hide(start);
+      const bool hides = kBlocks != 0 || start < latest.first_key || stop > earliest.end_key;
+      if (kAdjusts || hides) adjust_and_hide(start);
       add_values();
     }
   }
