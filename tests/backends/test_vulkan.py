@@ -29,8 +29,9 @@ RARE = ":".join(f"{case}_{name}*" for case in PRODUCTS for name in RARE_FORMATS)
 LIKE_OTHERS = "*_w8a8:*_int4_g128:*_int4_row:linear_large_f8*:linear_large_iq3*"
 # A crowd takes minutes on an emulated device.
 CROWDS = "attend_crowd*"
-# The large cases of latents and blocks have the same shader in every run.
-RUN_ONCE = f"{OTHER_CACHES}:{CROWDS}:attend_latent_?0x*:attend_blocks_80x4:attend_blocks_2x16"
+# The small cases of latents and blocks reach the same shaders.
+LARGE_GATHERS = "attend_latent_?0x*:attend_latent_absorbed:attend_blocks_80x4:attend_blocks_2x16"
+RUN_ONCE = f"{OTHER_CACHES}:{CROWDS}:{LARGE_GATHERS}"
 # Lanes, backend, cases and exceptions; the longest first.
 RUNS = [
     (4, "vulkan", "*", f"{LIKE_OTHERS}:{CROWDS}"),
