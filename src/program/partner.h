@@ -33,6 +33,8 @@ class ExpertHost : public Partner {
 
   // Valid from before the GPU's executor is made until after it is destroyed.
   virtual HostMatrix matrix(int part) const = 0;
+  // If not, every step streams them.
+  virtual bool runs_experts() const { return true; }
 };
 
 }  // namespace lanner

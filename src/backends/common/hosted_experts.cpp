@@ -132,8 +132,9 @@ double least_seconds(int runs, const std::function<void()>& run) {
 
 int least_streamed_rows(const Program& program, const Limits& limits,
                         double link_bytes_per_second) {
-  if (const std::optional<int> rows = rows_from_environment()) return *rows;
   const Experts& op = *as_hosted(*std::ranges::find_if(program.ops, as_hosted));
+  if (!op.hosted->host->runs_experts()) return 1;
+  if (const std::optional<int> rows = rows_from_environment()) return *rows;
   double bytes = 0;
   for (const bool is_down : {false, true}) {
     const HostedStack stack(program, op, is_down);

@@ -1,3 +1,6 @@
+#include <utility>
+
+#include "backends/common/host_memory.h"
 #include "backends/suite/cases.h"
 #include "base/error.h"
 #include "program/partner.h"
@@ -19,6 +22,69 @@ class ScriptedPartner final : public Partner {
  private:
   Exchange exchange_;
 };
+
+// Holds a layer's experts in strips for a GPU to stream. Other devices ignore it.
+class StripHolder final : public ExpertHost {
+ public:
+  StripHolder(const Program& program, const Experts& op) {
+    for (const Projection& stack : {op.gate, op.up.value(), op.down}) {
+      matrices_.push_back(hold(program.weights[stack.weight], op.experts));
+    }
+  }
+
+  std::string name() const override { return "strips"; }
+  HostMatrix matrix(int part) const override { return matrices_[part]; }
+  bool runs_experts() const override { return false; }
+  void run(const Step&, int, std::span<const float>, std::span<float>) override {
+    fail("experts that are only streamed were handed off");
+  }
+
+ private:
+  static constexpr int kLanes = 8;
+  static constexpr size_t kBytes = 4 << 20;
+
+  // Its rows and columns need no padding.
+  HostMatrix hold(const Weight& weight, int experts) {
+    const StripLayout layout(weight.encoding(), weight.cols);
+    const int64_t row_bytes = weight.row_bytes();
+    std::byte* data = memory_.data() + std::exchange(used_, used_ + weight.bytes());
+    if (used_ > kBytes) fail("{} is too large to hold", weight.name);
+    std::vector<std::byte> row(row_bytes);
+    for (int64_t r = 0; r < weight.rows; ++r) {
+      weight.read(r, row);
+      rearrange_for_strips(weight.format, std::span(row).first(layout.planes.scales_at));
+      std::byte* strip = data + r / kLanes * kLanes * row_bytes;
+      for (int at = 0; at < row_bytes; ++at) {
+        const auto [first, bytes] = layout.field_at(at);
+        strip[int64_t{first} * (kLanes - 1) + r % kLanes * bytes + at] = row[at];
+      }
+    }
+    return {{memory_.data(), kBytes}, data, kLanes, static_cast<int>(weight.rows / experts)};
+  }
+
+  HostMemory memory_{kBytes};
+  size_t used_ = 0;
+  std::vector<HostMatrix> matrices_;
+};
+
+Case streamed_case(Format format) {
+  Case test = simple_case(
+      str("streamed_experts_{}", info(format).name), 0, Arithmetic::QuantizedProduct, 3,
+      [=](Sketch& b) {
+        const int width = std::max(info(format).block_weights, 96);
+        const Value x = b.input("x", width), logits = b.input("router", 11);
+        b.output("y", b.experts(x, logits, b.experts_spec(format, width, width, 11, 3, true)));
+      });
+  test.make = [make = test.make] {
+    Scenario scenario = make();
+    Program& program = scenario.program;
+    auto& op = std::get<Experts>(program.ops.back());
+    op.hosted = {{program.inputs[0].value, program.inputs[1].value},
+                 std::make_shared<StripHolder>(program, op)};
+    return scenario;
+  };
+  return test;
+}
 
 std::vector<int> positions(const Step& step, Rows rows) {
   std::vector<int> all, picked;
@@ -110,6 +176,7 @@ void add_handoff_cases(Cases& cases) {
     }
   });
   add("handoff_order", 1, write_ordered_pair);
+  for (const Format format : {Format::MXFP4, Format::Q4_K}) cases.push_back(streamed_case(format));
 }
 
 Scenario failing_handoff(const std::string& message) {
