@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/option_name.h"
 #include "base/os/process.h"
 #include "base/os/shared_library.h"
 #include "parallel/transport.h"
@@ -191,7 +192,8 @@ std::unique_ptr<Transport> open_mpi_transport(const RankPlace& place) {
 std::unique_ptr<Transport> open_mpi_transport(const RankPlace& /*place*/) {
   fail(
       "mpirun started this process, but this build has no MPI, which lanner has only on Linux; "
-      "--tensor-parallel needs none on one machine");
+      "{} needs none on one machine",
+      option_name("tensor_parallel"));
 }
 
 #endif
