@@ -23,3 +23,6 @@ target_sources(lanner_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/chat_page_files
 # Apart: httplib's macros stay in one file, and an edit to the page recompiles only the page.
 set_property(SOURCE http/http.cpp ${CMAKE_CURRENT_BINARY_DIR}/chat_page_files.cpp
   PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+if(WIN32)  # where OpenSSL's header brings the macros of windows.h
+  set_property(SOURCE http/tls.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+endif()
