@@ -157,12 +157,7 @@ LANNER_DEVICE void offer_with_noise(const Output& out, int run, const float (&x)
   }
 }
 
-__global__ void __launch_bounds__(kScanWarps * 32) scan_kernel(const Sample p, Stamp stamp) {
-  let_next_kernel_start();
-  const Output out(p, blockIdx.y);
-  wait_for_inputs(stamp);
-  const int run = blockIdx.x * kScanWarps + warp_id();
-  if (run >= out.run_count) return;
+LANNER_DEVICE void scan_run(const Sample& p, const Output& out, int run) {
   float x[kPerLane];
   out.load_run(out.raw, run, x);
   // A run with a NaN or +infinity offers kNoToken, with a score that beats every other run's.
@@ -186,6 +181,21 @@ __global__ void __launch_bounds__(kScanWarps * 32) scan_kernel(const Sample p, S
   }
   best = best.over_warp();
   if (lane_id() == 0) out.runs[run] = {raw.x, raw.y, own.x, own.y, best.score, best.token};
+}
+
+__global__ void __launch_bounds__(kScanWarps * 32) scan_kernel(const Sample p, Stamp stamp) {
+  let_next_kernel_start();
+  const Output out(p, blockIdx.y);
+  wait_for_inputs(stamp);
+  const int stride = gridDim.x * kScanWarps;
+#pragma unroll 1
+  for (int run = blockIdx.x * kScanWarps + warp_id(); run < out.run_count; run += stride) {
+    if (const Token ahead = (run + stride) * kRunTokens + lane_id() * kPerLane;
+        ahead < p.vocabulary) {
+      prefetch_to_l2(out.raw + ahead);
+    }
+    scan_run(p, out, run);
+  }
 }
 
 class Picker {
@@ -439,9 +449,12 @@ __global__ void __launch_bounds__(kPickThreads) pick_kernel(const Sample p, Stam
 }  // namespace
 
 void launch_sample(Queue& queue, const Sample& p, int outputs) {
-  queue.launch(scan_kernel,
-               {dim3(ceil_div(p.vocabulary, kRunTokens * kScanWarps), outputs), kScanWarps * 32}, p,
-               {"scan logits", 4.0 * outputs * p.vocabulary});
+  // In a batch a warp takes several runs, which share its start.
+  const int runs_each = std::clamp(outputs / 16, 1, 8);
+  queue.launch(
+      scan_kernel,
+      {dim3(ceil_div(p.vocabulary, kRunTokens * kScanWarps * runs_each), outputs), kScanWarps * 32},
+      p, {"scan logits", 4.0 * outputs * p.vocabulary});
   queue.launch(pick_kernel, {dim3(outputs), kPickThreads}, p, {"pick token"});
 }
 
