@@ -4,15 +4,16 @@
     bench_draft.py HuggingFaceTB/SmolLM2-360M-Instruct [--draft MODEL] [-- OPTIONS OF lanner run]
 
 The two take turns, and the result is the median of the rounds' ratios. Their answers must be the
-same, so on a GPU pass --deterministic.
+same, so on a GPU pass --deterministic. On a busy CPU, pass --processor-time and -- --threads 1.
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -49,14 +50,28 @@ class Run:
     answer: str
     tokens_per_s: float
     drafts: str
+    tokens: int
+    processor_seconds: float
 
 
 def run(command: list[str]) -> Run:
+    before = os.times()
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    speed = re.search(r"answer: \d+ tokens, ([\d.]+) tokens/s(?: \| draft: (.*))?", done.stderr)
+    after = os.times()
+    speed = re.search(
+        r"answer: (\d+) tokens?(?:, ([\d.]+) tokens/s)?(?: \| draft: (.*))?", done.stderr
+    )
     if done.returncode != 0 or not speed:
         sys.exit(done.stderr)
-    return Run(done.stdout, float(speed[1]), speed[2] or "no drafts")
+    seconds = after.children_user - before.children_user
+    return Run(done.stdout, float(speed[2] or 0), speed[3] or "no drafts", int(speed[1]), seconds)
+
+
+def run_by_processor_time(command: list[str]) -> Run:
+    """The command ends with its token limit. A limit of 1 shows what loading and the prompt take."""
+    whole, first = run(command), run([*command[:-1], "1"])
+    speed = (whole.tokens - 1) / (whole.processor_seconds - first.processor_seconds)
+    return replace(whole, tokens_per_s=speed)
 
 
 def main() -> None:
@@ -66,22 +81,28 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("options", nargs="*", help="for both runs")
     parser.add_argument("--draft", default="ngram")
-    parser.add_argument("--task", choices=TASKS, action="append")
+    parser.add_argument("--task", action="append", help="edit, story, or any prompt")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--together", action="store_true", help="at once, to share the same noise")
+    timing = parser.add_mutually_exclusive_group()
+    timing.add_argument("--together", action="store_true", help="at once, to share the same noise")
+    timing.add_argument("--processor-time", action="store_true", help="and not the clock's")
     parser.add_argument("--max-tokens", default="200")
     parser.add_argument("--lanner", default=str(Path(__file__).parent.parent / "build/bin/lanner"))
     arguments = parser.parse_intermixed_args()
 
+    timed = run_by_processor_time if arguments.processor_time else run
     for task in arguments.task or TASKS:
-        command = [arguments.lanner, "run", arguments.model, TASKS[task], "--seed", "1"]
-        command += ["--max-tokens", arguments.max_tokens, *arguments.options]
+        command = [arguments.lanner, "run", arguments.model, TASKS.get(task, task), "--seed", "1"]
+        command += arguments.options
         if "--temperature" not in arguments.options:
             command += ["--temperature", "0"]
-        commands = [[*command, "--draft", draft] for draft in ("none", arguments.draft)]
+        commands = [
+            [*command, "--draft", draft, "--max-tokens", arguments.max_tokens]
+            for draft in ("none", arguments.draft)
+        ]
         with ThreadPoolExecutor(2 if arguments.together else 1) as pool:
             orders = [-1 if turn % 2 else 1 for turn in range(arguments.rounds)]
-            rounds = [list(pool.map(run, commands[::order]))[::order] for order in orders]
+            rounds = [list(pool.map(timed, commands[::order]))[::order] for order in orders]
         if len({one.answer for pair in rounds for one in pair}) > 1:
             sys.exit(f"{task}: the answers differ")
         speed = median(plain.tokens_per_s for plain, _ in rounds)

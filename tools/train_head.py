@@ -5,8 +5,9 @@
     lanner run HuggingFaceTB/SmolLM2-135M-Instruct "Write a story about a heron." --draft head/
 
 It needs torch and transformers, and uses a GPU if there is one. The default prompts all ask for
-stories, so that minutes on one core are enough; the head then guesses other text poorly. A tenth of
-the answers are held out, and it prints how often the head guesses those right.
+stories, so that minutes on one core are enough; the head then guesses other text poorly. The last
+tenth of the prompts is held out, and it prints how often the head guesses their answers right. Let
+those be unlike the rest: a small model answers like prompts alike, and a head learns that by heart.
 """
 
 # Parts of torch and transformers have no types, or types that their own examples break.
@@ -27,8 +28,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
-SUBJECTS = "fox robot sailor queen farmer dragon child cat baker pilot owl wizard".split()
+SUBJECTS = "fox robot sailor queen farmer dragon child cat baker pilot owl".split()
 PLACES = "forest city desert village castle harbor garden mountain school island".split()
+OTHER_SUBJECTS, OTHER_PLACES = "heron knight dog miner".split(), "swamp cave park".split()
 GENERATING_BATCH, TRAINING_BATCH = 64, 2
 DEPTH = 2  # of the drafts that are trained
 
@@ -42,7 +44,8 @@ class Answer:
 
 
 def story_prompts() -> list[str]:
-    pairs = itertools.product(SUBJECTS, PLACES)
+    """The last tenth shares no subject and no place with the rest."""
+    pairs = [*itertools.product(SUBJECTS, PLACES), *itertools.product(OTHER_SUBJECTS, OTHER_PLACES)]
     return [f"Write a short story about a {who} in a {where}." for who, where in pairs]
 
 
@@ -170,9 +173,13 @@ def main() -> None:
     depths = [layers // 2, 3 * layers // 4, layers - 1]
     texts = arguments.prompts.read_text().splitlines() if arguments.prompts else story_prompts()
     began = time.process_time()
-    answers = collect(model, arguments.model, texts, arguments.tokens, depths)
-    random.shuffle(answers)
-    held_out, answers = answers[: len(answers) // 10 + 1], answers[len(answers) // 10 + 1 :]
+    if len(texts) < 2:
+        parser.error("it needs two prompts or more")
+    kept = len(texts) - max(len(texts) // 10, 1)
+    answers, held_out = (
+        collect(model, arguments.model, part, arguments.tokens, depths)
+        for part in (texts[:kept], texts[kept:])
+    )
 
     # The tokens that were used, and then the lowest numbers, which tokenizers give to common ones.
     output, table = model.lm_head.weight, model.get_input_embeddings().weight
@@ -196,7 +203,7 @@ def main() -> None:
         logits, final = guess(head, table, held_out)
         right = [tokens[one.argmax(-1)] == model.lm_head(final).argmax(-1) for one in logits]
     shares = " and ".join(f"{one.float().mean():.0%}" for one in right)
-    print(f"held out: {shares} of first and second guesses are right")
+    print(f"held out: {shares} of first and second guesses are right, at temperature 0")
     print(f"{len(answers)} answers; {time.process_time() - began:.0f} s of processor time")
 
     tensors = {name: one.bfloat16().cpu() for name, one in head.state_dict().items()}
