@@ -127,6 +127,8 @@ struct Family {
   Value (*build)(models::Network& net) = nullptr;
   // If it has an MTP head: that head's one whole layer, from residual stream to residual stream.
   Value (*predictor_layer)(models::Network& net, Value x, const models::Layer& layer) = nullptr;
+  // If that residual has several streams: what the head makes of them for the output matrix.
+  Value (*predictor_mixer)(models::Network& net, Value x, const models::Layer& layer) = nullptr;
 
   std::string_view name() const { return model_types.front(); }
 };

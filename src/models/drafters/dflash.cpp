@@ -163,8 +163,8 @@ Model dflash_head(HeadNetwork net) {
     head.name = "DFlash 2";
     head.selector = {std::min(config.size("selector_top_k"), kMaxTopLogprobs),
                      codebook("predecessor"), codebook("successor")};
-    ending.selection = net.project(net.norm(ending.stream, ending.norm),
-                                   "candidate_selector.hidden_projection", rank);
+    ending.selection =
+        net.project(net.normed(ending), "candidate_selector.hidden_projection", rank);
   }
   for (const char* copy : {"embed_tokens.", "lm_head."}) net.checkpoint.ignore(copy);
   return std::move(net).finish_head(std::move(head), ending);

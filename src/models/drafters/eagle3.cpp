@@ -1,7 +1,6 @@
 // EAGLE-3. The model's state is `fc` of the residual stream at three depths. One Llama layer, whose
 // Q, K and V read [input_layernorm(embed(token)), hidden_norm(state before)], gives the next state.
 
-#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -11,22 +10,6 @@
 namespace lanner::models {
 namespace {
 
-// No op joins values. So each is repeated across the whole width, and then masked to its place.
-Value side_by_side(HeadNetwork& net, std::span<const Value> parts) {
-  const int each = parts[0].width, width = each * static_cast<int>(parts.size());
-  std::vector<int> columns(width);
-  for (int column = 0; column < width; ++column) columns[column] = column % each;
-  std::optional<Value> sum;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    std::vector<float> mask(width);
-    std::ranges::fill(std::span(mask).subspan(i * each, each), 1.0F);
-    const Value repeated = net.pick_columns(parts[i], "repeated columns", columns);
-    const Value placed = net.multiply(repeated, net.constant(owned_weight("mask", width, mask)));
-    sum = sum ? net.add(*sum, placed) : placed;
-  }
-  return sum.value();
-}
-
 Value eagle3_states(HeadNetwork& net) {
   const Config& config = net.config;
   net.expect("a hidden size", config.size("target_hidden_size", net.width), net.model_width());
@@ -35,7 +18,7 @@ Value eagle3_states(HeadNetwork& net) {
   std::vector<Value> streams;
   for (const int64_t layer : layers) streams.push_back(net.entering(layer));
   if (config.flag("norm_before_fc")) {
-    streams = {net.rms_norm(side_by_side(net, streams), "input_norm")};
+    streams = {net.rms_norm(net.side_by_side(streams), "input_norm")};
   } else if (config.flag("fc_norm")) {
     for (int i = 0; Value& stream : streams) stream = net.rms_norm(stream, str("fc_norm.{}", i++));
   }
@@ -96,7 +79,7 @@ Model eagle3_head(HeadNetwork net) {
                              .norm = net.gain_of("norm", net.width),
                              .output = net.model_output(),
                              .tokens = eagle3_tokens(net)};
-  net.keep(config.flag("norm_output") ? net.norm(stream, ending.norm) : stream);
+  net.keep(config.flag("norm_output") ? net.normed(ending) : stream);
   if (!ending.tokens.empty() || net.checkpoint.has("lm_head.weight")) {
     const int64_t rows = ending.tokens.empty() ? vocabulary : std::ssize(ending.tokens);
     ending.output = net.projection("lm_head", rows, net.width, Bias::No).weight;

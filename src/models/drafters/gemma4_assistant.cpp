@@ -66,7 +66,7 @@ Model gemma4_assistant_head(HeadNetwork net) {
       .stream = net.pick_rows(x),
       .norm = net.gain_of("norm", net.width),
       .output = net.projection(output, vocabulary, net.width, Bias::No).weight};
-  net.keep(net.project(net.norm(ending.stream, ending.norm), "post_projection", model_width));
+  net.keep(net.project(net.normed(ending), "post_projection", model_width));
   for (const char* unused : {"masked_emb", "embed_tokens."}) net.checkpoint.ignore(unused);
   return std::move(net).finish_head({.name = "assistant", .steps = DraftHead::Steps::InPlace},
                                     ending);

@@ -40,10 +40,15 @@ void HeadNetwork::find_model_ends() {
   size_t last = writer_of(*program_.logits);
   while (!std::holds_alternative<Linear>(ops[last])) last = writer_of(values_read(ops[last])[0]);
   output_ = std::get<Linear>(ops[last]).parts[0].weight;
-  final_norm_ = writer_of(std::get<Linear>(ops[last]).in);
-  if (!std::holds_alternative<Norm>(ops[final_norm_])) {
-    fail("lanner has no draft heads for the family {}", model_.family);
+  // Several streams are mixed between their norm and the output head.
+  const auto is_after_layers = [&](size_t op) {
+    return program_.buffers[value_written(ops[op])->buffer].layer > program_.layers;
+  };
+  for (final_norm_ = last; is_after_layers(final_norm_);) {
+    if (std::holds_alternative<Norm>(ops[final_norm_])) return;
+    final_norm_ = writer_of(values_read(ops[final_norm_])[0]);
   }
+  fail("lanner has no draft heads for the family {}", model_.family);
 }
 
 void HeadNetwork::refuse(const std::string& why) const {
@@ -104,6 +109,9 @@ Value HeadNetwork::entering(int64_t layer) {
   if (layer < 0 || layer > model_layers()) {
     refuse(str("it reads the input of layer {}, and the model has {}", layer, model_layers()));
   }
+  if (std::get<Norm>(program_.ops[final_norm_]).in.width != model_width()) {
+    refuse("it reads one residual stream, and the model has several");
+  }
   Value stream;
   for (const Op& op : std::span(program_.ops).first(final_norm_)) {
     const std::optional<Value> out = value_written(op);
@@ -112,6 +120,10 @@ Value HeadNetwork::entering(int64_t layer) {
   }
   if (stream.width == 0) refuse(str("the model has no residual stream before layer {}", layer));
   return on_every_row(stream);
+}
+
+Value HeadNetwork::last_residual() {
+  return on_every_row(std::get<Norm>(program_.ops[final_norm_]).in);
 }
 
 // The model's own norm stays as it is, to be fused into its output head.
@@ -132,8 +144,8 @@ Layer HeadNetwork::own_layer(int index) const {
           .window = type == "sliding_attention" ? config.size("sliding_window") : 0};
 }
 
-Value HeadNetwork::project_joined(std::span<const Value> parts, const std::string& module,
-                                  int64_t outputs, Bias has_bias) {
+std::vector<WeightId> HeadNetwork::matrix_parts(std::span<const Value> parts,
+                                                const std::string& module, int64_t outputs) {
   int64_t inputs = 0;
   for (const Value part : parts) inputs += part.width;
   Weight whole = checkpoint.matrix(module + ".weight", outputs, inputs);
@@ -141,14 +153,38 @@ Value HeadNetwork::project_joined(std::span<const Value> parts, const std::strin
   if (std::ranges::any_of(parts, [&](Value part) { return part.width % block != 0; })) {
     whole = map_values(whole, std::identity{});
   }
-  std::optional<Value> sum;
-  int64_t first = 0;
-  for (const Value part : parts) {
-    Projection own{weight(slice_cols(whole, first, part.width))};
-    if (!sum && has_bias == Bias::Yes) own.bias = vector(module + ".bias", outputs);
-    const Value term = linear(part, own);
-    sum = sum ? add(*sum, term) : term;
+  std::vector<WeightId> matrices;
+  for (int64_t first = 0; const Value part : parts) {
+    matrices.push_back(weight(slice_cols(whole, first, part.width)));
     first += part.width;
+  }
+  return matrices;
+}
+
+Value HeadNetwork::project_joined(std::span<const Value> parts, const std::string& module,
+                                  int64_t outputs, Bias has_bias) {
+  const std::vector<WeightId> matrices = matrix_parts(parts, module, outputs);
+  Projection first{matrices[0]};
+  if (has_bias == Bias::Yes) first.bias = vector(module + ".bias", outputs);
+  Value sum = linear(parts[0], first);
+  for (size_t i = 1; i < parts.size(); ++i) sum = add(sum, linear(parts[i], {matrices[i]}));
+  return sum;
+}
+
+// No op joins values. So each is repeated across the whole width, with gates that pass one copy.
+Value HeadNetwork::side_by_side(std::span<const Value> parts) {
+  constexpr float kWideOpen = 64;
+  const auto count = static_cast<int>(parts.size());
+  std::vector<float> opening(2 * count - 1, -kWideOpen);
+  opening[count - 1] = kWideOpen;
+  const Value gates = constant(owned_weight("gates", std::ssize(opening), opening));
+  std::optional<Value> sum;
+  for (int i = 0; i < count; ++i) {
+    sum = Builder::repeat({.in = parts[i],
+                           .copies = count,
+                           .gates = gates.columns(count - 1 - i, count),
+                           .activation = {Activation::Kind::Sigmoid},
+                           .residual = sum});
   }
   return sum.value();
 }
@@ -191,7 +227,7 @@ void HeadNetwork::mark_ops(size_t first, size_t end, int pass) {
 
 // Ends the draft pass that began at `first_op`.
 void HeadNetwork::score(const Ending& ending, size_t first_op) {
-  Value logits = scale(linear(norm(ending.stream, ending.norm), {ending.output}), ending.scale);
+  Value logits = scale(linear(normed(ending), {ending.output}), ending.scale);
   if (ending.softcap > 0) logits = activate(logits, {Activation::Kind::Softcap, ending.softcap});
   if (!ending.tokens.empty()) {
     std::vector<int> columns(model_.vocabulary_size, -1);

@@ -32,6 +32,8 @@ class HeadNetwork : public Network {
 
   // The model's residual stream as it enters a layer, on every row.
   Value entering(int64_t layer);
+  // The same after the last layer, with all its streams if it has several.
+  Value last_residual();
   // What the model's output head reads.
   Value final_state(Rows rows);
   // From the model's table, with the model's scale unless one is given.
@@ -42,6 +44,11 @@ class HeadNetwork : public Network {
   // A module that reads `parts` side by side.
   Value project_joined(std::span<const Value> parts, const std::string& module, int64_t outputs,
                        Bias bias = Bias::No);
+  // That module's matrix, cut into one for each part.
+  std::vector<WeightId> matrix_parts(std::span<const Value> parts, const std::string& module,
+                                     int64_t outputs);
+  // Values of one width, on every row, as one.
+  Value side_by_side(std::span<const Value> parts);
   // The same floats in every row.
   Value constant(Weight row) { return embed_types(weight(std::move(row))); }
   // Stores into a cache that write_cache() made.
@@ -58,13 +65,16 @@ class HeadNetwork : public Network {
   Value chain(Value states, const std::function<Value(Value)>& step);
 
   struct Ending {
-    Value stream;  // of picked rows; the norm comes next
-    NormSpec norm;
+    Value stream;  // of picked rows; any norm comes next
+    std::optional<NormSpec> norm;
     WeightId output;
     std::vector<int> tokens;         // that the output's rows score; empty for the whole vocabulary
     float scale = 1, softcap = 0;    // of the logits
     std::optional<Value> selection;  // see DraftHead::Selector
   };
+  Value normed(const Ending& ending) {
+    return ending.norm ? norm(ending.stream, *ending.norm) : ending.stream;
+  }
   NormSpec gain_of(const std::string& module, int size);
   Model finish_head(DraftHead head, const Ending& ending) &&;
 

@@ -54,6 +54,11 @@ Value nemotron_layer(Network& net, Value stream, const Layer& layer) {
   return net.add(stream, ungated_mlp(net, x, layer / "mlp", net.config.size("intermediate_size")));
 }
 
+Value nemotron_predictor(Network& net, Value x, const Layer& layer) {
+  x = nemotron_layer(net, x, layer);
+  return add_nemotron_experts(net, x, net.rms_norm(x, layer / "post_attention_layernorm"), layer);
+}
+
 Value nemotron_h(Network& net) {
   if (activation(net.config, "mamba_hidden_act", "silu").kind != Activation::Kind::Silu) {
     net.config.reject("mamba_hidden_act", "must be SiLU");
@@ -98,8 +103,23 @@ void complete_nemotron_h(const Config& given, Json& config) {
   if (!has_experts) config["num_experts"] = config["num_experts_per_tok"] = nullptr;
 }
 
-void nemotron_h_from_safetensors(Tensors& tensors, const Config& config) {
+// An MTP head is a layer of attention and one of experts, which become one, as they do in a GGUF.
+void fold_nemotron_predictor(Tensors& tensors, const Config& config) {
+  if (tensors.contains("mtp.layers.0.mixer.q_proj.weight") &&
+      tensors.contains("mtp.layers.1.mixer.gate.weight")) {
+    const std::string head = predictor_prefix(config);
+    rename_tensors(tensors, {{"mtp.layers.0.norm.", head + "input_layernorm."},
+                             {"mtp.layers.0.mixer.", head + "self_attn."},
+                             {"mtp.layers.0.", head},
+                             {"mtp.layers.1.norm.", head + "post_attention_layernorm."},
+                             {"mtp.layers.1.mixer.", head + "mlp."},
+                             {"mtp.layers.1.final_layernorm.", head + "shared_head.norm."}});
+  }
   std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with("mtp."); });
+}
+
+void nemotron_h_from_safetensors(Tensors& tensors, const Config& config) {
+  fold_nemotron_predictor(tensors, config);
   rename_tensors(tensors, {{"backbone.", ""},
                            {"embeddings.", "embed_tokens."},
                            {"embedding.", "embed_tokens."},
@@ -112,15 +132,17 @@ void nemotron_h_from_safetensors(Tensors& tensors, const Config& config) {
       const char* mixer = type == kLinearLayer ? "mamba" : type == kFullLayer ? "self_attn" : "mlp";
       if (name == prefix + "norm.weight") name = prefix + "input_layernorm.weight";
       if (name.starts_with(prefix + "mixer.")) name.replace(prefix.size(), 5, mixer);
-      if (name.ends_with(".experts.up_proj")) name += ".weight";
     }
+    if (name.ends_with(".experts.up_proj")) name += ".weight";
     tensors[name] = std::move(weight);
   }
   standardize_mamba(tensors, config);
 }
 
-constexpr NamePair kNemotronNames[] = {{"blk.#.ffn_latent_down", "layers.#.mlp.fc1_latent_proj"},
-                                       {"blk.#.ffn_latent_up", "layers.#.mlp.fc2_latent_proj"}};
+constexpr NamePair kNemotronNames[] = {
+    {"blk.#.post_attention_norm", "layers.#.post_attention_layernorm"},
+    {"blk.#.ffn_latent_down", "layers.#.mlp.fc1_latent_proj"},
+    {"blk.#.ffn_latent_up", "layers.#.mlp.fc2_latent_proj"}};
 
 // A layer with an MLP or experts is one with a width for them.
 void read_nemotron_h(GgufConfigReader& file) {
@@ -179,7 +201,8 @@ Family nemotron_family(std::string_view name) {
                    .read = read_nemotron_h,
                    .write = write_nemotron_h},
           .keep_precise = mamba_precision(),
-          .build = nemotron_h};
+          .build = nemotron_h,
+          .predictor_layer = nemotron_predictor};
 }
 
 }  // namespace

@@ -193,6 +193,25 @@ Value qwen4_mixer(Network& net, Value x, const Layer& layer) {
                    {gate == "silu" ? Activation::Kind::Silu : Activation::Kind::Sigmoid});
 }
 
+Value with_qwen4_mlp(Network& net, Value streams, const Layer& layer) {
+  const HyperConnection mlp(net, streams, layer / "mlp_hyper_connection");
+  const Value x = mlp.read();
+  return mlp.with(net.config.has("num_experts") ? add_experts(net, std::nullopt, x, layer)
+                                                : dense_mlp(net, x, layer));
+}
+
+// An indexer has a recurrent state, which a draft pass cannot have. So the head sees every key, as
+// it would anyway until the context passes the indexer's budget.
+Value qwen4_predictor(Network& net, Value streams, const Layer& layer) {
+  const HyperConnection mixer(net, streams, layer / "attn_hyper_connection");
+  streams = mixer.with(attention(net, mixer.read(), layer, {.head_norms = true, .gated = true}));
+  return with_qwen4_mlp(net, streams, layer);
+}
+
+Value qwen4_predictor_mixer(Network& net, Value streams, const Layer& layer) {
+  return HyperConnection(net, streams, layer / "shared_head").read();
+}
+
 Value qwen4(Network& net) {
   const Config& config = net.config;
   if (!config.flag("norm_topk_prob", true)) config.reject("norm_topk_prob", "must be true");
@@ -207,10 +226,7 @@ Value qwen4(Network& net) {
     const HyperConnection mixer(net, streams, layer / "attn_hyper_connection");
     streams = mixer.with(qwen4_mixer(net, mixer.read(), layer));
     if (layer.is_last) streams = net.pick_rows(streams);
-    const HyperConnection mlp(net, streams, layer / "mlp_hyper_connection");
-    const Value x = mlp.read();
-    streams = mlp.with(config.has("num_experts") ? add_experts(net, std::nullopt, x, layer)
-                                                 : dense_mlp(net, x, layer));
+    streams = with_qwen4_mlp(net, streams, layer);
   });
   return net.logits(HyperConnection(net, streams, "hyper_connection_mixer").read());
 }
@@ -225,14 +241,32 @@ void complete_qwen4(const Config& given, Json& config) {
   complete_ngrams(given, config);
 }
 
+// The head's two first matrices become one, side by side, as they do in a GGUF.
+void arrange_qwen4_predictor(Tensors& tensors, const Config& config) {
+  const auto of_token = take(tensors, "mtp.fc_embedding.weight");
+  const auto of_state = take(tensors, "mtp.fc_hidden.weight");
+  if (!of_token || !of_state || of_token->rows != of_state->rows ||
+      of_token->cols != of_state->cols) {
+    std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with("mtp."); });
+    return;
+  }
+  const int64_t rows = of_token->rows;
+  const Weight in_turn = gather_rows(concat_rows("mtp.fc", {*of_token, *of_state}), 2 * rows,
+                                     [=](int64_t row) { return row % 2 * rows + row / 2; });
+  tensors["mtp.fc.weight"] = reshape(in_turn, 2 * of_token->cols);
+  tensors.erase("mtp.hyper_connection_mixer.block_inject_weight.weight");  // which nothing reads
+  rename_tensors(tensors,
+                 {{"mtp.hyper_connection_mixer.", predictor_prefix(config) + "shared_head."}});
+}
+
 void qwen4_from_safetensors(Tensors& tensors, const Config& config) {
-  std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with("mtp."); });
+  arrange_qwen4_predictor(tensors, config);
   qwen3_5_from_safetensors(tensors, config);
   ngrams_from_safetensors(tensors, config);
   for (auto& [name, weight] : tensors) {
     if (name.find(".ple.norm_") != name.npos) weight = plus_one(weight);
   }
-  for (int layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
+  for (int layer = 0; layer <= config.size("num_hidden_layers"); ++layer) {  // with any head
     split_last_rows(tensors, str("layers.{}.self_attn.indexer.", layer), "index_qk_proj", "q_proj",
                     "k_proj", config.size("indexer_head_dim"));
   }
@@ -240,7 +274,7 @@ void qwen4_from_safetensors(Tensors& tensors, const Config& config) {
 
 void qwen4_from_gguf(Tensors& tensors, const Config& config) {
   qwen3_5_from_gguf(tensors, config);
-  for (int layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
+  for (int layer = 0; layer <= config.size("num_hidden_layers"); ++layer) {  // with any head
     for (const char* side : {"attn", "mlp"}) {
       split_last_rows(tensors, str("layers.{}.{}_hyper_connection.", layer, side), "down_inject",
                       "input_mix_weight_down", "block_inject_weight", config.size("hc_count"));
@@ -253,6 +287,9 @@ constexpr NamePair kQwen4Names[] = {
     {"output_hc_norm", "hyper_connection_mixer.hc_norm"},
     {"output_hc_down", "hyper_connection_mixer.input_mix_weight_down"},
     {"output_hc_up", "hyper_connection_mixer.input_mix_weight_up"},
+    {"blk.#.nextn.hc_head_norm", "layers.#.shared_head.hc_norm"},
+    {"blk.#.nextn.hc_head_down", "layers.#.shared_head.input_mix_weight_down"},
+    {"blk.#.nextn.hc_head_up", "layers.#.shared_head.input_mix_weight_up"},
     {"blk.#.hc_attn_norm", "layers.#.attn_hyper_connection.hc_norm"},
     {"blk.#.hc_attn_down", "layers.#.attn_hyper_connection.input_mix_weight_down"},
     {"blk.#.hc_attn_up", "layers.#.attn_hyper_connection.input_mix_weight_up"},
@@ -318,7 +355,9 @@ Family qwen4_family(std::vector<std::string_view> model_types, std::string_view 
       .from_safetensors = qwen4_from_safetensors,
       .gguf = std::move(gguf),
       .keep_precise = {.f32 = {"_conv1d."}, .as_stored = {"per_layer_token_embd.", ".indexer."}},
-      .build = qwen4};
+      .build = qwen4,
+      .predictor_layer = qwen4_predictor,
+      .predictor_mixer = qwen4_predictor_mixer};
 }
 
 }  // namespace

@@ -104,6 +104,9 @@ void GgufKeyWriter::set_by_layer(std::string_view name, int size,
   for (const std::string& type : config.strings("layer_types")) {
     sizes.push_back(std::ranges::count(types, type) > 0 ? size : 0);
   }
+  // An MTP head has all but recurrence.
+  if (tensors_.contains(str("blk.{}.nextn.eh_proj.weight", sizes.size())))
+    sizes.push_back(std::ranges::count(types, kLinearLayer) > 0 ? 0 : size);
   metadata.set_numbers(key(name), GgufType::I32, sizes);
 }
 

@@ -87,7 +87,8 @@ void standardize_experts(Tensors& tensors, const Config& config) {
 void trim_predictors(Tensors& tensors, const Config& config) {
   const std::string first = predictor_prefix(config);
   const bool is_there = tensors.contains(first + "eh_proj.weight");
-  const bool is_whole = is_there && tensors.contains(first + "shared_head.norm.weight");
+  const bool is_whole = is_there && (tensors.contains(first + "shared_head.norm.weight") ||
+                                     tensors.contains(first + "shared_head.hc_norm.weight"));
   const int predictors = std::max({config.size("mtp_num_hidden_layers", 0),
                                    config.size("num_nextn_predict_layers", 0), int{is_there}});
   const int layers = config.size("num_hidden_layers");
