@@ -139,6 +139,8 @@ EngineOptions options_for_bench(EngineOptions options, std::span<const BenchCase
     batch = std::max(batch, bench.batch);
     check = std::max(check, bench.check.value_or(0));
   }
+  // A head guesses past the last step's draft, in case that is accepted.
+  if (options.draft != kNoDraft && options.draft != kNgramDraft) context += check;
   // Guesses that are only to be checked may be any, and ngram's cost nothing.
   if (check > 0 && options.draft == kNoDraft) options.draft = kNgramDraft;
   if (check > 0) options.draft_tokens = std::max(options.draft_tokens, check);

@@ -15,15 +15,18 @@ constexpr int kMostStreamedRows = 4096, kLeastStreamedRows = 1024;
 constexpr int kLayersForOneSpare = 16;
 
 int count_expert_layers(const Program& program) {
-  return static_cast<int>(std::ranges::count_if(
-      program.ops, [](const Op& op) { return std::holds_alternative<Experts>(op); }));
+  return static_cast<int>(std::ranges::count_if(program.ops, [&](const Op& op) {
+    const auto* experts = std::get_if<Experts>(&op);
+    return experts && !program.buffers[experts->out.buffer].in_head;
+  }));
 }
 
 bool can_stream_experts(const Program& program, const Device& gpu) {
   return std::ranges::all_of(program.ops, [&](const Op& op) {
     const auto* experts = std::get_if<Experts>(&op);
-    return !experts || (gpu.can_stream(program.weights[experts->gate.weight].encoding()) &&
-                        gpu.can_stream(program.weights[experts->down.weight].encoding()));
+    return !experts || program.buffers[experts->out.buffer].in_head ||
+           (gpu.can_stream(program.weights[experts->gate.weight].encoding()) &&
+            gpu.can_stream(program.weights[experts->down.weight].encoding()));
   });
 }
 

@@ -76,6 +76,13 @@ Footprint OffloadedProgram::cpu_footprint(const Limits& limits) const {
   return total;
 }
 
+std::vector<const Program*> OffloadedProgram::cpu_programs() const {
+  std::vector<const Program*> programs;
+  for (const auto& experts : split_.experts) programs.push_back(&experts->program());
+  if (split_.tail) programs.push_back(&split_.tail->program);
+  return programs;
+}
+
 std::unique_ptr<Executor> OffloadedProgram::load(const Limits& limits, std::span<const int> pages,
                                                  ModelMemory& memory,
                                                  ScratchSpace& gpu_scratch) const {

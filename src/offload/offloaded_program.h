@@ -21,6 +21,9 @@ class OffloadedProgram {
   // Token tables are not counted, since they stay in their files.
   Footprint cpu_footprint(const Limits& limits) const;
 
+  // What the CPU computes, the lookups aside.
+  std::vector<const Program*> cpu_programs() const;
+
   std::unique_ptr<Executor> load(const Limits& limits, std::span<const int> pages,
                                  ModelMemory& memory, ScratchSpace& gpu_scratch) const;
 

@@ -90,7 +90,9 @@ class Cutter {
     if (Value* out = fields.written) {
       const Rows rows = rowwise_ ? Rows::All : whole_.buffers[out->buffer].rows;
       Value& renumbered = buffers_[out->buffer];
+      const int pass = whole_.buffers[out->buffer].pass;
       *out = renumbered = add_buffer(program, out->width, rows);
+      program.buffers.back().pass = pass;
     }
     if (fields.cache) renumber_cache(*fields.cache);
     if (fields.state) renumber(*fields.state, states_, whole_.states, program.states);
@@ -119,6 +121,10 @@ Part cut_last_part(const Program& whole, std::span<const Op> ops) {
     cutter.part.program.outputs.push_back({name, cutter.read(value)});
   }
   if (whole.logits) cutter.part.program.logits = cutter.read(*whole.logits);
+  for (const Value logits : whole.draft_logits) {
+    cutter.part.program.draft_logits.push_back(cutter.read(logits));
+  }
+  cutter.part.program.kept_width = whole.kept_width;
   return std::move(cutter.part);
 }
 

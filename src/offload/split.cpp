@@ -37,7 +37,7 @@ std::vector<std::shared_ptr<HostExperts>> hand_off_experts(const Program& whole,
   for (int64_t i = std::ssize(ops) - 2; i >= 0 && std::ssize(partners) < offload.expert_layers;
        --i) {
     const auto* route = std::get_if<Route>(&ops[i]);
-    if (!route) continue;
+    if (!route || whole.buffers[route->out.buffer].in_head) continue;
     auto& experts = std::get<Experts>(ops[i + 1]);
     const std::vector<Value> in = {whole_buffer(experts.in), whole_buffer(route->logits)};
     partners.push_back(std::make_shared<HostExperts>(cut_rowwise(whole, {&ops[i], 2}, in)));
@@ -52,12 +52,13 @@ std::vector<std::shared_ptr<HostExperts>> hand_off_experts(const Program& whole,
 }
 
 // A step reads only a few rows of a token table, so the table stays on the CPU unless the GPU's
-// head shares it.
+// output head or draft head reads it too.
 std::vector<Op> take_lookups(const Program& whole, std::vector<Op>& ops) {
   const auto table_of = [&](const Op& op) {
     const auto* embed = std::get_if<Embed>(&op);
-    const bool by_token = embed && embed->by == Embed::By::Token;
-    return by_token && whole.buffers[embed->out.buffer].rows == Rows::All ? embed->table : -1;
+    if (!embed || embed->by != Embed::By::Token) return -1;
+    const Buffer& out = whole.buffers[embed->out.buffer];
+    return out.rows == Rows::All && !out.in_head ? embed->table : -1;
   };
   std::set<WeightId> needed = {-1};
   for (const Op& op : ops) {

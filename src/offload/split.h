@@ -19,6 +19,7 @@ class HostExperts final : public ExpertHost {
   void run(const Step& step, int rows, std::span<const float> in, std::span<float> out) override;
   HostMatrix matrix(int part) const override;
 
+  const Program& program() const { return program_; }
   // `limits` are the whole model's.
   SizedProgram size(const Device& cpu, const Limits& limits) const;
   // Both were made from that, and outlive every step.
@@ -34,7 +35,8 @@ class HostExperts final : public ExpertHost {
   Step step_;
 };
 
-// A program in three parts that run one after another, none of them fused.
+// A program in three parts that run one after another, none of them fused. A draft head is all in
+// the last.
 struct Split {
   std::optional<Part> lookups;  // on the CPU
   Part middle;                  // on the GPU, which hands off to each of `experts`, or streams them

@@ -14,18 +14,27 @@ Stage::Stage(const Part& part, int pages_in_page, std::unique_ptr<Executor> exec
       has_logits_(part.program.logits.has_value()),
       has_states_(!part.program.states.empty()),
       pages_in_page_(pages_in_page),
-      executor_(std::move(executor)) {}
+      executor_(std::move(executor)) {
+  for (const NamedValue& input : part.program.inputs) input_widths_.push_back(input.value.width);
+}
 
 const StepResult& Stage::run(const Step& whole, const Crossings& crossings,
                              std::span<const TokenMask> masks) {
+  auto inputs = std::move(step_.inputs);  // a long step's are tens of megabytes, so they are reused
   step_ = whole;
+  step_.inputs = std::move(inputs);
   step_.return_logits &= has_logits_;
   translate_pages(whole);
   if (!has_states_) {
     step_.saves.clear();
     for (StepSequence& sequence : step_.sequences) sequence.state = kNoState;
   }
-  for (const BufferId input : inputs_) step_.inputs.push_back(crossings.at(input));
+  step_.inputs.resize(inputs_.size());
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (whole.pass == 0) step_.inputs[i] = crossings.at(inputs_[i]);
+    // A draft pass reads none, but an executor takes them all.
+    step_.inputs[i].resize(whole.tokens.size() * input_widths_[i]);
+  }
   executor_->submit(step_);
   executor_->sample(has_logits_ ? masks : std::span<const TokenMask>{});
   return executor_->wait();
@@ -88,7 +97,7 @@ class SplitExecutor final : public Executor {
 
  private:
   void run_plain(const Step& step, std::span<const TokenMask> masks, StepResult& result) {
-    for (Stage& stage : std::span(stages_).first(stages_.size() - 1)) {
+    for (Stage& stage : std::span(stages_).first(step.pass == 0 ? stages_.size() - 1 : 0)) {
       const StepResult& own = stage.run(step, crossings_, masks);
       for (size_t i = 0; i < own.values.size(); ++i) keep(stage.outputs()[i], step, own.values[i]);
     }

@@ -26,7 +26,7 @@ class Stage {
   void translate_pages(const Step& whole);
 
   std::vector<BufferId> inputs_, outputs_;
-  std::vector<int> groups_;
+  std::vector<int> input_widths_, groups_;
   bool has_logits_, has_states_;
   int pages_in_page_;
   std::unique_ptr<Executor> executor_;

@@ -54,6 +54,7 @@ class Sharder {
     for (const Op& op : std::span(model_.ops.begin(), head)) visit(op);
     if (model_.logits) sum_terms(*model_.logits);
     if (model_.logits && rank_ == 0) own_.logits = whole(*model_.logits);
+    for (const Op& op : std::span(head, model_.ops.end())) copy_cache_for_head(op);
     for (const Op& op : std::span(head, model_.ops.end())) add_to_head(op);
     for (const NamedValue& output : model_.outputs) {
       sum_terms(output.value);
@@ -89,8 +90,15 @@ class Sharder {
     }
   }
 
-  // A draft head runs whole on rank 0, which has the embeddings and the output head. It reads no
-  // cache of the model's.
+  // If a draft head reads one of the model's caches, rank 0 also keeps all the heads of that.
+  void copy_cache_for_head(const Op& op) {
+    const auto* attend = std::get_if<Attend>(&op);
+    if (rank_ != 0 || !attend || !latest_writes_.contains(attend->cache)) return;
+    head_caches_[attend->cache] =
+        store(*latest_writes_.at(attend->cache), {0, model_.caches[attend->cache].heads});
+  }
+
+  // A draft head runs whole on rank 0, which has the embeddings and the output head.
   void add_to_head(Op op) {
     const OpFields fields = fields_of(op);
     for (const Value* value : fields.reads) sum_terms(*value);

@@ -62,15 +62,32 @@ bool offload_to_fit(ModelPlan& plan, const EngineOptions& options) {
   return take_first_fit(plan, options, {least});
 }
 
-// No head gains as much as a model loses by leaving its card.
+// No head gains as much as a model loses by leaving its card. Beside a model that is split anyway
+// it moves more to the CPU, or slows its prompts, and so it stays only if it was asked for.
 void drop_head_unless_it_fits(ModelPlan& plan, const EngineOptions& options) {
   std::optional<Program> headless = std::exchange(plan.headless, std::nullopt);
-  if (!headless || plan.placement.ranks) return;
-  Model fused = plan.model;
-  fuse_for_device(fused, *plan.placement.device);
-  if (leaves_room(fused, plan.placement, options, nullptr)) return;
-  log_info(str("the {} draft head is left out, since {} has no room for it beside the model",
-               plan.model.head->name, plan.placement.info().name));
+  const Placement& placement = plan.placement;
+  if (!headless || placement.ranks) return;
+  const auto fits = [&](Model model) {
+    fuse_for_device(model, *placement.device);
+    if (!leaves_room(model, placement, options, nullptr)) return false;
+    if (options.kv_memory_bytes == 0 || !options.has_auto_draft()) return true;
+    try {
+      plan_memory(model, placement, options, nullptr);  // a head needs some of that cache
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  if (fits(plan.model)) return;
+  Model alone = plan.model;
+  alone.program = *headless;
+  alone.head.reset();
+  const bool is_split = is_gpu(placement.info()) && !fits(std::move(alone));
+  if (is_split && !options.has_auto_draft()) return;
+  log_info(str("the {} draft head is left out, since {} has no room for it beside the model{}",
+               plan.model.head->name, placement.info().name,
+               is_split ? str("; to keep it, name it with {}", option_name("draft")) : ""));
   plan.model.program = std::move(*headless);
   plan.model.head.reset();
 }

@@ -7,7 +7,6 @@
 #include "base/log.h"
 #include "base/option_name.h"
 #include "engine/engine_parts.h"
-#include "engine/load/tensor_parallel.h"
 #include "engine/load/work.h"
 #include "hub/hub.h"
 #include "models/drafters/drafters.h"
@@ -26,19 +25,24 @@ constexpr int kMaxExtraTokens = 1024;
 constexpr int kTypicalPosition = 512, kTypicalRows = 8;
 // A draft model that takes more of a step than this loses time, however well it guesses.
 constexpr double kHopelessDraftCost = 0.7;
+// A desktop's card reads its memory about eight times as fast as its processor does.
+constexpr double kGpuTimeForCpuTime = 0.125;
 
 // Costs are estimated, not timed, so that a request runs the same steps each time.
 struct StepCost {
   double first_row, further_row;
 };
 
-// The CPU's part of a split model sets its pace.
-DeviceSpeeds speeds_of(const ModelPlan& plan) {
-  const bool split = plan.memory.host && plan.memory.host->footprint.weight_bytes > 0;
-  return (split ? plan.placement.cpu : plan.placement.device)->info().speeds;
+bool is_split(const ModelPlan& plan) {
+  return plan.memory.host && plan.memory.host->footprint.weight_bytes > 0;
 }
 
-StepCost cost_of(const ModelPlan& plan, const Program& program, int pass = 0) {
+// The CPU's part of a split model sets its pace.
+DeviceSpeeds speeds_of(const ModelPlan& plan) {
+  return (is_split(plan) ? plan.placement.cpu : plan.placement.device)->info().speeds;
+}
+
+StepCost cost_on_one_device(const ModelPlan& plan, const Program& program, int pass) {
   const DeviceSpeeds speeds = speeds_of(plan);
   const KvType kv_type = plan.memory.limits.kv_type;
   double each = prefill_operations(program, kTypicalPosition, 1, pass) / speeds.operations_per_byte;
@@ -47,6 +51,20 @@ StepCost cost_of(const ModelPlan& plan, const Program& program, int pass = 0) {
   const double several = decode_bytes(program, kv_type, kTypicalRows, kTypicalPosition, pass);
   return {.first_row = one + each + speeds.bytes_per_op * std::ssize(ops_of_pass(program, pass)),
           .further_row = each + (several - one) / (kTypicalRows - 1)};
+}
+
+StepCost cost_of(const ModelPlan& plan, const Program& program, int pass = 0) {
+  const StepCost whole = cost_on_one_device(plan, program, pass);
+  if (!is_split(plan)) return whole;
+  StepCost cost{whole.first_row * kGpuTimeForCpuTime, whole.further_row * kGpuTimeForCpuTime};
+  if (&program != &plan.model.program) return cost;  // a draft model is all on the GPU
+  for (const Program* part : plan.placement.offloaded->cpu_programs()) {
+    if (pass >= part->passes()) continue;
+    const StepCost own = cost_on_one_device(plan, *part, pass);
+    cost.first_row += own.first_row * (1 - kGpuTimeForCpuTime);
+    cost.further_row += own.further_row * (1 - kGpuTimeForCpuTime);
+  }
+  return cost;
 }
 
 // A head's costs are those of its cheapest pass, which is its last.
@@ -120,10 +138,6 @@ Model read_draft(const ModelFiles& files, EngineOptions options) {
 void add_head(ModelPlan& plan, const ModelFiles* head, const EngineOptions& options) {
   const HeadOptions how{.build = build_options(options), .keeps_bits = options.deterministic};
   Model model = head ? with_head(plan.model, *head, how) : with_own_head(plan.model, how);
-  if (uses_ranks(options) && model.head->steps == DraftHead::Steps::InPlace) {
-    fail("the {} draft head reads the model's cache, which {} splits among the ranks",
-         model.head->name, option_name("tensor_parallel"));
-  }
   plan.headless = std::exchange(plan.model, std::move(model)).program;
 }
 

@@ -4,7 +4,8 @@
 // accepts.
 //
 // Standard input: {"model", "draft", "device", "frequent", "guesses", "waves": [[{"tokens",
-// "prompt"}]]}
+// "prompt"}]]}. With "offload", the model is split in that one of its ways, both parts on one
+// device.
 
 #include <deque>
 #include <iostream>
@@ -154,9 +155,17 @@ Json rehearse(const Json& order) {
                                      .draft = order["draft"]});
   const MemoryPlan& memory = plan.memory;
   ModelMemory held;
-  ScratchSpace& scratch = held.add_scratch(*plan.placement.device, memory.footprint.scratch);
+  Device& device = *plan.placement.device;
+  std::optional<OffloadedProgram> split;
+  if (order.contains("offload")) {
+    const Program& whole = plan.model.program;
+    split.emplace(whole, list_offloads(whole).at(order["offload"].get<size_t>()), device, device);
+  }
+  ScratchSpace& scratch = held.add_scratch(
+      device, (split ? split->gpu_footprint(memory.limits) : memory.footprint).scratch);
   const auto executor =
-      plan.placement.load(plan.model.program, memory.limits, memory.pages, held, scratch);
+      split ? split->load(memory.limits, memory.pages, held, scratch)
+            : plan.placement.load(plan.model.program, memory.limits, memory.pages, held, scratch);
   Rehearsal rehearsal(plan, *executor, order);
   for (const Json& wave : order["waves"]) rehearsal.run(wave);
   return rehearsal.rounds;

@@ -1,6 +1,5 @@
 """A wrongly wired head still gives the right text, so its logits are what is compared."""
 
-import functools
 import json
 import random
 import re
@@ -11,28 +10,13 @@ import numpy as np
 import pytest
 import torch
 from models.comparison import REFERENCE_LIMIT
-from models.drafters.tiny_heads import GGUF_HEADS, HEADS, make_head
+from models.drafters.tiny_heads import GGUF_HEADS, HEADS, OTHER_HEADS
 from models.variants import VOCABULARY
 
 GUESSES = 4
 ABSENT = -1e29  # logits under this are of tokens that a pass does not score
 ROUNDING = 0.03  # of the logits' deviation: what 16-bit arithmetic leaves of three quarters of them
 QUANTIZING = 0.3  # the same for 8-bit weights; a miswired head has about 1
-
-
-@pytest.fixture(scope="module")
-def head(tmp_path_factory):
-    return functools.cache(lambda name: make_head(name, tmp_path_factory.mktemp(name)))
-
-
-@pytest.fixture(scope="module")
-def drafting(tmp_path_factory):
-    """The files of a model and a head that the engine's costs say is worth running."""
-
-    def files(name):
-        return make_head(name, tmp_path_factory.mktemp(name), for_engine=True).files("safetensors")
-
-    return functools.cache(files)
 
 
 def texts():
@@ -42,9 +26,9 @@ def texts():
     return [wave, [{"tokens": first[:64] + second[:8], "prompt": 65}]]
 
 
-def rehearse(bin_dir, files, device, frequent=False):
+def rehearse(bin_dir, files, device, frequent=False, **more):
     order = {"model": str(files[0]), "draft": str(files[1]), "device": device}
-    order |= {"frequent": frequent, "guesses": GUESSES, "waves": texts()}
+    order |= {"frequent": frequent, "guesses": GUESSES, "waves": texts()} | more
     line = [bin_dir / "draft_driver"]
     done = subprocess.run(line, input=json.dumps(order), capture_output=True, text=True)
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
@@ -75,6 +59,12 @@ def test_logits_match_through_rejections_and_a_prefix_hit(bin_dir, head, name, d
     check_logits(own, rehearse(bin_dir, own.files("safetensors"), device), device)
 
 
+@pytest.mark.parametrize("name", OTHER_HEADS)
+def test_so_do_those_of_its_near_kin(bin_dir, head, name):
+    own = head(name)
+    check_logits(own, rehearse(bin_dir, own.files("safetensors"), "reference"), "reference")
+
+
 @pytest.mark.parametrize("name", GGUF_HEADS)
 def test_a_gguf_has_the_same_head(bin_dir, head, name):
     own = head(name)
@@ -87,6 +77,18 @@ def test_the_frequent_pass_scores_both_ends_of_the_vocabulary(bin_dir, head, nam
     scored = (tokens < VOCABULARY // 4) | (tokens >= VOCABULARY - 2)
     rounds = rehearse(bin_dir, head(name).files("safetensors"), device, frequent=True)
     check_logits(head(name), rounds, device, scored)
+
+
+# By their places among the ways to split: all experts on the CPU, or the output head and 0, 1 or
+# more layers. The assistant's caches then lie on both sides.
+@pytest.mark.parametrize(
+    "name, offload",
+    [("mtp_experts", 2), ("mtp", 1), ("eagle3", 8), ("dflash2", 2), ("assistant", 4)],
+)
+def test_logits_match_in_a_split_model(bin_dir, head, name, offload):
+    own = head(name)
+    rounds = rehearse(bin_dir, own.files("safetensors"), "reference", offload=offload)
+    check_logits(own, rounds, "reference")
 
 
 @pytest.mark.long
@@ -140,12 +142,21 @@ def test_a_head_that_fails_is_seldom_run(command, drafting):
     assert 0 < usage["drafted_tokens"] - usage["accepted_tokens"] < 25
 
 
-@pytest.mark.parametrize("name", ["mtp", "dflash2"])
+@pytest.mark.parametrize("name", ["mtp", "dflash2", "assistant"])
 def test_ranks_draft_with_a_head(command, drafting, name):
     model, draft = drafting(name)
     options = ("--device", "cpu", "--tensor-parallel", 2, *PENALIZED)
     reply, drafted, _ = answer(command, model, draft, *options)
     assert drafted > 0 and reply == answer(command, model, "none", *options)[0]
+
+
+def test_an_assistant_guesses_alike_with_ranks(command, drafting):
+    """Its logits decide which guesses are accepted. On the reference, ranks hardly change the text."""
+    warm = (*drafting("assistant"), "--device", "reference", "--temperature", 5, "--top-p", 1)
+    reply, drafted, accepted = answer(command, *warm)
+    shared, *counts = answer(command, *warm, "--tensor-parallel", 2)
+    assert shared["tokens"] == reply["tokens"]
+    assert counts == [drafted, accepted] and 0 < accepted < drafted
 
 
 def head_in_use(command, model, *options):
@@ -165,7 +176,7 @@ def test_by_default_the_head_in_or_beside_the_model_runs(command, head, bin_dir,
     check_logits(own, rehearse(bin_dir, (model, "auto"), "reference"), "reference")
 
 
-@pytest.mark.parametrize("name", ["mtp", "mtp_deepseek", "mtp_glm"])
+@pytest.mark.parametrize("name", ["mtp", "mtp_deepseek", "mtp_glm", "mtp_nemotron", "mtp_streams"])
 def test_quantizing_keeps_the_head(command, bin_dir, head, drafting, name, tmp_path):
     model = head(name).files("safetensors")[0]
     assert command.run("quantize", model, tmp_path / "q.gguf", "--to", "q8_0").returncode == 0

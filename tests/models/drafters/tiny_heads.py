@@ -4,11 +4,13 @@ An oracle takes the tokens so far, of which the model has run all but the last, 
 were made. Row i of its result scores guess i.
 """
 
+import copy
 import dataclasses
 import itertools
 import json
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import gguf
@@ -16,10 +18,12 @@ import numpy as np
 import torch
 import transformers
 from dflash.model import DFlash2DraftModel, DFlashDraftModel
-from models.tiny_models import TinyModel, edit_tensors, random_weight
+from models.tiny_models import TinyModel, edit_json, edit_tensors, random_weight
+from models.tiny_vision import SEERS, TinySeer
 from models.variants import FULL, LONG_VARIANTS, SLIDING, VARIANTS, VOCABULARY
 from safetensors.torch import save_file
-from transformers.modeling_layers import MtpLayer
+from transformers.masking_utils import create_compression_mask
+from transformers.modeling_layers import MtpLayer, MtpLayerHC
 from transformers.models.llama import modeling_llama
 
 from models import tiny_gguf
@@ -35,8 +39,8 @@ SMALL_CACHES = {
 NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 16)
 
 
-def target_model(name, root, for_engine):
-    """One whose logits are compared, or one for which the engine finds that drafts pay."""
+def target_changes(name, for_engine):
+    """For a model whose logits are compared, or one for which the engine finds that drafts pay."""
     variant = VARIANTS[name]
     # Rounding flips a choice of experts now and then, and each flip causes more in later layers.
     # After 14, half of the tokens have one, also between Transformers' bfloat16 and float32.
@@ -44,7 +48,16 @@ def target_model(name, root, for_engine):
     changes = {"num_hidden_layers": layers} | (SMALL_CACHES.get(name, {}) if for_engine else {})
     if types := variant.text_config.get("layer_types"):
         changes["layer_types"] = types[:2] * (layers // 2)
-    changed = dataclasses.replace(variant, config=variant.config_with(changes))
+    if "hybrid_override_pattern" in variant.text_config:
+        pattern = "M*E" * (layers // 2)
+        changes |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+    return changes
+
+
+def target_model(name, root, for_engine):
+    variant = VARIANTS[name]
+    config = variant.config_with(target_changes(name, for_engine))
+    changed = dataclasses.replace(variant, config=config)
     with mock.patch.dict(LONG_VARIANTS, {name: changed}):
         return TinyModel(name, root)
 
@@ -123,7 +136,7 @@ class Head:
 
     def chain(self, states, tokens, guesses):
         """Row p joins token p to state p - 1, with zeros before the first."""
-        states = torch.cat([torch.zeros(1, self.width), states])
+        states = torch.cat([torch.zeros_like(states[:1]), states])
         rows = []
         for count in range(len(guesses)):
             state, logits = self.step(torch.tensor([tokens + guesses[:count]]), states[None])
@@ -222,6 +235,84 @@ class LayerAfterLast(Head):
         return x, self.model.lm_head(x)
 
     logits = Mtp.logits
+
+
+class NemotronMtp(Head):
+    """Transformers' blocks of attention and of experts, joined as vLLM joins them."""
+
+    def build(self):
+        block, norm = type(self.text.layers[0]), type(self.text.norm_f)
+        first, last = block(self.text.config, 1), block(self.text.config, 2)
+        first.enorm, first.hnorm, last.final_layernorm = (
+            norm(self.width, self.config["layer_norm_epsilon"]) for _ in range(3)
+        )
+        first.eh_proj = torch.nn.Linear(2 * self.width, self.width, bias=False)
+        self.own = randomize(torch.nn.ModuleList([first, last]), self.tiny.variant)
+
+    @cached_property
+    def safetensors(self):
+        own = {}
+        for name, weight in self.own.state_dict().items():
+            module, _, part = f"mtp.layers.{name}".rpartition(".")
+            if not module.endswith(".experts"):
+                own[f"{module}.{part}"] = weight
+                continue
+            own |= {f"{module}.{i}.{part}.weight": one for i, one in enumerate(weight)}
+        own = {name: one.bfloat16() for name, one in own.items()}
+        edit_tensors(self.tiny.saved, lambda saved: saved.update(own))
+        edit_json(self.tiny.saved / "config.json", num_nextn_predict_layers=1)
+        return self.tiny.saved, "mtp"
+
+    def step(self, tokens, states):
+        first, last = self.own
+        embedded = self.model.get_input_embeddings()(tokens)
+        x = first.eh_proj(torch.cat([first.enorm(embedded), first.hnorm(states)], -1))
+        x = last.final_layernorm(last(first(x, attention_mask=causal_mask(x.shape[1]))))
+        return x, self.model.lm_head(x)
+
+    logits = Mtp.logits
+
+
+class StreamsMtp(Head):
+    """Transformers' MtpLayerHC, as Qwen4 stores it. Its indexer has the budget for every key."""
+
+    def build(self):
+        self.own_config = copy.deepcopy(self.text.config)
+        self.own_config.indexer_budget = 128
+        mixer = self.text.hyper_connection_mixer
+        kinds = type(self.text.layers[1]), type(mixer.hc_norm), type(mixer)
+        self.own = randomize(MtpLayerHC(self.own_config, *kinds, 1), self.tiny.variant)
+
+    @cached_property
+    def safetensors(self):
+        names = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"}
+        names |= {"e_proj": "fc_embedding", "h_proj": "fc_hidden", "mtp_block": "layers.0"}
+        own = {}
+        for name, weight in self.own.state_dict().items():
+            module, rest = name.split(".", 1)
+            own[f"mtp.{names.get(module, module)}.{rest}"] = weight.bfloat16()
+        edit_tensors(self.tiny.saved, lambda saved: saved.update(own))
+        edit_json(self.tiny.saved / "config.json", mtp_num_hidden_layers=1)
+        return self.tiny.saved, "mtp"
+
+    @staticmethod
+    def with_streams(module, *arguments, **options):
+        """What the module's last mixer takes, and what the module gives."""
+        taken = []
+        with module.hyper_connection_mixer.register_forward_pre_hook(lambda _, x: taken.extend(x)):
+            output = module(*arguments, **options)
+        return taken[0], output
+
+    def step(self, tokens, states):
+        embedded, positions = self.text.embed_tokens(tokens), torch.arange(states.shape[1])[None]
+        turns = self.text.rotary_emb(embedded, positions.expand(3, 1, -1))
+        mask = create_compression_mask(self.own_config, embedded, None)
+        streams, x = self.with_streams(self.own, embedded, states, turns, mask, positions, None)
+        return streams, self.model.lm_head(x)
+
+    def logits(self, tokens, guesses):
+        streams, _ = self.with_streams(self.text, torch.tensor([tokens[:-1]]), use_cache=False)
+        return self.chain(streams[0], tokens, guesses)
 
 
 class Eagle3(Head):
@@ -418,21 +509,38 @@ HEADS = {
     "mtp_experts": (Mtp, "qwen3_5_moe", {}),
     "mtp_deepseek": (LayerAfterLast, "deepseek_v3", {}),
     "mtp_glm": (LayerAfterLast, "glm4_moe", {}),
+    "mtp_nemotron": (NemotronMtp, "nemotron_h_moe", {}),
+    "mtp_streams": (StreamsMtp, "qwen4", {}),
     "eagle3": (Eagle3, "llama", {}),
     "eagle3_normed": (Eagle3, "qwen3", NORMED | {"eagle_aux_hidden_state_layer_ids": [1, 3, 7]}),
-    "eagle3_each_normed": (Eagle3, "llama", {"fc_norm": True, "norm_output": True}),
     "dflash": (DFlash, "qwen3_5", {}),
     "dflash2": (DFlash, "llama", DFLASH2),
     "assistant": (Assistant, "gemma4_donors", {}),
 }
 
 
-# Those of which llama.cpp has a GGUF form.
 GGUF_HEADS = [name for name, (kind, *_) in HEADS.items() if hasattr(kind, "gguf")]
-GGUF_HEADS.remove("eagle3_each_normed")
+# These differ little from one above, so only their logits are compared.
+OTHER_HEADS = {
+    "mtp_next": (Mtp, "qwen3_next", {}),
+    "mtp_glm_flash": (LayerAfterLast, "glm4_moe_lite", {}),
+    "eagle3_each_normed": (Eagle3, "llama", {"fc_norm": True, "norm_output": True}),
+}
 
 
 def make_head(name, root, for_engine=False):
-    kind, target, settings = HEADS[name]
+    kind, target, settings = (HEADS | OTHER_HEADS)[name]
     with torch.no_grad():
         return kind(target_model(target, root, for_engine), root, **settings)
+
+
+def make_head_for_images(kind, name, root):
+    """The files of a model with a vision tower, and of its head."""
+    config = SEERS[name].config
+    config = config | {"text_config": config["text_config"] | target_changes(name, for_engine=True)}
+    with mock.patch.dict(SEERS, {name: dataclasses.replace(SEERS[name], config=config)}):
+        seer = TinySeer(name, root)
+    tiny = SimpleNamespace(variant=seer.variant, saved=seer.folder)
+    tiny.model = lambda: seer.instantiate(torch.float32)
+    with torch.no_grad():
+        return kind(tiny, root).files("safetensors")
