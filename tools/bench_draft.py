@@ -68,7 +68,7 @@ def run(command: list[str]) -> Run:
 
 
 def run_by_processor_time(command: list[str]) -> Run:
-    """The command ends with its token limit. A limit of 1 shows what loading and the prompt take."""
+    """The command ends with its token limit. A limit of 1 times the loading and the prompt."""
     whole, first = run(command), run([*command[:-1], "1"])
     speed = (whole.tokens - 1) / (whole.processor_seconds - first.processor_seconds)
     return replace(whole, tokens_per_s=speed)

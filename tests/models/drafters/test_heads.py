@@ -151,7 +151,7 @@ def test_ranks_draft_with_a_head(command, drafting, name):
 
 
 def test_an_assistant_guesses_alike_with_ranks(command, drafting):
-    """Its logits decide which guesses are accepted. On the reference, ranks hardly change the text."""
+    """Its logits decide what is accepted. On the reference, ranks hardly change the text."""
     warm = (*drafting("assistant"), "--device", "reference", "--temperature", 5, "--top-p", 1)
     reply, drafted, accepted = answer(command, *warm)
     shared, *counts = answer(command, *warm, "--tensor-parallel", 2)
