@@ -5,6 +5,8 @@
 // it. Top-p takes the winner of the noise, and if too much mass lies above it, tries again among
 // those above: the first to pass is the one that would have won among the survivors.
 
+#include <algorithm>
+
 #include "backends/common/slot_words.h"
 #include "backends/cuda/kernels/sample.h"
 #include "backends/cuda/kernels/values.cuh"
