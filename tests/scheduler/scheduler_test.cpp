@@ -154,7 +154,8 @@ TEST(Scheduler, APromptTakesMoreBesideManyDecodes) {
   harness.advance();
   harness.add(request(300, 1, 50));
   harness.finish();
-  EXPECT_EQ(harness.step_rows, (std::vector{34, 34 + 224, 34 + 76, 34}));
+  // 128 rows, and 48 for each of the two decodes and the one waiting request past 32.
+  EXPECT_EQ(harness.step_rows, (std::vector{34, 34 + 272, 34 + 28, 34}));
 }
 
 TEST(Scheduler, ASlowStepTrimsTheNextUntilOneIsQuick) {
