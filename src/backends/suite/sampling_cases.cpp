@@ -111,6 +111,10 @@ void add_vocabulary(Cases& cases, int vocabulary) {
   add("temperature", [](Place place, StepOutput& output) {
     output.sampling.temperature = std::array{1.0F, 0.7F, 2.5F, 0.01F}[place.position % 4];
   });
+  add("batch", with({.temperature = 1}), [](Scenario& scenario) {
+    scenario.schedule = {decodes(0, 33)};
+    scenario.slots = 0;
+  });
   add("top_k", [](Place place, StepOutput& output) {
     const int choice = (place.sequence / 4 + 2 * place.position) % 6;
     output.sampling = {.temperature = 3, .top_k = std::array{40, 3, 1, 900, 20000, 200000}[choice]};
