@@ -42,7 +42,9 @@ struct GatheredStage {
     if (!takes_all || frame.one_row_each) return gather({.count = rows});
     if (!task.blocks.tokens) {
       gather({frame.tiles, frame.tile_count, kQueryTileRows});
-      return gather(frame.runs);
+      Runs runs = frame.runs;
+      if (runs.of_prompts > 0) runs.most_rows = kRunRows;  // it does not count those
+      return gather(runs);
     }
     const int keys = keys_to_mark(queue, frame);
     if (keys == 0) return gather({.count = rows});
@@ -109,7 +111,7 @@ void Plan::add_gathered(const Attend& op, const Attention& attention) {
   }
   GatheredAttention task{.attention = attention,
                          .partials = scratch_.temporary<float>(int64_t{kGatheredSplits} * op.heads *
-                                                               (cache.size + 2))};
+                                                               (cache.size + kPartialPadding))};
   if (op.value_queries) task.value_queries = operand_of(*op.value_queries, std::nullopt);
   uint32_t* marks = nullptr;
   if (op.blocks) {

@@ -4,7 +4,7 @@
 //
 // A block gathers 32 keys at a time. Its warps divide the scores among them, and then the columns
 // of the values, so 512 columns of 64 queries fit in registers. Hopper has a kernel of its own for
-// many queries of a latent in bf16.
+// a latent in bf16.
 #include <algorithm>
 
 #include "backends/cuda/kernels/gathered.cuh"
@@ -13,7 +13,6 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps, kKeys = 32;
-constexpr int kTilesAhead = 4;
 constexpr int kMergeWarps = 16, kWarpSpans = 10, kMostSpans = kMergeWarps * kWarpSpans;
 
 // Rows have one piece to spare, which spreads them over the banks.
@@ -61,7 +60,6 @@ class Block {
   LANNER_DEVICE void attend(Stamp stamp) {
     const int own_end = queries_.keys_of(threadIdx.x / 4);
     if (queries_.is_idle()) return wait_for_inputs(stamp);
-    if (threadIdx.x < kTilesAhead) prefetch(queries_.begin + threadIdx.x * kKeys);
     if (Memory::kIsLatent) locate(queries_.begin);
     wait_for_inputs(stamp);
 
@@ -74,8 +72,6 @@ class Block {
       wait_for_copies<0>();
       __syncthreads();
       if (first + kKeys < queries_.end) fetch(tile + 1);
-      if (threadIdx.x == kThreads - 1) prefetch(first + kTilesAhead * kKeys);
-      __syncwarp();
       if (warp_ < Queries / 8) score(tile % 2);
       __syncthreads();
       if (warp_ < Queries / 8) exponentiate(own_end - first);
@@ -89,21 +85,6 @@ class Block {
   using Memory = Stash<KeySize, ValueSize, Queries>;
   static constexpr int kDims = std::max(16, ValueSize / kWarps);  // of the values, for a warp
   static constexpr int kLocatedTiles = kThreads / kKeys;
-
-  // A tile of a latent lies in one piece. With only one tile on its way to shared memory, decode
-  // would wait for each in turn.
-  LANNER_DEVICE void prefetch(int first) const {
-#if __CUDA_ARCH__ >= 900
-    if (!Memory::kIsLatent || Queries > 32 || first >= queries_.end) return;
-    const KvCache& cache = p_.heads.cache;
-    const int64_t block =
-        block_of(cache, p_.heads.rows[queries_.first_row()], first, queries_.kv_head());
-    const int64_t at = (block * kPageTokens + first % kPageTokens) * element_bytes(cache.type);
-    const int bytes = kKeys * element_bytes(cache.type);
-    prefetch_run_to_l2(cache.keys.data + at * KeySize, bytes * KeySize);
-    prefetch_run_to_l2(cache.values.data + at * ValueSize, bytes * ValueSize);
-#endif
-  }
 
   // Keys past the end repeat the last.
   LANNER_DEVICE void locate(int first) {
@@ -264,7 +245,7 @@ __global__ void __maxnreg__(48)
   const int pairs = p.heads.cache.size / 2, warp = warp_id();
   const float2* partials = launch.partial_of(index, row, head, 0);
   const auto partial = [&](int i) {
-    return partials + min(warp * kWarpSpans + i, spans - 1) * (pairs + 1);
+    return partials + min(warp * kWarpSpans + i, spans - 1) * (pairs + kPartialPadding / 2);
   };
   wait_for_inputs(stamp);
 
@@ -305,16 +286,13 @@ GatheredKernel kernel_of() {
 }
 
 // `queries` are those of a run that share a KV head.
-GatheredKernel choose_kernel(const Queue& queue, const KvCache& cache, int queries) {
-  const Card& card = queue.card();
+GatheredKernel choose_kernel(const Card& card, const KvCache& cache, int queries) {
   if (!cache.is_latent) {
     return cache.size == 64    ? kernel_of<64, 64, 16>()
            : cache.size == 128 ? kernel_of<128, 128, 16>()
                                : kernel_of<kMaxSparseHeadSize, kMaxSparseHeadSize, 16>();
   }
-  // Hopper's kernel always has 64 queries, takes longer to start, and sums in another order.
-  const bool suits_hopper = queries > 32 || queue.deterministic();
-  if (card.hopper && cache.type == KvType::BF16 && suits_hopper) return hopper_latent_kernel();
+  if (card.hopper && cache.type == KvType::BF16) return hopper_latent_kernel();
   for (const GatheredKernel& kernel : {kernel_of<kLatentKeySize, kMaxHeadSize, 64>(),
                                        kernel_of<kLatentKeySize, kMaxHeadSize, 32>()}) {
     if (2 * queries > kernel.queries && kernel.shared_bytes <= card.shared_bytes) return kernel;
@@ -329,7 +307,7 @@ void launch_gathered_attention(Queue& queue, const GatheredAttention& task, cons
   const Heads& heads = task.attention.heads;
   const Runs& runs = task.runs;
   const int queries = runs.most_rows * heads.query_heads / heads.cache.heads;
-  const GatheredKernel kernel = choose_kernel(queue, heads.cache, queries);
+  const GatheredKernel kernel = choose_kernel(card, heads.cache, queries);
   const int blocks = heads.cache.heads * ceil_div(queries, kernel.queries);
   const int keys =
       task.blocks.tokens ? std::min(task.longest, task.blocks.most_keys()) : task.longest;

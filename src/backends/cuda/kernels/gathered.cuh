@@ -41,7 +41,7 @@ struct GatheredLaunch {
     const Heads& heads = task.attention.heads;
     const int64_t query = int64_t{run * task.runs.most_rows + row} * heads.query_heads + head;
     return reinterpret_cast<float2*>(task.partials) +
-           (query * spans + span) * (heads.cache.size / 2 + 1);
+           (query * spans + span) * ((heads.cache.size + kPartialPadding) / 2);
   }
 };
 

@@ -26,9 +26,11 @@ struct GatheredAttention {
   Runs runs;
   int first_row;    // of the runs, if they have no list
   int longest;      // no sequence has more keys
-  float* partials;  // kGatheredSplits * query heads * (size + 2) floats
+  float* partials;  // kGatheredSplits * query heads * (size + kPartialPadding) floats
 };
 inline constexpr int kGatheredSplits = 1024;
+// Two floats would do, but then stores would cover only parts of sectors.
+inline constexpr int kPartialPadding = 16;
 void launch_gathered_attention(Queue& queue, const GatheredAttention& task, const Work& work);
 
 // Writes the keys of each row's blocks as bits, as many as there is room for.
