@@ -20,12 +20,6 @@ constexpr uint32_t kWidestEmulatedHead = 128;
 
 // Tiles score every key, and rows only those of their blocks, but at a far lower rate.
 constexpr uint32_t kMostKeysForAChosenOne = 16;
-constexpr uint32_t kLatentTileBytes = 40 << 10;  // of shared memory
-
-// Of what a head scores a token by.
-uint32_t scored_size(const Cache& cache) {
-  return cache.is_latent ? round_up(cache.key_size, 8) + cache.value_size : cache.key_size;
-}
 
 uint32_t splits_of(const Attend& op, uint32_t longest) {
   if (op.blocks) longest = std::min<uint32_t>(longest, op.blocks->most_keys());
@@ -133,11 +127,9 @@ bool attends_cooperatively(const Abilities& abilities, bool deterministic) {
 
 bool attends_cooperatively(const Pass& pass, const Attend& op) {
   const Cache& cache = pass.program.caches[op.cache];
-  if (!attends_cooperatively(pass.abilities, pass.deterministic)) return false;
-  if (pass.abilities.fragment == kEmulatedFragment)
-    return scored_size(cache) <= kWidestEmulatedHead;
-  return !cache.is_latent || (pass.abilities.shared_bytes >= kLatentTileBytes &&
-                              scored_size(cache) <= kMaxHeadSize + 64);
+  const uint32_t key_size = cache.key_size;
+  return attends_cooperatively(pass.abilities, pass.deterministic) && !cache.is_latent &&
+         (pass.abilities.fragment != kEmulatedFragment || key_size <= kWidestEmulatedHead);
 }
 
 Kernel cooperative_tile_kernel(const Pass& pass, const Attend& op, uint32_t heads = 1,
@@ -146,14 +138,13 @@ Kernel cooperative_tile_kernel(const Pass& pass, const Attend& op, uint32_t head
   const uint32_t fragment = pass.abilities.fragment, value_size = cache.value_size;
   const uint32_t threads = subgroups * pass.abilities.lanes;
   const uint32_t own_values = std::min(kTileValues, round_up(value_size, fragment));
-  const int widest = std::max<int>(scored_size(cache), own_values);
+  const int widest = std::max<int>(cache.key_size, own_values);
   uint32_t tile_keys = widest > 256 ? 16 : widest > 64 ? 32 : 64;
   if (fragment == kEmulatedFragment) tile_keys = widest > 32 ? 8 : 16;
   const bool adjusts = op.softcap != 0 || op.slopes || op.mask;
-  return cache_kernel(
-      pass, "attend_tiles.COOPERATIVE", threads, cache.key_size, value_size,
-      {fragment, tile_keys, own_values, adjusts, cache.is_latent,
-       op.blocks ? op.blocks->list.width : 0U, op.blocks ? op.blocks->tokens : 1U, heads});
+  return cache_kernel(pass, "attend_tiles.COOPERATIVE", threads, cache.key_size, value_size,
+                      {fragment, tile_keys, own_values, adjusts, heads,
+                       op.blocks ? op.blocks->list.width : 0U, op.blocks ? op.blocks->tokens : 1U});
 }
 
 // The heads in a workgroup of attend_plain: as many as its registers hold, if that idles no core.
@@ -326,7 +317,7 @@ void record(const Pass& pass, const Attend& planned) {
       .softcap = op.softcap,
       .cache = pass.cache.arguments(op.cache)};
   const Frame& frame = pass.frame;
-  // attend_plain takes neither a latent nor blocks.
+  // attend_plain takes neither a latent nor blocks, and attend_tiles only the latter.
   const bool is_sparse =
       op.blocks && frame.longest > kMostKeysForAChosenOne * op.blocks->most_keys();
   const bool has_no_tiles = extra && (is_sparse || !attends_cooperatively(pass, op));

@@ -10,16 +10,18 @@
 
 #include "common.glsl"
 #include "attend.glsl"
-#include "gathered.glsl"
+#include "blocks.glsl"
 #include "softmax.glsl"
 
 layout(constant_id = 6) const uint kHeads = 1;
 layout(constant_id = 7) const uint kSlices = 1;
 layout(constant_id = 8) const bool kMerging = false;
 layout(constant_id = 9) const uint kRunKeys = 1;  // of a slice, between changes of its top
+layout(constant_id = 10) const bool kIsLatent = false;
 
 const uint kTileKeys = kThreads / 4, kSliceThreads = kHeads * kValuePieces;
 
+const uint kScoredPieces = kKeyPieces + (kIsLatent ? kValuePieces : 0);
 shared vec4 queries[kHeads * kScoredPieces * 2];
 shared float scores[kHeads * kTileKeys];
 shared Address values[kTileKeys];
@@ -34,6 +36,15 @@ uint position_of(Query query, uint key) {
     block = chosen_block(query.row, key / kBlockTokens);
   }
   return block * kBlockTokens + key % kBlockTokens;
+}
+
+// Piece i of what a head scores a token by.
+Piece query_piece(uint row, uint head, uint i) {
+  if (kIsLatent && i >= kKeyPieces) {
+    const Address first = row_at(p.mask, row, p.mask_stride) + 4 * head * kValueSize;
+    return load_piece(first, 8 * (i - kKeyPieces), kValueSize);
+  }
+  return load_piece(row_at(p.queries, row, p.query_stride) + 4 * head * kKeySize, 8 * i, kKeySize);
 }
 
 void score_key(Query query, Address page, uint first_head, int key, bool visible) {

@@ -10,20 +10,20 @@
 
 #include "common.glsl"
 #include "attend.glsl"
-#include "gathered.glsl"
+#include "blocks.glsl"
 
 layout(constant_id = 6) const uint kFragment = 16;
 layout(constant_id = 7) const uint kTileKeys = 32;    // divides a page
 layout(constant_id = 8) const uint kOwnValues = 64;   // wide values are shared among workgroups
 layout(constant_id = 9) const bool kAdjusts = false;  // has a softcap, ALiBi or a mask
-layout(constant_id = 13) const uint kHeads = 1;
+layout(constant_id = 10) const uint kHeads = 1;
 
 #define Sums FRAGMENT(float, Accumulator)
 #define EACH_ELEMENT(e) UNROLLED for (int e = 0; e < top.length(); ++e)
 
 const float kLog2E = 1.44269504, kSlack = 10;  // 2^kSlack is well within f16
 const uint kFragmentPieces = kFragment / 8, kElements = kFragment * kFragment;
-const uint kDepth = (kScoredPieces + kFragmentPieces - 1) / kFragmentPieces;
+const uint kDepth = (kKeySize + kFragment - 1) / kFragment;
 const uint kKeyFragments = kTileKeys / kFragment, kValueFragments = kOwnValues / kFragment;
 // The quads in a line of shared memory. One more spreads the lines over the banks.
 const uint kKeyQuads = kDepth * kFragmentPieces, kValueQuads = kOwnValues / 8;
@@ -56,10 +56,7 @@ uvec4 load_f16(Address vector, uint i, uint pieces) {
 void fetch_tile(Address page, uint start, uint end) {
   UNROLLED for (uint j = 0; j < kKeyLoads; ++j) {
     const uint i = j * kThreads + THREAD, key = min(start + i / kKeyQuads, end - 1);
-    const uint piece = i % kKeyQuads;
-    next_keys[j] = kIsLatent && piece >= kKeyPieces
-                       ? load_f16(value_at(page, key), piece - kKeyPieces, kValuePieces)
-                       : load_f16(key_at(page, key), piece, kKeyPieces);
+    next_keys[j] = load_f16(key_at(page, key), i % kKeyQuads, kKeyPieces);
   }
   UNROLLED for (uint j = 0; j < kValueLoads; ++j) {
     const uint i = j * kThreads + THREAD, key = min(start + i / kValueQuads, end - 1);
@@ -143,7 +140,8 @@ void load_queries() {
     barrier();
     for (uint i = THREAD; i < kTileKeys * kKeyQuads; i += kThreads) {
       const uint index = first + i / kKeyQuads;
-      const Piece q = query_piece(tile_query(index).row, head_of(index), i % kKeyQuads);
+      const Address row = row_at(p.queries, tile_query(index).row, p.query_stride);
+      const Piece q = load_piece(row + 4 * head_of(index) * kKeySize, i % kKeyQuads * 8, kKeySize);
       keys[i + i / kKeyQuads] = to_f16_saturating(q * (p.scale * kLog2E));
     }
     barrier();
