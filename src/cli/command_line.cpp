@@ -63,6 +63,7 @@ void add_command(CLI::App& app, Command& command) {
 // the version that they ask for, and returns null.
 Command* parse_command_line(const Commands& commands, int argc, char** argv) {
   CLI::App app("Runs language models, on a terminal or as a server.", "lanner");
+  app.allow_windows_style_options(false);  // or there, /models/a.gguf would be an option
   app.get_formatter()->enable_footer_formatting(false);
   app.get_formatter()->enable_description_formatting(false);
   app.set_help_flag("-h,--help", "Show this help");

@@ -31,6 +31,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   lanner_kernels(avx2 ${avx2})
   lanner_kernels(avxvnni ${avx2} -mavxvnni -DLANNER_ISA_AVX2)
   lanner_kernels(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16)
+elseif(APPLE)  # whose compilers assume the dot product
+  lanner_kernels(neon)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   lanner_kernels(neon -march=armv8.2-a+dotprod)
 endif()

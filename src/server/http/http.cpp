@@ -49,6 +49,13 @@ int connection_limit() {
   return std::min(kMaxConnections, std::max(files - kSpareFiles, files / 2));
 }
 
+// Windows' C library has no words for these.
+std::string_view why_not_bound(std::error_code error) {
+  if (error == std::errc::address_in_use) return "Address already in use";
+  if (error == std::errc::address_not_available) return "Cannot assign requested address";
+  return error == std::errc::permission_denied ? "Permission denied" : "no such address";
+}
+
 bool has_body(const httplib::Request& request) {
   return request.get_header_value_u64("Content-Length") > 0 ||
          request.has_header("Transfer-Encoding");
@@ -161,11 +168,7 @@ class HttpServer::Listener final : public httplib::Server {
 
     take_socket_error();
     if (!bind_to_port(host, wanted_port)) {
-      const std::error_code error = take_socket_error();
-      const bool resolved = error == std::errc::address_in_use ||
-                            error == std::errc::address_not_available ||
-                            error == std::errc::permission_denied;
-      const std::string reason = resolved ? error.message() : "no such address";
+      const std::string_view reason = why_not_bound(take_socket_error());
       fail("cannot listen on {} port {}: {}; choose another {} or {}", host, wanted_port, reason,
            option_name("host"), option_name("port"));
     }

@@ -203,7 +203,7 @@ class ChunkPrefetcher {
   }
 
   LANNER_INLINE void step() {
-    for (const auto* end = next_ + min(step_bytes_, end_ - next_); next_ < end;
+    for (const auto* end = next_ + min<int64_t>(step_bytes_, end_ - next_); next_ < end;
          next_ += kLineBytes) {
       LANNER_UNROLL for (int s = 0; s < kPanelStrips; ++s)
           __builtin_prefetch(next_ + s * strip_bytes_);
