@@ -2,11 +2,13 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PREFIX ?= $(HOME)/.local
 PRESET ?= release
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell nproc 2>/dev/null || sysctl -n hw.ncpu)
 FUZZ_SECONDS ?= 600
 # For a new build folder: CMAKE_OPTIONS=-DLANNER_CUDA=OFF leaves out that backend.
 CMAKE_OPTIONS ?=
 
+# With its default shell, the make of a Mac ignores the PATH that is set below.
+SHELL := /bin/bash
 ENV := $(or $(realpath .env),$(CURDIR)/.env)
 # Named after their contents, so that a changed pin reinstalls and a mere checkout does not.
 BUILD_ENV := $(ENV)/build/.ready-$(firstword $(shell cksum <environment.yml))
@@ -14,14 +16,19 @@ TEST_ENV := $(ENV)/test/.ready-$(firstword $(shell cksum <tests/environment.yml)
 ORACLES := $(ENV)/test/.oracles-$(firstword $(shell cat tests/requirements.txt tests/models/drafters/requirements.txt | cksum))
 PROXY_ENV := $(ENV)/proxy/.ready-$(firstword $(shell cksum <tests/deploy/environment.yml))
 PYTHON := $(ENV)/test/bin/python
+DIST_ENV := $(ENV)/dist/.ready-$(firstword $(shell cksum <ports/environment.yml))
+ON_WINDOWS := $(findstring _NT,$(shell uname -s))
+DIST_PYTHON := $(ENV)/dist/$(if $(ON_WINDOWS),,bin/)python
+PORT := $(filter windows macos arm,$(PRESET))
+PORT_ENV := $(PORT:%=$(ENV)/%/.ready-$(firstword $(shell cat /dev/null $(PORT:%=ports/%/*.yml) | cksum)))
 BUILD := $(if $(filter release,$(PRESET)),build,build/$(PRESET))
 
-export LANNER_ENV := $(ENV)/build
-export PATH := $(ENV)/build/bin:$(PATH)
+export LANNER_ENV := $(ENV)/build$(if $(ON_WINDOWS),/Library)
+export PATH := $(LANNER_ENV)/bin:$(PATH)
 export CCACHE_BASEDIR := $(CURDIR)
 
 .PHONY: all run install test test-unit test-python test-sanitize test-long lint format target clean
-.PHONY: fuzz run-fuzzers
+.PHONY: fuzz run-fuzzers dist test-dist checksums windows test-windows macos arm test-arm
 
 all: $(BUILD)/build.ninja
 	@cmake --build $(BUILD) -j $(JOBS) --target lanner
@@ -37,6 +44,40 @@ run: all
 install: $(BUILD)/build.ninja
 	@cmake --build $(BUILD) -j $(JOBS) --target launcher
 	@cmake --install $(BUILD) --prefix "$(patsubst ~/%,$(HOME)/%,$(PREFIX))" --strip
+
+# An archive and a wheel, in dist/.
+dist: $(DIST_ENV)
+	@rm -rf $(BUILD)/tree
+	@$(MAKE) --no-print-directory install PREFIX=$(BUILD)/tree DESTDIR=
+	@$(DIST_PYTHON) ports/make_dist.py $(BUILD)/tree $(if $(ON_WINDOWS),--variant msvc)
+	@$(MAKE) --no-print-directory checksums
+
+checksums:
+	@cd dist && $(if $(shell command -v sha256sum),sha256sum,shasum -a 256) lanner-* >SHA256SUMS
+
+test-dist: all dist
+	@$(DIST_PYTHON) -m pytest ports/tests/test_archive.py $(if $(ON_WINDOWS),,ports/tests/test_wheel.py)
+
+# Cross builds, from x86-64 Debian or Ubuntu. Their tests need its wine and qemu-user.
+windows:
+	@$(MAKE) --no-print-directory PRESET=windows dist
+
+test-windows: export WINEPREFIX := $(ENV)/windows/wine
+test-windows: export WINEDEBUG := -all
+test-windows: all windows
+	@wineboot --init 2>/dev/null || { echo "Wine did not start: apt-get install wine wine64"; exit 1; }
+	@WINEPATH=$(ENV)/windows/libraries/Library/bin $(MAKE) --no-print-directory PRESET=windows test-unit
+	@$(DIST_PYTHON) -m pytest --wine ports/tests/test_archive.py ports/tests/test_wine.py
+
+macos:
+	@$(MAKE) --no-print-directory PRESET=macos target T="lanner launcher"
+
+arm:
+	@$(MAKE) --no-print-directory PRESET=arm all
+
+test-arm: all $(DIST_ENV)
+	@$(MAKE) --no-print-directory PRESET=arm target T="lanner backends_test"
+	@$(DIST_PYTHON) -m pytest ports/tests/test_qemu.py
 
 # The Python tests mostly use one core, so the sanitizers' build takes the rest.
 test: lint test-unit
@@ -66,6 +107,7 @@ run-fuzzers: $(ORACLES)
 test-long: $(BUILD)/build.ninja $(ORACLES)
 	@cmake --build $(BUILD) -j $(JOBS)
 	@$(PYTHON) -m pytest -m long
+	@$(MAKE) --no-print-directory test-arm
 	@$(MAKE) --no-print-directory PRESET=thread all
 	@LANNER_BIN_DIR=$(CURDIR)/build/thread/bin $(PYTHON) -m pytest -m long tests/server
 
@@ -77,14 +119,22 @@ format: $(ORACLES)
 	@$(PYTHON) tools/lint.py --format $(FILES)
 
 clean:
-	rm -rf build
+	rm -rf build dist
 
-$(BUILD)/build.ninja: $(BUILD_ENV) CMakePresets.json
+$(BUILD)/build.ninja: $(BUILD_ENV) $(PORT_ENV) CMakePresets.json
 	@cmake --preset $(PRESET) --log-level=NOTICE $(CMAKE_OPTIONS)
 	@touch $@
 
 $(BUILD_ENV):
 	@tools/make_env.sh $(ENV)/build environment.yml
+	@touch $@
+
+$(PORT_ENV): $(BUILD_ENV)
+	@ports/make_port.sh $(PORT)
+	@touch $@
+
+$(DIST_ENV):
+	@tools/make_env.sh $(ENV)/dist ports/environment.yml
 	@touch $@
 
 $(TEST_ENV):

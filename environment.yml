@@ -1,14 +1,22 @@
-# What building lanner needs. `make` installs it into .env/build.
+# What building lanner needs. `make` installs it into .env/build, with tools/make_env.sh.
 channels: [conda-forge, nodefaults]
 dependencies:
-  - gxx_linux-64=14.4.0
-  - sysroot_linux-64=2.28
+  - gxx_linux-64=14.4.0  # only linux-64
+  - sysroot_linux-64=2.28  # only linux-64
+  - gxx_linux-aarch64=14.4.0  # only linux-aarch64
+  - sysroot_linux-aarch64=2.28  # only linux-aarch64
+  - clangxx_osx-arm64=22.1.0  # only osx
+  - clangxx=22.1.0  # only osx win
+  - compiler-rt=22.1.0  # only win
+  - lld=22.1.0  # only win
+  - llvm-tools=22.1.0  # only win
   - cmake=4.3.3
   - ninja=1.13.2
   - ccache=4.14
   - pkg-config=0.29.2
   - libvulkan-headers=1.4.341.0
-  - libvulkan-loader=1.4.341.0
+  - libvulkan-loader=1.4.341.0  # only linux
+  - moltenvk=1.4.1  # only osx
   - shaderc=2026.3
   - pcre2=10.47
   - libutf8proc=2.11.3
@@ -25,7 +33,7 @@ dependencies:
   - tomlplusplus=3.3.0
   - fmt=12.1.0
   - spdlog=1.17.0
-  - patchelf=0.19.2
-  - libedit=3.1.20260512
+  - patchelf=0.19.2  # only linux
+  - libedit=3.1.20260512  # only linux osx
   - gtest=1.17.0
-  - openmpi=5.0.11
+  - openmpi=5.0.11  # only linux

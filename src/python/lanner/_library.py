@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_int32, c_size_t, c_void_p
@@ -16,7 +17,8 @@ from lanner._images import take_images
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds an installed tree. In a checkout, the build folder has the same shape.
-ROOT = _PACKAGE if (_PACKAGE / "lib").is_dir() else _PACKAGE.parents[2] / "build"
+ROOT = _PACKAGE if (_PACKAGE / "bin").is_dir() else _PACKAGE.parents[2] / "build"
+_FILES = {"win32": "bin/lanner.dll", "darwin": "lib/liblanner.1.dylib"}
 
 # How often a waiting call comes back to Python, which only then notices Ctrl-C.
 WAIT_MS = 50
@@ -56,7 +58,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "result_free": (None, c_void_p),
 }
 
-library = ctypes.CDLL(str(ROOT / "lib" / "liblanner.so.1"))
+library = ctypes.CDLL(str(ROOT / _FILES.get(sys.platform, "lib/liblanner.so.1")))
 for _name, (_result, *_arguments) in _SIGNATURES.items():
     _function = getattr(library, f"lanner_{_name}")
     _function.restype, _function.argtypes = _result, _arguments

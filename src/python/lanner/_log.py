@@ -32,4 +32,5 @@ def send_to_logging() -> None:
     # A thread that asks for the GIL while Python shuts down never comes back, and a forked child
     # would inherit the library's lock from a thread that it does not have.
     atexit.register(_stop)
-    os.register_at_fork(before=_stop, after_in_parent=_start, after_in_child=_start)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_stop, after_in_parent=_start, after_in_child=_start)

@@ -1,6 +1,6 @@
 """The kernels for processors that this machine is not.
 
-The long tests need Debian's packages qemu-user and googletest.
+The long tests need Debian's qemu-user. `make test-arm` checks the kernels for Arm.
 """
 
 import json
@@ -15,7 +15,6 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
 BUILD_TOOLS = ROOT / ".env" / "build" / "bin"
-GOOGLETEST_SOURCE = Path("/usr/src/googletest")
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="starts from x86-64")
 
@@ -66,36 +65,3 @@ def test_older_x86_answers_alike(lanner, toy, processor, kernels, options):
     emulated = json.loads(run(need("qemu-x86_64"), "-cpu", processor, *command))
     assert len(emulated["tokens"]) == 8
     assert emulated["tokens"] == json.loads(run(*command, LANNER_CPU=kernels))["tokens"]
-
-
-def cross_compile_op_suite(folder):
-    here, build = Path(__file__).parent, folder / "build"
-    compiler = folder / "compiler" / "bin" / "aarch64-conda-linux-gnu-g++"
-    if not compiler.exists():
-        run(ROOT / "tools" / "make_env.sh", folder / "compiler", here / "arm_environment.yml")
-    shutil.copy(here / "arm_project.cmake", folder / "CMakeLists.txt")
-    settings = {
-        "CMAKE_SYSTEM_NAME": "Linux",
-        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
-        "CMAKE_C_COMPILER": compiler.with_name("aarch64-conda-linux-gnu-gcc"),
-        "CMAKE_CXX_COMPILER": compiler,
-        "CMAKE_MAKE_PROGRAM": BUILD_TOOLS / "ninja",
-        "LANNER_ROOT": ROOT,
-        "GOOGLETEST_SOURCE": GOOGLETEST_SOURCE,
-    }
-    cmake = BUILD_TOOLS / "cmake"
-    run(cmake, "-GNinja", "-S", folder, "-B", build, *(f"-D{k}={v}" for k, v in settings.items()))
-    run(cmake, "--build", build, "--target", "backends_test")
-    return build / "bin" / "backends_test"
-
-
-@pytest.mark.long
-def test_op_suite_passes_on_arm():
-    if not GOOGLETEST_SOURCE.exists():
-        pytest.skip("the googletest package is not installed")
-    qemu = [need("qemu-aarch64"), "-cpu", "neoverse-n1"]
-    suite = cross_compile_op_suite(ROOT / "build" / "arm")
-    cases = "cpu_neon.*:cpu_portable.model_*"
-    output = run(*qemu, suite, f"--gtest_filter={cases}", "--gtest_brief=1")
-    assert "SKIPPED" not in output
-    assert int(re.search(r"PASSED +\] (\d+)", output)[1]) > 250

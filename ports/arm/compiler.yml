@@ -1,4 +1,4 @@
-# The cross compiler of test_other_processors.py, which installs it into build/arm.
+# The cross compiler of `make arm`.
 channels: [conda-forge, nodefaults]
 dependencies:
   - gxx_linux-aarch64=14.3.0

@@ -1,0 +1,10 @@
+set(CMAKE_SYSTEM_NAME Windows)
+set(CMAKE_SYSTEM_PROCESSOR AMD64)
+set(port windows)
+include(${CMAKE_CURRENT_LIST_DIR}/../cross.cmake)
+
+set(CMAKE_C_COMPILER ${port_tools}/bin/x86_64-w64-mingw32-gcc)
+set(CMAKE_CXX_COMPILER ${port_tools}/bin/x86_64-w64-mingw32-g++)
+set(CMAKE_RC_COMPILER ${port_tools}/bin/x86_64-w64-mingw32-windres)
+set(CMAKE_CXX_FLAGS_INIT -DUTF8PROC_STATIC)
+set(CMAKE_CROSSCOMPILING_EMULATOR wine)
