@@ -15,12 +15,10 @@ namespace {
 static_assert(kLowRankPadding == kChunkColumns && kAdapterTileRows == 16 && kRankBlock == 16);
 
 constexpr int kDownWarps = 16, kUpWarps = 8;
-constexpr int kMostFetchingTiles = 16;
 
 struct Down {
   Adapters adapters;
   Operand in;
-  bool fetches_up;  // the kernel that needs those weights has no room to start early
 };
 
 // A block has one split of the columns, one rank block and one tile. Its warps take chunks in turn.
@@ -51,13 +49,6 @@ __global__ void __launch_bounds__(kDownWarps * 32)
     }
   };
   if (chunk < end) load_weights();
-  if (arguments.fetches_up) {
-    const int stride = 2 * blockDim.x * adapters.splits;
-#pragma unroll 1
-    for (int at = 2 * (blockIdx.x * blockDim.x + threadIdx.x); at < own.all.outputs; at += stride) {
-      prefetch_to_l2(own.up_at(block, at));
-    }
-  }
   wait_for_inputs(stamp);
 
   float sums[2][4] = {};
@@ -267,7 +258,7 @@ void launch_down_to_ranks(Queue& queue, const Adapters& adapters, const Operand&
                           const Work& work) {
   queue.launch(down_kernel,
                {dim3(adapters.splits, adapters.rank_blocks, adapters.tile_count), kDownWarps * 32},
-               Down{adapters, in, adapters.tile_count <= kMostFetchingTiles}, work);
+               Down{adapters, in}, work);
 }
 
 void launch_finish_adapted(Queue& queue, const Product& p, const Adapters& adapters,

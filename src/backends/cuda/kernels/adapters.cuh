@@ -8,15 +8,22 @@ namespace lanner::cuda {
 // One adapter's matrices for one projection; see LowRankPlace.
 struct OwnRanks {
   const LowRanks& all;
-  const uint4 *down = nullptr, *up = nullptr;
-  int blocks = 0;
+  const uint4 *down, *up;
+  int blocks;
 
-  LANNER_DEVICE OwnRanks(const LowRanks& projection, int adapter) : all(projection) {
-    if (adapter < 0 || adapter >= all.adapters) return;
-    const uint4* start = reinterpret_cast<const uint4*>(all.places);
-    const uint4 place = __ldg(start + adapter);
-    blocks = static_cast<int>(place.x), down = start + place.y, up = start + place.z;
+  // Of a LowRankPlace, in one word.
+  static LANNER_DEVICE uint4 place_of(const LowRanks& projection, int adapter) {
+    if (adapter < 0 || adapter >= projection.adapters) return {};
+    return __ldg(reinterpret_cast<const uint4*>(projection.places) + adapter);
   }
+
+  LANNER_DEVICE OwnRanks(const LowRanks& projection, uint4 place)
+      : all(projection),
+        down(reinterpret_cast<const uint4*>(all.places) + place.y),
+        up(reinterpret_cast<const uint4*>(all.places) + place.z),
+        blocks(static_cast<int>(place.x)) {}
+  LANNER_DEVICE OwnRanks(const LowRanks& projection, int adapter)
+      : OwnRanks(projection, place_of(projection, adapter)) {}
 
   // The two words of a rank block's weights for one output.
   LANNER_DEVICE const uint4* up_at(int block, int output) const {

@@ -46,12 +46,14 @@ struct Skinny {
 struct AdaptedSkinny : Skinny {
   Adapters adapters;
   int sharers;  // blocks that should all run at once
-};
+  // Where what the adapter adds lies in dynamic shared memory. Static memory would come on top of
+  // the halves that two kernels take of a multiprocessor.
+  int added_at;
 
-LANNER_DEVICE float2* added_by_adapter() {
-  __shared__ float2 added[8 * kMaxWarps];
-  return added;
-}
+  LANNER_DEVICE float2* added(uint8_t* memory) const {
+    return reinterpret_cast<float2*>(memory + added_at);
+  }
+};
 
 LANNER_DEVICE RowTile find_plain_rows(const Product& p, int index) {
   return {0, index * p.tile_rows, min(p.tile_rows, p.rows - index * p.tile_rows)};
@@ -116,7 +118,7 @@ __global__ void __maxnreg__(Rows > 8 || (General && Rows > 1) ? 96 : 64)
   if constexpr (kAdapted) {
     if (warp == division.warps()) {
       AdaptedRow(p, arguments.adapters)
-          .run(part, first_tile, division.tiles(), arguments.sharers, added_by_adapter());
+          .run(part, first_tile, division.tiles(), arguments.sharers, arguments.added(rings));
       return __syncthreads();
     }
   }
@@ -179,9 +181,13 @@ __global__ void __maxnreg__(Rows > 8 || (General && Rows > 1) ? 96 : 64)
     const int pair = column / 2 % 8;
     const float2 sum =
         reinterpret_cast<const float2*>(ring)[(tile % Tiles * Rows + row) * 8 + pair];
-    if (!kAdapted || segment > 0) return sum;
-    const float2 added = added_by_adapter()[tile * 8 + pair];
-    return float2{sum.x + added.x, sum.y + added.y};
+    if constexpr (kAdapted) {
+      if (segment == 0) {
+        const float2 added = arguments.added(rings)[tile * 8 + pair];
+        return float2{sum.x + added.x, sum.y + added.y};
+      }
+    }
+    return sum;
   };
 #pragma unroll 1
   for (int index = threadIdx.x;;) {
@@ -323,9 +329,12 @@ void launch_adapted_skinny(Queue& queue, const Product& p, const Adapters& adapt
                            const Work& work) {
   const Division division = divide(queue.card(), p, 0);
   const int blocks = p.blocks(division.tiles());
-  const AdaptedSkinny skinny{
-      {p, division, blocks}, adapters, std::min(blocks, queue.card().multiprocessors)};
+  const AdaptedSkinny skinny{{p, division, blocks},
+                             adapters,
+                             std::min(blocks, queue.card().multiprocessors),
+                             round_up(division.warps() * division.ring_bytes + p.grid_bytes(), 8)};
   Grid grid = grid_for(queue.card(), skinny);
+  grid.shared_bytes = std::max(grid.shared_bytes, skinny.added_at + 64 * division.tiles());
   grid.threads += 32;
   queue.launch(p.is_general() ? skinny_kernel<1, 1, true, false, AdaptedSkinny>
                               : skinny_kernel<1, 1, false, false, AdaptedSkinny>,
