@@ -58,6 +58,9 @@ class Trial {
     prefill = run_to(bench_.depth + bench_.prompt);
     const bool all_began = loop_.statistics().output_tokens == before.output_tokens + bench_.batch;
     if (all_began && bench_.generate > 0) decode = run_to(kNoHorizon);
+    for (const auto& job : jobs_) {
+      if (job->mailbox.state() == Mailbox::State::Failed) job->mailbox.rethrow_failure();
+    }
     if (!all_began || loop_.statistics().preemptions != before.preemptions) {
       fail("a batch of {} does not fit in {} of KV cache; use a smaller one, or shorter sequences",
            bench_.batch, format_bytes(parts_.plan.memory.kv_bytes));

@@ -82,7 +82,9 @@ def test_the_split_is_reported(gpu, command, tiny):
 
 
 def streaming(command, model, gpu):
-    size = next(size for size, on_cpu in splits(command, model, gpu) if on_cpu["streams_experts"])
+    """The last layer may run only on the rows that want logits, so it takes two."""
+    found = splits(command, model, gpu)
+    size = next(size for size, on in found if on["streams_experts"] and on["expert_layers"] > 1)
     return [*FIXED, "--gpu-memory", size]
 
 
