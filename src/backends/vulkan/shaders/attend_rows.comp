@@ -143,8 +143,7 @@ void main() {
     merge(softmax, Softmax(sum, slice_masses[other].x, slice_masses[other].y));
   }
   if (kMerging || p.splits == 1) {
-    const Piece result = normalized(softmax, head);
-    UNROLLED for (uint i = 0; i < 2; ++i) store_result(row, head, 8 * piece + 4 * i, result[i]);
+    store_piece(result_of(row, head), 8 * piece, kValueSize, normalized(softmax, head));
   } else {
     Vectors partial = partial_of(gl_WorkGroupID.x, head, split);
     partial.at[2 * piece] = softmax.sum[0];
