@@ -1,1 +1,4 @@
 lanner_library(models lanner_checkpoint lanner_media lanner_program)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(adapter_patterns REQUIRED IMPORTED_TARGET GLOBAL libpcre2-8)
+target_link_libraries(lanner_models PRIVATE PkgConfig::adapter_patterns)

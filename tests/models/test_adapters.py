@@ -132,6 +132,22 @@ def test_what_is_not_implemented_is_refused_by_name(settings, named, command, ti
     assert named in refusal(command, tiny("qwen2_yarn").saved, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "value", "named"),
+    [
+        ({"(.*)*[xy]": 1}, 1.0, "takes too long"),
+        ({}, float("nan"), "v_proj has weights that are not"),
+    ],
+)
+def test_a_damaged_adapter_is_refused(pattern, value, named, command, tiny, tmp_path):
+    module = "base_model.model.model.layers.0.self_attn.v_proj"
+    tensors = {f"{module}.lora_{half}.weight": torch.full((2, 2), value) for half in "AB"}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 2, "alpha_pattern": pattern}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    assert named in refusal(command, tiny("qwen2_yarn").saved, tmp_path)
+
+
 def test_a_matrix_that_is_no_plain_product_is_refused(command, tiny, tmp_path):
     TinyAdapter(tiny("deepseek_v3"), tmp_path, target_modules=".*kv_b_proj")
     assert "kv_b_proj" in refusal(command, tiny("deepseek_v3").saved, tmp_path)

@@ -1,8 +1,11 @@
 #include "models/files/adapter_file.h"
 
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
 #include <algorithm>
 #include <cmath>
-#include <regex>
+#include <memory>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -61,6 +64,11 @@ Weight changed_zeros(const std::string& source, const std::string& module, const
   }
   if (!std::isfinite(static_cast<float>(scale)))
     fail("{}: the scale of {} is not finite", source, module);
+  const auto is_finite = [](float x) { return std::isfinite(x); };
+  if (!std::ranges::all_of(down.floats(), is_finite) ||
+      !std::ranges::all_of(up.floats(), is_finite)) {
+    fail("{}: {} has weights that are not finite", source, module);
+  }
   WeightChange change{
       .adapter = index,
       .down = std::make_shared<const Weight>(
@@ -100,38 +108,44 @@ AdapterFile read_gguf_adapter(const ModelFiles& files, int index) {
 // lora_alpha, or the first entry of alpha_pattern that matches the end of a module's name.
 class Alphas {
  public:
-  explicit Alphas(const Config& config) : usual_(config.number("lora_alpha", 8)) {
-    const Config patterns = config.section("alpha_pattern");
-    for (const auto& [key, value] : patterns.json().items()) {
-      Entry& entry = entries_.emplace_back(key, patterns.number(key));
-      // Some adapters list every module, which plain comparisons do far sooner.
-      if (key.find_first_of("\\^$|?*+()[]{}") == key.npos) continue;
-      try {
-        if (key.size() > kMaxModuleNameBytes)
-          throw std::regex_error(std::regex_constants::error_space);
-        entry.pattern.emplace(str("(.*\\.)?({})", key));
-      } catch (const std::regex_error&) {
-        patterns.reject(key, "is not a regular expression that lanner can read");
+  explicit Alphas(const Config& config)
+      : usual_(config.number("lora_alpha", 8)), patterns_(config.section("alpha_pattern")) {
+    for (const auto& [key, value] : patterns_.json().items()) {
+      // The limit stops a pattern that takes exponential time.
+      const std::string whole = str("(*LIMIT_MATCH=100000)(?:.*\\.)?(?:{})", key);
+      int error = 0;
+      PCRE2_SIZE offset = 0;
+      Code code(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(whole.data()), whole.size(),
+                              PCRE2_ANCHORED | PCRE2_ENDANCHORED, &error, &offset, nullptr),
+                pcre2_code_free);
+      if (!code || key.size() > kMaxModuleNameBytes) {
+        patterns_.reject(key, "is not a regular expression that lanner can read");
       }
+      entries_.push_back({key, std::move(code)});
     }
   }
 
   double of(const std::string& module) const {
-    const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
-      if (entry.pattern) return std::regex_match(module, *entry.pattern);
-      return module == entry.key || module.ends_with('.' + entry.key);
-    });
-    return found == entries_.end() ? usual_ : found->alpha;
+    const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> data(
+        pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+    for (const auto& [key, code] : entries_) {
+      const int result = pcre2_match(code.get(), reinterpret_cast<PCRE2_SPTR>(module.data()),
+                                     module.size(), 0, 0, data.get(), nullptr);
+      if (result >= 0) return patterns_.number(key);
+      if (result != PCRE2_ERROR_NOMATCH) patterns_.reject(key, "takes too long to match");
+    }
+    return usual_;
   }
 
  private:
+  using Code = std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)>;
   struct Entry {
     std::string key;
-    double alpha;
-    std::optional<std::regex> pattern;
+    Code code;
   };
 
   double usual_;
+  Config patterns_;
   std::vector<Entry> entries_;
 };
 
