@@ -1,6 +1,7 @@
 """LoRA adapters against peft, on tiny random models."""
 
 import functools
+import json
 import shutil
 
 import numpy as np
