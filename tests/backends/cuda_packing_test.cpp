@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "backends/cuda/kernels/packings.h"
+#include "backends/cuda/kernels/weights/packings.h"
 #include "backends/suite/sketch.h"
 
 namespace lanner::cuda {

@@ -3,8 +3,8 @@
 #include <span>
 #include <utility>
 
-#include "backends/cuda/kernels/adapters.h"
-#include "backends/cuda/kernels/rows.h"
+#include "backends/cuda/kernels/products/adapters.h"
+#include "backends/cuda/kernels/rows/rows.h"
 #include "backends/cuda/step_data.h"
 
 // The launches of a Linear that has adapters.

@@ -7,7 +7,7 @@
 #include "backends/common/switches.h"
 #include "backends/cuda/costs.h"
 #include "backends/cuda/executor.h"
-#include "backends/cuda/kernels/attention.h"
+#include "backends/cuda/kernels/attention/attention.h"
 #include "backends/cuda/kernels/probes.h"
 #include "backends/cuda/runtime.h"
 #include "base/error.h"

@@ -1,6 +1,6 @@
 // How a CudaKvStore's pages go to and from the host.
 
-#include "backends/cuda/kernels/page_moves.h"
+#include "backends/cuda/kernels/rows/page_moves.h"
 #include "backends/cuda/owners.h"
 
 namespace lanner::cuda {

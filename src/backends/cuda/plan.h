@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "backends/cuda/kernels/rows.h"
+#include "backends/cuda/kernels/rows/rows.h"
 #include "backends/cuda/owners.h"
 #include "backends/cuda/scratch.h"
 #include "backends/cuda/step_data.h"

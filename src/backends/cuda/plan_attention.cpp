@@ -2,7 +2,7 @@
 #include <string>
 #include <utility>
 
-#include "backends/cuda/kernels/product.h"
+#include "backends/cuda/kernels/products/product.h"
 #include "backends/cuda/plan.h"
 #include "base/sizes.h"
 

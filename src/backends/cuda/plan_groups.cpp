@@ -1,5 +1,5 @@
 // The ops on a row's heads or groups, and routing.
-#include "backends/cuda/kernels/groups.h"
+#include "backends/cuda/kernels/rows/groups.h"
 #include "backends/cuda/plan.h"
 #include "base/error.h"
 

@@ -1,4 +1,4 @@
-#include "backends/cuda/kernels/moves.h"
+#include "backends/cuda/kernels/rows/moves.h"
 #include "backends/cuda/plan.h"
 
 namespace lanner::cuda {

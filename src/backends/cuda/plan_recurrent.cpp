@@ -1,7 +1,7 @@
 #include <utility>
 
-#include "backends/cuda/kernels/product.h"
-#include "backends/cuda/kernels/scan.h"
+#include "backends/cuda/kernels/products/product.h"
+#include "backends/cuda/kernels/recurrent/scan.h"
 #include "backends/cuda/plan.h"
 #include "base/sizes.h"
 

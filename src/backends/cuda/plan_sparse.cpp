@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "backends/cuda/kernels/sparse.h"
+#include "backends/cuda/kernels/attention/sparse.h"
 #include "backends/cuda/plan.h"
 #include "base/error.h"
 

@@ -1,7 +1,7 @@
 #include "backends/cuda/sampler.h"
 
 #include "backends/common/gpu_sampling.h"
-#include "backends/cuda/kernels/guesses.h"
+#include "backends/cuda/kernels/sampling/guesses.h"
 #include "base/sizes.h"
 
 namespace lanner::cuda {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "backends/cuda/kernels/groups.h"
-#include "backends/cuda/kernels/rows.h"
+#include "backends/cuda/kernels/rows/groups.h"
+#include "backends/cuda/kernels/rows/rows.h"
 #include "base/sizes.h"
 #include "program/op_description.h"
 

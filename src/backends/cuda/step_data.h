@@ -5,9 +5,9 @@
 #include "backends/common/kept_rows.h"
 #include "backends/common/low_ranks.h"
 #include "backends/common/step_tables.h"
-#include "backends/cuda/kernels/attention.h"
-#include "backends/cuda/kernels/recurrent.h"
-#include "backends/cuda/kernels/sample.h"
+#include "backends/cuda/kernels/attention/attention.h"
+#include "backends/cuda/kernels/recurrent/recurrent.h"
+#include "backends/cuda/kernels/sampling/sample.h"
 #include "backends/cuda/runtime.h"
 #include "program/backend.h"
 

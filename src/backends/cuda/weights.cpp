@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "backends/cuda/kernels/pack.h"
-#include "backends/cuda/kernels/packings.h"
+#include "backends/cuda/kernels/weights/pack.h"
+#include "backends/cuda/kernels/weights/packings.h"
 #include "backends/cuda/runtime.h"
 #include "base/half.h"
 #include "base/os/machine.h"

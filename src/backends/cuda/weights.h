@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "backends/cuda/kernels/adapters.h"
+#include "backends/cuda/kernels/products/adapters.h"
 #include "program/program.h"
 
 namespace lanner::cuda {

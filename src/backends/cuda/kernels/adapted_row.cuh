@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cuda/kernels/adapters.cuh"
+#include "backends/cuda/kernels/products/adapters.cuh"
 
 // What an adapter adds to a product of one row. One warp of each block works it out while the
 // others multiply, since a kernel ahead of the product would cost 2.4 us. The warps share out the

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "backends/cuda/kernels/pack.h"
-#include "backends/cuda/kernels/packings.h"
-#include "backends/cuda/kernels/streaming.h"
+#include "backends/cuda/kernels/weights/pack.h"
+#include "backends/cuda/kernels/weights/packings.h"
+#include "backends/cuda/kernels/weights/streaming.h"
 #include "backends/cuda/weights.h"
 #include "base/error.h"
 #include "base/log.h"

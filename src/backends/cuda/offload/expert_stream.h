@@ -3,7 +3,7 @@
 #include <array>
 
 #include "backends/common/hosted_experts.h"
-#include "backends/cuda/kernels/product.h"
+#include "backends/cuda/kernels/products/product.h"
 #include "backends/cuda/runtime.h"
 #include "backends/cuda/step_data.h"
 
