@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/rounded_math.h"
 #include "models/settings.h"
 
 namespace lanner::models {
@@ -24,7 +25,8 @@ float stretch_factor(const Config& rope, std::optional<float> fallback = {}) {
 std::vector<float> geometric_frequencies(float theta, int columns) {
   std::vector<float> frequencies(columns / 2);
   for (int i = 0; i < columns / 2; ++i) {
-    frequencies[i] = 1 / std::pow(theta, static_cast<float>(2 * i) / static_cast<float>(columns));
+    frequencies[i] =
+        1 / rounded_pow(theta, static_cast<float>(2 * i) / static_cast<float>(columns));
   }
   return frequencies;
 }

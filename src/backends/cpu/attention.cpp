@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "backends/cpu/pass.h"
+#include "base/rounded_math.h"
 
 namespace lanner::cpu {
 namespace {
@@ -241,8 +242,8 @@ class Attention {
   void fold(float* sum, const float* part) const {
     if (part[kPartTotal] == 0) return;  // the query sees none of this span
     const float largest = std::max(sum[kPartLargest], part[kPartLargest]);
-    const float keep = std::exp(sum[kPartLargest] - largest);
-    const float weight = std::exp(part[kPartLargest] - largest);
+    const float keep = rounded_exp(sum[kPartLargest] - largest);
+    const float weight = rounded_exp(part[kPartLargest] - largest);
     sum[kPartLargest] = largest;
     sum[kPartTotal] = sum[kPartTotal] * keep + part[kPartTotal] * weight;
     pass_.kernels.blend(sum + kPartValues, keep, part + kPartValues, weight,

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "backends/cpu/pass.h"
+#include "base/rounded_math.h"
 
 namespace lanner::cpu {
 namespace {
@@ -67,8 +68,8 @@ class BlockChooser {
     float turns[kMaxHeadSize];
     for (int i = 0; i < pairs; ++i) {
       const float angle = static_cast<float>(first) * frequencies[i];
-      turns[i] = std::cos(angle) * op_.rope.factor;
-      turns[pairs + i] = std::sin(angle) * op_.rope.factor;
+      turns[i] = rounded_cos(angle) * op_.rope.factor;
+      turns[pairs + i] = rounded_sin(angle) * op_.rope.factor;
     }
     float* key = key_at(row, first);
     std::copy_n(pass_[op_.keys][row], size_, key);

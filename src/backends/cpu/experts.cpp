@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backends/cpu/products.h"
+#include "base/rounded_math.h"
 
 namespace lanner::cpu {
 namespace {
@@ -56,7 +57,7 @@ void route_row(const Route& op, const Weights& weights, const float* logits, flo
   }
   const auto chosen = [&](int rank) { return static_cast<int>(out[rank]); };
   const auto mass = [&](int expert) {
-    return op.ranking.softmax ? std::exp(logits[expert] - logits[chosen(0)]) : logits[expert];
+    return op.ranking.softmax ? rounded_exp(logits[expert] - logits[chosen(0)]) : logits[expert];
   };
   float total = 1e-20F;
   for (int i = 0; i < (op.renormalize ? op.count : experts); ++i) {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "backends/cpu/pass.h"
+#include "base/rounded_math.h"
 
 namespace lanner::cpu {
 namespace {
@@ -60,8 +61,8 @@ class HeadTransform {
       for (int i = 0; i < pairs_; ++i) {
         const int axis = spec.has_axes ? static_cast<int>(frequencies[pairs_ + i]) : 0;
         const float angle = static_cast<float>(details.rope[axis]) * frequencies[i];
-        table[row][i] = std::cos(angle) * spec.factor;
-        table[row][pairs_ + i] = std::sin(angle) * spec.factor;
+        table[row][i] = rounded_cos(angle) * spec.factor;
+        table[row][pairs_ + i] = rounded_sin(angle) * spec.factor;
       }
     });
     return table.data;
