@@ -33,11 +33,11 @@ const uint kValueLoads = (kTileKeys * kValueQuads + kThreads - 1) / kThreads;
 
 shared uvec4 keys[kTileKeys * kKeyLine], values[kTileKeys * kValueLine];
 shared uvec4 masses[kSubgroups * kFragment * kMassLine];
+// Fragments load from multiples of 16 bytes, but a driver aligns floats only to 4. So every shared
+// array here is a multiple of 16 bytes long.
 shared float spilled[kSubgroups * kElements], row_results[kSubgroups * kFragment];
 // 0, 1, 2 and so on. Loaded as a fragment, it tells a thread which elements it holds.
 shared float element_places[kElements];
-// For each query, a bit for each block that the keys at hand lie in.
-shared uint seen_blocks[kBlocks != 0 ? kSubgroups * kFragment : 1];
 
 // Queries go row after row.
 uint query_count, first_head;
@@ -154,7 +154,8 @@ void load_queries() {
   }
 }
 
-// A thread goes along one query's list, which is in rising order.
+// A thread goes along one query's list, which is in rising order. It leaves a bit for each block
+// that the keys at hand lie in, in the query's place among the results.
 void mark_blocks(uint start, inout uint next) {
   const Query query = tile_query(THREAD);
   const uint first = start / kBlockTokens, stop = start + kTileKeys;
@@ -165,7 +166,7 @@ void mark_blocks(uint start, inout uint next) {
     if (block * kBlockTokens < stop) seen |= 1u << (block - first);
     if ((block + 1) * kBlockTokens > stop) break;
   }
-  seen_blocks[THREAD] = seen;
+  row_results[THREAD] = uintBitsToFloat(seen);
 }
 
 void score_keys() {
@@ -192,7 +193,8 @@ void adjust_and_hide(int start) {
       if (kAdjusts) score = kLog2E * adjust_score(score / kLog2E, query, head, key);
       if (kBlocks != 0) {
         const uint bit = uint(key) / kBlockTokens - uint(start) / kBlockTokens;
-        if ((seen_blocks[own_index(place / kFragment)] >> bit & 1) == 0) score = kHidden;
+        const uint seen = floatBitsToUint(row_results[own_index(place / kFragment)]);
+        if ((seen >> bit & 1) == 0) score = kHidden;
       }
       scores[k][e] = key >= query.first_key && key < query.end_key ? score : kHidden;
     }
