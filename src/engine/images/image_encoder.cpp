@@ -1,5 +1,7 @@
 #include "engine/images/image_encoder.h"
 
+#include <algorithm>
+#include <future>
 #include <numeric>
 #include <system_error>
 #include <utility>
@@ -53,17 +55,21 @@ bool ImageEncoder::collect() {
 
 ImageEncoder::Floats ImageEncoder::encode(const TiledImage& image) {
   auto floats = std::make_shared<std::vector<float>>();
+  size_t filled = 0;
   for (const Image& tile : image.tiles) {
     if (abandoned_) return nullptr;
     tower_->describe(tile, step_);
-    const size_t rows = step_.outputs.size();
-    floats->reserve(image.tiles.size() * rows * tower_->row_floats());
+    const size_t rows = step_.outputs.size(), count = rows * tower_->row_floats();
+    floats->reserve(image.tiles.size() * count);
+    // New memory is slow to touch, which can be done while the device works.
+    std::future<void> room = std::async([&] { floats->resize(filled + count); });
     const StepResult& result = run_step();
+    room.get();
     for (size_t row = 0; row < rows; ++row) {
       for (const std::vector<float>& values : result.values) {
-        const auto own =
-            std::span(values).subspan(values.size() / rows * row, values.size() / rows);
-        floats->insert(floats->end(), own.begin(), own.end());
+        const size_t width = values.size() / rows;
+        std::copy_n(&values[row * width], width, &(*floats)[filled]);
+        filled += width;
       }
     }
   }

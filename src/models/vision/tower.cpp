@@ -1,6 +1,8 @@
 #include "models/vision/tower.h"
 
 #include <algorithm>
+#include <array>
+#include <future>
 #include <utility>
 
 namespace lanner {
@@ -57,8 +59,8 @@ void Tower::describe(const Image& tile, Step& step) const {
   step.inputs.resize(program.inputs.size());
   step.inputs[0].resize(int64_t{patches} * program.inputs[0].value.width);
 
-  float* value = step.inputs[0].data();
-  for (int patch = 0; patch < patches; ++patch) {
+  const auto describe_patch = [&](int patch) {
+    float* value = step.inputs[0].data() + int64_t{patch} * program.inputs[0].value.width;
     const int block = patch / block_patches, within = patch % block_patches;
     const int row = block / blocks.columns * merge_side + within / merge_side;
     const int column = block % blocks.columns * merge_side + within % merge_side;
@@ -72,7 +74,17 @@ void Tower::describe(const Image& tile, Step& step) const {
         for (int x = 0; x < patch_side; ++x, byte += Image::kChannels) *value++ = level_of[*byte];
       }
     }
+  };
+  // On one thread this takes a tenth of a GPU's time for the tower.
+  constexpr int kParts = 4;
+  std::array<std::future<void>, kParts> parts;
+  for (int part = 0; part < kParts; ++part) {
+    parts[part] = std::async([&, part] {
+      for (int i = patches * part / kParts; i < patches * (part + 1) / kParts; ++i)
+        describe_patch(i);
+    });
   }
+  for (std::future<void>& part : parts) part.get();
   if (look_up_positions) {
     look_up_positions({blocks.rows * merge_side, blocks.columns * merge_side}, step);
   }
