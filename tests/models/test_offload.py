@@ -21,8 +21,10 @@ def gpu(request):
 
 
 @pytest.fixture
-def unstreamed(monkeypatch):
-    """Room for streaming moves more experts, so placements would not follow each other in order."""
+def in_order(monkeypatch):
+    """Room for streaming moves more experts, and a second layout of the weights repeats a split.
+    With either, placements would not follow each other in order."""
+    monkeypatch.setenv("LANNER_COMPACT_WEIGHTS", "1")
     monkeypatch.setenv("LANNER_STREAM_ROWS", "0")
 
 
@@ -55,7 +57,7 @@ def splits(command, model, gpu, *more):
         pytest.param("qwen4_exp", marks=pytest.mark.long),
     ],
 )
-@pytest.mark.usefixtures("unstreamed")
+@pytest.mark.usefixtures("in_order")
 def test_a_split_model_matches_transformers(name, gpu, command, tiny, evaluate, oracle):
     model = tiny(name).saved
     found = list(splits(command, model, gpu))
@@ -68,7 +70,7 @@ def test_a_split_model_matches_transformers(name, gpu, command, tiny, evaluate, 
         oracle(name, result["tokens"]).check(result["logprobs"], gpu)
 
 
-@pytest.mark.usefixtures("unstreamed")
+@pytest.mark.usefixtures("in_order")
 def test_the_split_is_reported(gpu, command, tiny):
     model = tiny("gpt_oss_mxfp4").saved
     size = next(size for size, on_cpu in splits(command, model, gpu) if on_cpu["expert_layers"])
