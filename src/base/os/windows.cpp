@@ -373,9 +373,10 @@ VirtualMemory::VirtualMemory(int64_t bytes)
 
 VirtualMemory::~VirtualMemory() { VirtualFree(mapping_, 0, MEM_RELEASE); }
 
-// Asking about each page of a large model would take seconds, so one stands for its neighbours.
+// Asking about each page of a large model would be slow. Memory is touched in long runs, so one
+// page stands for its neighbours.
 int64_t VirtualMemory::untouched_bytes() const {
-  constexpr size_t kStepBytes = 61 * kPageBytes;  // a prime, to fall in step with no layout
+  constexpr size_t kStepBytes = 64 * kPageBytes;
   std::vector<PSAPI_WORKING_SET_EX_INFORMATION> pages(mapped_bytes_ / kStepBytes);
   for (size_t i = 0; i < pages.size(); ++i) pages[i].VirtualAddress = data_ + i * kStepBytes;
   QueryWorkingSetEx(GetCurrentProcess(), pages.data(),
@@ -603,6 +604,7 @@ int terminal_columns(std::FILE* stream) {
 
 // A console gets UTF-16, so that its code page, which other programs share, can stay as it is.
 std::error_code write_unbuffered(std::FILE* stream, std::string_view text) {
+  std::fflush(stream);  // here even stderr has a buffer, which would put lines out of order
   const HANDLE out = handle_of(stream);
   DWORD written = 0;
   if (DWORD mode = 0; GetConsoleMode(out, &mode)) {
