@@ -53,9 +53,10 @@ auto partly_running(const FairQueue& queue) {
 // Starts the sequences that should not wait for rows or room to be left over: those that have a
 // right to another request's room, and short prompts.
 void Scheduler::admit_early() {
-  if (waiting() == 0 || (free_slots_.empty() && !can_preempt_for(0))) return;
+  if (!may_start_another()) return;
   trim_drafts();
-  const int step_rows = prompt_budget().rows;
+  // Even if decoding takes every row, a preemption frees one.
+  const int step_rows = std::max(prompt_budget().rows, 1);
   int backlog = 0, longest = 0;
   for (const auto& sequence : running_) {
     if (sequence->is_decoding()) continue;
@@ -202,6 +203,12 @@ bool Scheduler::may_pass(RequestQueue& first) {
   const bool waits_for_older = needs.missing_pages > 0 || needs.missing_states > 0;
   first.was_held_back |= !waits_for_older;
   return waits_for_older;
+}
+
+// Whether a waiting sequence has a slot, or the right to another's.
+bool Scheduler::may_start_another() const {
+  return waiting() > 0 &&
+         (!free_slots_.empty() || can_preempt_for(queue_.by_share().begin()->first.count));
 }
 
 bool Scheduler::can_preempt_for(int share) const {

@@ -211,7 +211,7 @@ void Scheduler::pace(std::chrono::microseconds took) {
 int Scheduler::draft_budget() const {
   const int spare = std::min(options_.limits.rows, options_.limits.outputs) - running();
   const bool prompts_wait =
-      (waiting() > 0 && !free_slots_.empty()) ||
+      may_start_another() ||
       !std::ranges::all_of(running_, [](const auto& sequence) { return sequence->is_decoding(); });
   const int rows = prompts_wait ? spare / 2 : spare;
   if (!cache_.is_recurrent()) return rows;

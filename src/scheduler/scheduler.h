@@ -157,6 +157,7 @@ class Scheduler {
   Sequence* admit(RequestQueue& request, int most_rows, bool may_preempt);
   RequestQueue* first_in_line() const;
   bool may_pass(RequestQueue& first);
+  bool may_start_another() const;
   bool can_preempt_for(int share) const;
   bool preempt_for(const RequestQueue& request, Needs needs);
   Needs needs_of(const Sequence& sequence) const;

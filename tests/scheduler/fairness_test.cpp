@@ -68,6 +68,28 @@ TEST(Fairness, AShortRequestIsAnsweredAtOnceBehindAnyLargeOnes) {
   }
 }
 
+TEST(Fairness, AShortRequestGetsInWhenOthersTakeEveryRow) {
+  for (const int rows : {8, 32}) {  // with 8, they need no drafts for that
+    SCOPED_TRACE(rows);
+    SchedulerOptions options = small_chunks(512);
+    options.limits.rows = options.limits.outputs = options.chunk_rows = rows;
+    Harness harness(options);
+    const std::vector<Client*> choices = add_request(harness, request(4, 400), 1, 8);
+    const auto draft_and_advance = [&] {
+      for (const Client* client : choices) {
+        client->sequence->draft.assign(std::min(client->sequence->draft_room(), 8), 0);
+      }
+      harness.advance(false);
+    };
+    for (int step = 0; step < 40; ++step) draft_and_advance();
+    ASSERT_EQ(harness.step_rows.back(), rows);
+    const Client& question = harness.add(request(1, 3, 2));
+    for (int step = 0; step < 3; ++step) draft_and_advance();
+    EXPECT_EQ(question.output.size(), 3);
+    harness.finish();
+  }
+}
+
 TEST(Fairness, RequestsThatWantMoreSlotsGetEqualShares) {
   for (int seed = 0; seed < 30 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
