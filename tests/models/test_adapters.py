@@ -134,15 +134,16 @@ def test_what_is_not_implemented_is_refused_by_name(settings, named, command, ti
 
 
 @pytest.mark.parametrize(
-    ("pattern", "value", "named"),
+    ("pattern", "shape", "value", "named"),
     [
-        ({"(.*)*[xy]": 1}, 1.0, "takes too long"),
-        ({}, float("nan"), "v_proj has weights that are not"),
+        ({"(.*)*[xy]": 1}, (2, 2), 1.0, "takes too long"),
+        ({}, (2, 2), float("nan"), "v_proj has weights that are not"),
+        ({}, (1, 2, 2), 1.0, "v_proj.lora_A.weight has 3 dimensions"),
     ],
 )
-def test_a_damaged_adapter_is_refused(pattern, value, named, command, tiny, tmp_path):
+def test_a_damaged_adapter_is_refused(pattern, shape, value, named, command, tiny, tmp_path):
     module = "base_model.model.model.layers.0.self_attn.v_proj"
-    tensors = {f"{module}.lora_{half}.weight": torch.full((2, 2), value) for half in "AB"}
+    tensors = {f"{module}.lora_{half}.weight": torch.full(shape, value) for half in "AB"}
     save_file(tensors, tmp_path / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": 2, "alpha_pattern": pattern}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))

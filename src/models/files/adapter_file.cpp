@@ -53,6 +53,14 @@ std::map<std::string, LowRankPair> pair_up(const Tensors& tensors, const std::st
   return pairs;
 }
 
+// A Weight folds any shape into rows, so a convolution's low rank would pass for a matrix's.
+void expect_matrix(const std::string& source, std::string_view name,
+                   std::span<const int64_t> shape) {
+  if (shape.size() <= 2) return;
+  fail("{}: {:.200} has {} dimensions, and lanner adapts only matrices; {}", source, name,
+       shape.size(), kMergeAdvice);
+}
+
 Weight changed_zeros(const std::string& source, const std::string& module, const LowRankPair& pair,
                      int index, double scale) {
   const Weight &down = *pair.down, &up = *pair.up;
@@ -97,8 +105,11 @@ AdapterFile read_gguf_adapter(const ModelFiles& files, int index) {
                    .architecture = std::string(keys.string("general.architecture").value_or(""))};
   if (file.architecture.empty()) fail("{}: general.architecture is missing", source);
   const double alpha = keys.number("adapter.lora.alpha").value_or(0);
-  for (const auto& [name, pair] :
-       pair_up(files.gguf_file()->tensors(), source, {".lora_a", ".lora_b"})) {
+  const auto pairs = pair_up(files.gguf_file()->tensors(), source, {".lora_a", ".lora_b"});
+  for (const GgufTensorEntry& entry : files.gguf_file()->header.tensors) {
+    expect_matrix(source, entry.name, entry.shape);
+  }
+  for (const auto& [name, pair] : pairs) {
     const double scale = alpha == 0 ? 1 : alpha / static_cast<double>(pair.down->rows);
     file.tensors[name] = changed_zeros(source, name, pair, index, scale);
   }
@@ -178,12 +189,14 @@ AdapterFile read_peft_adapter(const ModelFiles& files, int index) {
              : "");
   }
   Tensors stored;
+  std::map<std::string, std::vector<int64_t>> shapes;
   for (const auto& [name, tensor] : read_safetensors_file(files.path() / kAdapterWeightsFile)) {
     constexpr std::string_view kPrefix = "base_model.model.";
     const auto format = tensor.float_format();
     if (!format) fail("{} is stored as {:.20}", tensor.region.description(), tensor.dtype);
     stored[name.substr(name.starts_with(kPrefix) ? kPrefix.size() : 0)] =
         tensor.region.as_weight(*format);
+    shapes[name] = tensor.shape;
   }
   // Beside a head's low rank, peft saves a copy of the head itself.
   const std::optional<Weight> head = take(stored, "lm_head.base_layer.weight");
@@ -207,6 +220,9 @@ AdapterFile read_peft_adapter(const ModelFiles& files, int index) {
         file.tower_module = module;
       }
       continue;
+    }
+    for (const Weight* half : {&*pair.down, &*pair.up}) {
+      expect_matrix(source, half->name, shapes.at(half->name));
     }
     const auto rank = static_cast<double>(pair.down->rows);
     if (has_one_rank && pair.down->rows != config.size("r", 8)) {
