@@ -4,10 +4,14 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "program/program.h"
 
 namespace lanner {
+
+// Far above any vocabulary, and low enough that sums of widths fit an int.
+inline constexpr int64_t kMaxValueWidth = 1 << 26;
 
 // The matrices of Experts, and how a row chooses among them.
 struct ExpertsSpec {
@@ -100,7 +104,13 @@ class Builder {
 
  private:
   template <class Kind>
-  Value append(Kind op, int width, Rows rows);
+  Value append(Kind op, int width, Rows rows) {
+    const Value out = op.out = new_value(width, rows);
+    add_op(std::move(op));
+    return out;
+  }
+  Value new_value(int width, Rows rows);
+  void add_op(Op op);
   Value combine(Combine::Kind kind, Value a, Value b, float scale);
 
   CacheId add_cache(Cache cache, int window);
