@@ -1,9 +1,9 @@
 #include "models/mamba.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/error.h"
+#include "base/rounded_math.h"
 #include "models/files/gguf_config.h"
 #include "models/files/gguf_keys.h"
 #include "models/files/standard_config.h"
@@ -78,7 +78,8 @@ void standardize_mamba(Tensors& tensors, const Config& config) {
   for (int layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
     const std::string own = str("layers.{}.mamba.", layer);
     if (const auto logs = take(tensors, own + "A_log")) {
-      tensors[own + "A"] = reshape(map_values(*logs, [](float log) { return -std::exp(log); }), 1);
+      tensors[own + "A"] =
+          reshape(map_values(*logs, [](float log) { return -rounded_exp(log); }), 1);
     }
     if (const auto skips = take(tensors, own + "D")) tensors[own + "D"] = reshape(*skips, 1);
     const auto gain = tensors.find(own + "norm.weight");

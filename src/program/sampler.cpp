@@ -8,6 +8,7 @@
 #include <new>
 #include <numbers>
 
+#include "base/rounded_math.h"
 #include "program/noise.h"
 
 namespace lanner {
@@ -142,7 +143,7 @@ Token draw(Logits logits, Token best, const Sampling& sampling, uint64_t key) {
   const bool has_top_k = sampling.top_k > 0 && sampling.top_k < std::ssize(logits);
   const float top_k_floor = has_top_k ? kth_largest(logits, sampling.top_k) : -kInfinity;
   float floor = top_k_floor;
-  if (sampling.min_p > 0) floor = std::max(floor, top + std::log(sampling.min_p));
+  if (sampling.min_p > 0) floor = std::max(floor, top + rounded_log(sampling.min_p));
 
   double total = 0;
   while (true) {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "backends/cpu/pass.h"
+#include "base/rounded_math.h"
 #include "program/op_description.h"
 
 namespace lanner::cpu {
@@ -42,9 +43,9 @@ Heads heads_of(const SelectiveScan& op) {
           op.state,   op.heads(), op.key_size(), op.value_size()};
 }
 
-float softplus(float x) { return std::max(x, 0.F) + std::log1p(std::exp(-std::abs(x))); }
+float softplus(float x) { return std::max(x, 0.F) + rounded_log1p(rounded_exp(-std::abs(x))); }
 
-float share_kept(float logarithm) { return logarithm < kForgets ? 0 : std::exp(logarithm); }
+float share_kept(float logarithm) { return logarithm < kForgets ? 0 : rounded_exp(logarithm); }
 
 // How many states the step reads and writes.
 double slots_moved(const Step& step) {
@@ -172,7 +173,7 @@ Work run(const DeltaRule& op, const Pass& pass) {
   return advance_heads(heads, pass, 7, [&](const StepSequence& sequence, int head, float* unsaved) {
     const auto gates_of = [&](int row) -> DeltaGates {
       return {share_kept(rates[head] * softplus(pass[op.decay][row][head] + biases[head])),
-              1 / (1 + std::exp(-pass[op.strength][row][head]))};
+              1 / (1 + rounded_exp(-pass[op.strength][row][head]))};
     };
     advance_head(heads, pass, sequence, head, head % op.key_heads, unsaved, gates_of,
                  pass.kernels.delta_rule);

@@ -4,9 +4,8 @@
 //
 // The GGUFs of Mistral Small 3.1 and 3.2 have the same architecture, and use neither.
 
-#include <cmath>
-
 #include "base/json.h"
+#include "base/rounded_math.h"
 #include "models/family.h"
 #include "models/files/gguf_config.h"
 #include "models/files/gguf_keys.h"
@@ -29,7 +28,7 @@ std::optional<WeightId> query_scales(Network& net) {
   std::vector<float> scales(std::min(net.context, kMaxConfigSize));
   for (int position = 0; position < std::ssize(scales); ++position) {
     const int contexts_before = position / original;
-    scales[position] = 1 + growth * std::log1p(static_cast<float>(contexts_before));
+    scales[position] = 1 + growth * rounded_log1p(contexts_before);
   }
   return net.weight(owned_weight("query_scales", 1, scales));
 }

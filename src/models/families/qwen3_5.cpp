@@ -4,10 +4,10 @@
 #include "models/families/qwen3_5.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/rounded_math.h"
 #include "models/family.h"
 #include "models/files/gguf_config.h"
 #include "models/files/gguf_keys.h"
@@ -130,7 +130,7 @@ void standardize_hybrid_vectors(Tensors& tensors, const Config& config) {
   for (int layer = 0; layer < config.size("num_hidden_layers"); ++layer) {
     const std::string prefix = delta_net_prefix(layer);
     if (const auto logs = take(tensors, prefix + "A_log")) {
-      tensors[prefix + "A"] = map_values(*logs, [](float log) { return -std::exp(log); });
+      tensors[prefix + "A"] = map_values(*logs, [](float log) { return -rounded_exp(log); });
     }
   }
 }

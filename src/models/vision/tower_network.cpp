@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/rounded_math.h"
 #include "models/settings.h"
 #include "quant/views.h"
 
@@ -98,7 +99,8 @@ std::vector<float> TowerNetwork::frequencies_for_both_axes() const {
   const float theta = positive(config, "rope_theta");
   std::vector<float> frequencies(2 * static_cast<size_t>(each));
   for (int i = 0; i < 2 * each; ++i) {
-    frequencies[i] = 1 / std::pow(theta, static_cast<float>(i % each) / static_cast<float>(each));
+    frequencies[i] =
+        1 / rounded_pow(theta, static_cast<float>(i % each) / static_cast<float>(each));
   }
   return frequencies;
 }

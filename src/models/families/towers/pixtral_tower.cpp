@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/rounded_math.h"
 #include "base/sizes.h"
 #include "models/files/layout.h"
 #include "models/settings.h"
@@ -60,7 +61,7 @@ void pixtral_tower(TowerNetwork& net) {
   // Rows take the even ones of the usual frequencies, and columns the odd ones.
   std::vector<float> frequencies = net.frequencies_for_both_axes();
   const float step =
-      std::pow(positive(net.config, "rope_theta"), 2 / static_cast<float>(net.head_size()));
+      rounded_pow(positive(net.config, "rope_theta"), 2 / static_cast<float>(net.head_size()));
   for (size_t i = frequencies.size() / 2; i < frequencies.size(); ++i) frequencies[i] /= step;
   const RopeSpec rope = net.grid_rope(frequencies, kRowAxis);
 
