@@ -199,8 +199,8 @@ ServerResponse Router::metrics() const {
 ServerResponse Router::openapi() const { return {.body = openapi_description()}; }
 
 void Router::begin_draining() {
+  state_.pool.begin_draining();  // first, so that once /health says so, requests are refused
   draining_ = true;
-  state_.pool.begin_draining();
 }
 
 }  // namespace lanner
