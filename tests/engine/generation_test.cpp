@@ -185,7 +185,7 @@ TEST(Serving, TheQueueIsBoundedAndCancellingEmptiesIt) {
   std::vector<Stream> streams;
   const auto submit = [&] { streams.push_back(model.engine.submit({.prompt = {1}})); };
   submit();
-  while (model.engine.statistics().running == 0) std::this_thread::sleep_for(1ms);
+  while (!model.script.was_awaited) std::this_thread::sleep_for(1ms);
   for (int i = 0; i < 3; ++i) submit();
   EXPECT_SAYS(message_of<Overloaded>(submit), "queue is full");
   EXPECT_TRUE(streams[0].poll(1ms).empty());
@@ -207,7 +207,7 @@ TEST(Serving, ABatchIsAdmittedWholeAndLeavesTheQueueToOthers) {
   model.script.held = true;
   std::vector<Stream> streams =
       model.engine.submit({.max_tokens = 3}, std::vector(200, std::vector<Token>{1}));
-  while (model.engine.statistics().running == 0) std::this_thread::sleep_for(1ms);
+  while (!model.script.was_awaited) std::this_thread::sleep_for(1ms);
   streams.push_back(model.engine.submit({.prompt = {2}, .max_tokens = 3}));
   EXPECT_SAYS(message_of<Overloaded>([&] { model.engine.submit({}, {{3}, {4}}); }),
               "queue is full");

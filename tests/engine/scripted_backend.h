@@ -18,6 +18,7 @@ struct Script {
 
   std::atomic<bool> held = false;  // steps do not end while this is set
   std::atomic<bool> broken = false;
+  std::atomic<bool> was_awaited = false;  // the loop has begun to wait for a step
   std::atomic<int> overlapped_steps = 0;  // sampled before the step before was awaited
 
   void release() {
@@ -46,6 +47,7 @@ class ScriptedExecutor : public Executor {
   }
 
   const StepResult& wait() override {
+    script_.was_awaited = true;
     script_.held.wait(true);
     if (script_.broken) fail("the card fell off the bus");
     awaited_ = std::move(results_.front());

@@ -1,15 +1,11 @@
 """A prefix hit that lands behind the window of the request that cached it."""
 
 import contextlib
-import http.client
-import json
-import socket
-import subprocess
-import time
 
 from models.comparison import Errors, random_text
 from models.tiny_models import make_tokenizer
 from models.variants import LONG_VARIANTS
+from server.live_server import LiveServer
 
 NAME = "gemma4_wide_window"
 WINDOW = LONG_VARIANTS[NAME].config["sliding_window"]
@@ -19,29 +15,15 @@ REPLY = [70] * 40  # forced by a logit bias, which leaves the reported logprobs 
 @contextlib.contextmanager
 def serving(lanner, *arguments):
     """Yields a function that completes a prompt of token ids."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
 
     def complete(prompt):
         request = {"prompt": prompt, "max_tokens": len(REPLY), "temperature": 0, "logprobs": 1}
-        request["logit_bias"] = {REPLY[0]: 100}
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as link:
-            headers = {"Content-Type": "application/json"}
-            link.request("POST", "/v1/completions", json.dumps(request), headers)
-            reply = json.load(link.getresponse())
+        reply = server.json("/v1/completions", request | {"logit_bias": {REPLY[0]: 100}})
         cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
         return reply["choices"][0]["logprobs"]["token_logprobs"], cached
 
-    with subprocess.Popen([lanner, "serve", *arguments, "--port", str(port)]) as server:
-        try:
-            while server.poll() is None:
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.05)
-            yield complete
-        finally:
-            server.terminate()
+    with LiveServer(lanner, *arguments) as server:
+        yield complete
 
 
 def test_a_prompt_that_shares_half_of_three_windows(device, lanner, tiny, oracle):

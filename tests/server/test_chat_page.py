@@ -323,6 +323,7 @@ def test_chats_are_kept_found_exported_and_deleted(open_tab, server):
     ]
     later.button("Delete: About pears").click()
     expect(later.page.locator("article")).to_have_count(0)
+    expect(later.titles()).to_have_count(0)
 
     tab.page.reload()
     expect(tab.titles()).to_have_text(["About plums"])
@@ -406,6 +407,7 @@ def test_files_are_chosen_pasted_and_dropped(open_tab):
     image = {"url": "data:image/png;base64," + base64.b64encode(png).decode()}
     parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": text}]
     assert tab.sent() == [("user", parts)]
+    expect(tab.titles()).to_have_count(1)  # so it has been stored
     tab.page.reload()
     expect(tab.last.get_by_alt_text("b.png")).to_have_js_property("naturalWidth", 83)
     tab.button("Edit").click()

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from checkpoint.mock_hub import REPOSITORY, MockHub
 from lanner import LLM, InvalidRequest
-from server.live_server import HI, LiveServer
+from server.live_server import HI, LiveServer, wait_for
 from toy_model import toy_weights, write_toy_adapter, write_toy_model
 
 ON_CPU = ["--device", "cpu", "--threads", 1, "--context", 512]
@@ -57,7 +57,7 @@ def test_a_request_picks_one_and_shares_no_page_with_another(server, alone):
     with ThreadPoolExecutor(10) as pool:
         answers = list(pool.map(lambda name: ask(server, name), [*names] * 2))
     assert answers == [(alone[name], 128) for name in names.values()] * 2
-    assert " adapter=sql" in server.log
+    wait_for(lambda: " adapter=sql" in server.log)
 
 
 def test_each_client_lists_them_and_is_answered_in_their_name(server):

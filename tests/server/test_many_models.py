@@ -114,11 +114,19 @@ def test_a_model_stays_under_its_requests_and_then_gives_way(serve, alone):
             wait_for(lambda: not server.metrics("c"))  # its client left, so it is not loaded
             other = pool.submit(ask, server, "b")
             wait_for(lambda: server.metrics("b").get("vllm:num_requests_waiting"))
-            before = server.metrics("a")["vllm:generation_tokens_total"]
-            wait_for(lambda: server.metrics("a")["vllm:generation_tokens_total"] > before + 50)
+
+            def waiting():
+                return server.metrics("a")["vllm:num_requests_waiting"]
+
+            def is_held_back():
+                probe = pool.submit(server.json, "/tokenize", {"model": "a", "prompt": "x"})
+                wait_for(lambda: probe.done() or waiting())
+                return not probe.done()
+
             # More requests for the busy model cannot keep the other waiting for ever.
+            wait_for(is_held_back)
             later = pool.submit(ask, server, "a")
-            wait_for(lambda: server.metrics("a")["vllm:num_requests_waiting"])
+            wait_for(lambda: waiting() == 2)
             assert server.loaded() == {"a"} and not other.done()
             stream.close()
         assert (other.result(), later.result()) == (alone["b"], alone["a"])
