@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from checkpoint.mock_hub import MockHub
 from toy_model import write_toy_model
 
 
@@ -21,6 +22,14 @@ def lanner(bin_dir):
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     return write_toy_model(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture
+def hub():
+    """A mock of the Hugging Face hub, with nothing published yet."""
+    hub = MockHub()
+    yield hub
+    hub.stop()
 
 
 @pytest.fixture

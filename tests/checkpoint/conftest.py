@@ -16,11 +16,12 @@ def limit_files(size):
 class Driver:
     """checkpoint_driver, with a Hugging Face home of its own and no way to the real hub."""
 
-    def __init__(self, path, scratch):
+    def __init__(self, path, scratch, hub=None):
         self.path, self.scratch = path, scratch
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         own = {"HF_HOME": str(scratch / "hf"), "HF_HUB_OFFLINE": "1", "no_proxy": "*"}
-        self.environment = kept | own
+        mock = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"} if hub else {}
+        self.environment = kept | own | mock
 
     def start(self, *arguments, **environment):
         return subprocess.Popen(

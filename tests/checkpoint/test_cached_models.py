@@ -6,24 +6,20 @@ import subprocess
 import huggingface_hub
 import pytest
 from checkpoint.conftest import Driver
-from checkpoint.mock_hub import REPOSITORY, MockHub
+from checkpoint.mock_hub import REPOSITORY
 from server.live_server import LiveServer
 from toy_model import toy_weights, write_toy_model
 
 
 @pytest.fixture
-def hub(tmp_path):
-    hub = MockHub()
+def hub(hub, tmp_path):
     hub.publish(write_toy_model(tmp_path / "source"))
-    yield hub
-    hub.stop()
+    return hub
 
 
 @pytest.fixture
 def cli(lanner, hub, tmp_path):
-    cli = Driver(lanner, tmp_path)
-    cli.environment |= {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
-    return cli
+    return Driver(lanner, tmp_path, hub)
 
 
 def listed(cli):

@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
-from checkpoint.mock_hub import REPOSITORY, MockHub
+from checkpoint.mock_hub import REPOSITORY
 from checkpoint.model_writers import (
     EMBEDDING,
     normal,
@@ -25,12 +25,10 @@ HALF = 500_000  # of the weights' bytes, roughly
 
 
 @pytest.fixture
-def hub(driver, tmp_path):
-    hub = MockHub()
+def hub(hub, driver, tmp_path):
     hub.publish(write_folder(tmp_path / "source", {EMBEDDING: normal(1000, 256)}))
     driver.environment |= {"HF_ENDPOINT": hub.url + "/", "HF_HUB_OFFLINE": "0"}
-    yield hub
-    hub.stop()
+    return hub
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from checkpoint.conftest import Driver
-from checkpoint.mock_hub import REPOSITORY, MockHub
+from checkpoint.mock_hub import REPOSITORY
 from checkpoint.model_writers import write_gguf
 from safetensors.numpy import save
 from toy_model import toy_weights
@@ -20,18 +20,14 @@ LISTING = ("GET", "revision/main", False)
 
 
 @pytest.fixture
-def hub(toy):
-    hub = MockHub()
+def hub(hub, toy):
     hub.publish(toy)
-    yield hub
-    hub.stop()
+    return hub
 
 
 @pytest.fixture
 def cli(lanner, hub, tmp_path):
-    cli = Driver(lanner, tmp_path)
-    cli.environment |= {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
-    return cli
+    return Driver(lanner, tmp_path, hub)
 
 
 @pytest.fixture

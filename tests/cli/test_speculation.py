@@ -1,6 +1,6 @@
 import re
 
-from checkpoint.mock_hub import REPOSITORY, MockHub
+from checkpoint.mock_hub import REPOSITORY
 from toy_model import write_toy_model
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,18 +27,14 @@ def test_a_draft_with_another_vocabulary_is_refused(cli, toy, tmp_path):
     assert "has no use" in cli.error("run", toy, "hi", "--draft", "none", "--draft-tokens", 4)
 
 
-def test_such_a_draft_is_refused_before_its_weights_are_fetched(cli, tmp_path):
+def test_such_a_draft_is_refused_before_its_weights_are_fetched(cli, hub, tmp_path):
     cats, dogs = (write_toy_model(tmp_path / word, words=[word]) for word in ("cat", "dog"))
-    hub = MockHub()
-    try:
-        hub.publish(dogs)
-        env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
-        assert "another vocabulary" in cli.error("run", cats, "hi", "--draft", REPOSITORY, env=env)
-        assert not hub.downloads()
-        cli("run", dogs, "hi", "--max-tokens", 1, "--draft", REPOSITORY, env=env)
-        assert hub.downloads()
-    finally:
-        hub.stop()
+    hub.publish(dogs)
+    env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
+    assert "another vocabulary" in cli.error("run", cats, "hi", "--draft", REPOSITORY, env=env)
+    assert not hub.downloads()
+    cli("run", dogs, "hi", "--max-tokens", 1, "--draft", REPOSITORY, env=env)
+    assert hub.downloads()
 
 
 def test_a_draft_may_have_fewer_or_more_tokens(cli, toy, tmp_path):

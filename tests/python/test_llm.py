@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pydantic
 import pytest
-from checkpoint.mock_hub import REPOSITORY, MockHub
+from checkpoint.mock_hub import REPOSITORY
 from lanner import LLM, Error, InvalidRequest, PromptTooLong
 from lanner._library import library
 from packaging_support import ROOT, run
@@ -334,8 +334,7 @@ def test_ctrl_c_cancels_generation(llm):
         assert llm.generate("a", max_tokens=2, **ONLY_X).text == "xx"
 
 
-def test_ctrl_c_stops_a_download_which_then_resumes(tmp_path, monkeypatch):
-    hub = MockHub()
+def test_ctrl_c_stops_a_download_which_then_resumes(hub, tmp_path, monkeypatch):
     words = [str(number) for number in range(10, 20_000)]  # for 10 MB of weights
     hub.publish(write_toy_model(tmp_path / "model", words=words))
     hub.bytes_per_answer = 1 << 20
@@ -349,7 +348,6 @@ def test_ctrl_c_stops_a_download_which_then_resumes(tmp_path, monkeypatch):
     assert len(hub.downloads()) <= 2
     assert LLM(REPOSITORY, **SMALL).generate("a", max_tokens=1, **ONLY_X).text == "x"
     assert [request.range for request in hub.downloads()].count(None) == 1
-    hub.stop()
 
 
 def test_the_log_goes_to_logging(toy, caplog, capfd):

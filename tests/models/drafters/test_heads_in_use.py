@@ -4,9 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from checkpoint.conftest import Driver
-from checkpoint.mock_hub import REPOSITORY, MockHub
+from checkpoint.mock_hub import REPOSITORY
+from models.drafters.built_in_heads import Mtp
+from models.drafters.separate_heads import Assistant
 from models.drafters.test_heads import PENALIZED, answer
-from models.drafters.tiny_heads import Assistant, Mtp, make_head_for_images
+from models.drafters.tiny_heads import make_head_for_images
 from models.test_offload import FIXED, gpu, splits  # noqa: F401
 from models.test_vision_serving import CHATS, bits, reply
 from server.live_server import LiveServer
@@ -78,17 +80,8 @@ def test_a_head_that_nobody_named_yields_to_a_small_cache(command, drafting):
 
 
 @pytest.fixture
-def hub():
-    hub = MockHub()
-    yield hub
-    hub.stop()
-
-
-@pytest.fixture
 def cli(lanner, hub, tmp_path):
-    cli = Driver(lanner, tmp_path)
-    cli.environment |= {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"}
-    return cli
+    return Driver(lanner, tmp_path, hub)
 
 
 def test_a_head_that_is_named_comes_from_the_hub(hub, cli, head):
