@@ -10,6 +10,9 @@ CMAKE_OPTIONS ?=
 # With its default shell, the make of a Mac ignores the PATH that is set below.
 SHELL := /bin/bash
 ENV := $(or $(realpath .env),$(CURDIR)/.env)
+ifneq ($(words $(CURDIR) $(ENV)),2)
+$(error make cannot build in a folder whose path has a space. Move the checkout out of "$(CURDIR)")
+endif
 # Named after their contents, so that a changed pin reinstalls and a mere checkout does not.
 BUILD_ENV := $(ENV)/build/.ready-$(firstword $(shell cksum <environment.yml))
 TEST_ENV := $(ENV)/test/.ready-$(firstword $(shell cksum <tests/environment.yml))

@@ -9,7 +9,9 @@ if(NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
-set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+if(NOT WIN32)  # where nvcc takes only Microsoft's compiler, which it finds on the PATH
+  set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+endif()
 # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for newer cards.
 set(default_cards "80;90a-real")
 set(CMAKE_CUDA_ARCHITECTURES "${default_cards}" CACHE STRING "The cards to compile for")

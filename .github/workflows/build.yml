@@ -53,12 +53,25 @@ jobs:
       - uses: actions/upload-artifact@v4
         with: { name: windows, path: dist/lanner-*, if-no-files-found: error }
 
+  # That wheel on a real Windows. It holds the same program and library as the zip.
+  windows-wheel:
+    needs: windows
+    runs-on: windows-2022
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/download-artifact@v5
+        with: { name: windows, path: dist }
+      - uses: actions/setup-python@v6
+        with: { python-version: "3.12" }
+      - run: pip install pytest==9.2.0
+      - run: python -m pytest ports/tests/test_wheel.py
+
   # The zip with CUDA, which needs Microsoft's compiler.
   windows-msvc:
     runs-on: windows-2022
     timeout-minutes: 120
     steps:
-      - run: git config --global core.autocrlf false
       - uses: actions/checkout@v5
       - uses: ilammy/msvc-dev-cmd@v1
       - uses: Jimver/cuda-toolkit@v0.2.28
@@ -77,7 +90,7 @@ jobs:
 
   release:
     if: github.ref_type == 'tag'
-    needs: [test, unix, windows, windows-msvc]
+    needs: [test, unix, windows-wheel, windows-msvc]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

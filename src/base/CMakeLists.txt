@@ -7,7 +7,7 @@ set_source_files_properties(error.cpp PROPERTIES COMPILE_DEFINITIONS FMT_HEADER_
 set_source_files_properties(log.cpp PROPERTIES
   COMPILE_DEFINITIONS "FMT_HEADER_ONLY;SPDLOG_FMT_EXTERNAL" COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 if(WIN32)
-  target_link_libraries(lanner_base PUBLIC ws2_32 advapi32)
+  target_link_libraries(lanner_base PUBLIC ws2_32 advapi32 winmm)
   # Apart, so that the macros of windows.h stay in one file.
   set_property(SOURCE os/windows.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 endif()

@@ -123,7 +123,7 @@ void ThreadPool::execute(int task, int thread) {
 }
 
 void ThreadPool::serve(int thread) {
-  prefer_fast_cores();
+  ask_for_full_speed();
   for (int seen = 0;;) {
     seen = await(loops_, kSpinForWork, [seen](int loops) { return loops != seen; });
     if (stopping_) return;

@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/os/input_file.h"
+#include "base/os/open_file.h"
 #include "base/os/output_file.h"
 #include "base/os/process.h"
 #include "checkpoint/config.h"
@@ -47,7 +48,7 @@ void link_blob(const fs::path& blob, const fs::path& link) {
 
 // Deletes a file or a folder, and returns the bytes of its files. A link counts as nothing.
 int64_t remove_counting(const fs::path& path) {
-  const fs::file_status status = fs::symlink_status(path);
+  const fs::file_status status = link_target(path) ? fs::file_status() : fs::status(path);
   auto bytes = static_cast<int64_t>(fs::is_regular_file(status) ? fs::file_size(path) : 0);
   if (fs::is_directory(status)) {
     const std::vector<fs::path> entries(fs::directory_iterator(path), {});
@@ -61,7 +62,7 @@ std::set<fs::path> linked_blobs(const fs::path& snapshots) {
   std::set<fs::path> names;
   if (!fs::exists(snapshots)) return names;
   for (const auto& entry : fs::recursive_directory_iterator(snapshots)) {
-    if (entry.is_symlink()) names.insert(fs::read_symlink(entry.path()).filename());
+    if (const auto blob = link_target(entry.path())) names.insert(blob->filename());
   }
   return names;
 }

@@ -150,7 +150,7 @@ std::vector<int> allowed_cpus() {
 
 int usable_cores() { return usable_cores("", allowed_cpus()); }
 
-void prefer_fast_cores() {}  // Linux moves busy threads there by itself
+void ask_for_full_speed() {}  // Linux moves busy threads there by itself
 
 int64_t free_memory_bytes(const std::string& root) {
   const std::optional<int64_t> kib = read_field(root + "/proc/meminfo", "MemAvailable:");

@@ -16,8 +16,8 @@ int usable_cores();
 // The numbers of the processors in the affinity mask.
 std::vector<int> allowed_cpus();
 
-// Asks the system to keep this thread on fast cores, and at their full speed.
-void prefer_fast_cores();
+// Asks the system to keep this thread on fast cores, at their full speed, and to wake it on time.
+void ask_for_full_speed();
 
 // Memory that can be taken without swapping, or passing a cgroup's limit. File cache counts as
 // free.

@@ -75,7 +75,7 @@ std::vector<int> allowed_cpus() {
 }
 
 // A thread cannot name its cores. It can only say how much its work matters.
-void prefer_fast_cores() { pthread_set_qos_class_self_np(QOS_CLASS_USER_INITIATED, 0); }
+void ask_for_full_speed() { pthread_set_qos_class_self_np(QOS_CLASS_USER_INITIATED, 0); }
 
 // All but what Activity Monitor calls used. The GPU's buffers are among the wired pages.
 int64_t free_memory_bytes() {

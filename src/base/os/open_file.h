@@ -32,6 +32,9 @@ FileStatus status_of(int descriptor);
 // Follows links. Nothing if there is no such file.
 std::optional<FileStatus> status_of(const std::filesystem::path& path);
 
+// What a symbolic link names, or nothing if `path` is no link. MinGW's library sees no links.
+std::optional<std::filesystem::path> link_target(const std::filesystem::path& path);
+
 // These two return how many bytes they moved, which may be fewer. A read gives 0 at the end.
 size_t read_at(int descriptor, int64_t offset, std::span<std::byte> out);
 size_t write_at_end(int descriptor, std::span<const std::byte> bytes);

@@ -108,6 +108,11 @@ std::optional<FileStatus> status_of(const std::filesystem::path& path) {
   return file_status(status);
 }
 
+std::optional<std::filesystem::path> link_target(const std::filesystem::path& path) {
+  if (!std::filesystem::is_symlink(path)) return std::nullopt;
+  return std::filesystem::read_symlink(path);
+}
+
 size_t read_at(int descriptor, int64_t offset, std::span<std::byte> out) {
   const size_t bytes = std::min(out.size(), kMostBytesAtOnce);
   return succeed([&] { return pread(descriptor, out.data(), bytes, offset); });

@@ -11,10 +11,12 @@
 #include <malloc.h>
 #include <psapi.h>
 #include <sddl.h>
+#include <timeapi.h>
 #include <tlhelp32.h>
 
 #include <algorithm>
 #include <bit>
+#include <clocale>
 #include <cstdlib>
 #include <ctime>
 #include <memory>
@@ -39,9 +41,17 @@ namespace fs = std::filesystem;
 
 constexpr size_t kPageBytes = 4096, kMostBytesAtOnce = 1 << 30;
 constexpr int64_t kMaxOutputBytes = 64 << 10;
+constexpr DWORD kMaxPathUnits = 32768;
 constexpr DWORD kShareAll = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
 constexpr const char* kSharedMemoryVariable = "LANNER_SHARED_MEMORY";
 constexpr wchar_t kCtrlD = 4, kCtrlZ = 26;
+
+#ifdef _MSC_VER
+// Microsoft's std::filesystem reads a char string in the locale's code page, or else the process's.
+// The command's manifest makes that UTF-8, but a program that loads the library may have none.
+[[maybe_unused]] const bool has_utf8_paths =
+    GetACP() == CP_UTF8 || std::setlocale(LC_CTYPE, ".UTF-8");
+#endif
 
 using OwnedHandle = std::unique_ptr<void, decltype(&CloseHandle)>;
 using LocalMemory = std::unique_ptr<void, decltype(&LocalFree)>;
@@ -123,8 +133,8 @@ struct CurrentUser {
 };
 
 fs::path path_of_module(HMODULE module) {
-  std::wstring path(32768, 0);
-  path.resize(GetModuleFileNameW(module, path.data(), static_cast<DWORD>(path.size())));
+  std::wstring path(kMaxPathUnits, 0);
+  path.resize(GetModuleFileNameW(module, path.data(), kMaxPathUnits));
   return path;
 }
 
@@ -233,6 +243,23 @@ std::optional<FileStatus> status_of(const fs::path& path) {
   return status_of(static_cast<int>(HandleToLong(file)));
 }
 
+// A link to nowhere gives an empty path.
+std::optional<fs::path> link_target(const fs::path& path) {
+  const OwnedHandle link(
+      open_path(path, FILE_READ_ATTRIBUTES, OPEN_EXISTING, FILE_FLAG_OPEN_REPARSE_POINT),
+      CloseHandle);
+  FILE_ATTRIBUTE_TAG_INFO facts{};
+  if (!GetFileInformationByHandleEx(link.get(), FileAttributeTagInfo, &facts, sizeof facts) ||
+      !(facts.FileAttributes & FILE_ATTRIBUTE_REPARSE_POINT) ||
+      !IsReparseTagNameSurrogate(facts.ReparseTag)) {
+    return std::nullopt;
+  }
+  const OwnedHandle file(open_path(path, FILE_READ_ATTRIBUTES, OPEN_EXISTING), CloseHandle);
+  std::wstring target(kMaxPathUnits, 0);
+  target.resize(GetFinalPathNameByHandleW(file.get(), target.data(), kMaxPathUnits, 0));
+  return target;
+}
+
 size_t read_at(int descriptor, int64_t offset, std::span<std::byte> out) {
   const HANDLE file = handle_of(descriptor);
   const OwnedHandle finished(CreateEventW(nullptr, true, false, nullptr), CloseHandle);
@@ -325,8 +352,10 @@ std::vector<int> allowed_cpus() {
   return cpus;
 }
 
-// Or Windows moves it to the efficiency cores whenever its window is not in front.
-void prefer_fast_cores() {
+// Or Windows moves it to the efficiency cores whenever its window is not in front, and makes each
+// short wait last 15 ms.
+void ask_for_full_speed() {
+  [[maybe_unused]] static const MMRESULT once = timeBeginPeriod(1);
   // THREAD_POWER_THROTTLING_STATE, which MinGW lacks: we decide the speed, and want no throttling.
   ULONG state[] = {/*version=*/1, /*ours=*/1, /*throttled=*/0};
   SetThreadInformation(GetCurrentThread(), ThreadPowerThrottling, state, sizeof state);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/os/machine.h"
 #include "engine/request.h"
 
 namespace lanner {
@@ -133,6 +134,7 @@ void Loop::when_idle(const std::function<void(Executor&, Clock::time_point)>& er
 }
 
 void Loop::run() {
+  ask_for_full_speed();
   try {
     for (bool idle = true;;) {
       try {
