@@ -20,12 +20,12 @@ class Program:
         line = [*self.command, *map(str, arguments)]
         return subprocess.Popen(line, env=self.variables | (variables or {}), **options)
 
-    def __call__(self, *arguments, stdin=b"", status=0, variables=None):
+    def __call__(self, *arguments, stdin=b"", status=0, variables=None, patience=PATIENCE_SECONDS):
         """Its output, or if it is to fail, its errors."""
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         with self.start(*arguments, variables=variables, **pipes) as process:
             try:
-                output, errors = process.communicate(stdin, PATIENCE_SECONDS)
+                output, errors = process.communicate(stdin, patience)
             finally:
                 process.kill()
         assert process.returncode == status, (output + errors)[-4000:].decode(errors="replace")

@@ -26,6 +26,7 @@ def test_answers_from_a_real_model(built):
 
 def test_the_op_suite():
     cases = "cpu_neon.*:cpu_portable.model_*"
-    output = emulated("backends_test")(f"--gtest_filter={cases}", "--gtest_brief=1")
+    # With emulated floats, one case can take over a minute.
+    output = emulated("backends_test")(f"--gtest_filter={cases}", "--gtest_brief=1", patience=7200)
     assert "SKIPPED" not in output
     assert int(re.search(r"PASSED +\] (\d+)", output)[1]) > 250
