@@ -7,7 +7,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "models/vision/image_input.h"
-#include "program/builder.h"
+#include "program/builder/builder.h"
 
 namespace lanner::models {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "program/builder.h"
+#include "program/builder/builder.h"
 
 namespace lanner::suite {
 

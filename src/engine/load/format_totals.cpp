@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "program/builder.h"
+#include "program/builder/builder.h"
 #include "program/op_description.h"
 
 namespace lanner {

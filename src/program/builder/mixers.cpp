@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "base/error.h"
-#include "program/builder.h"
+#include "program/builder/builder.h"
 
 namespace lanner {
 namespace {

@@ -1,4 +1,4 @@
-#include "program/builder.h"
+#include "program/builder/builder.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,7 +1,7 @@
 // The Builder's checks of shapes, whose errors name the weight that is at fault.
 
 #include "base/error.h"
-#include "program/builder.h"
+#include "program/builder/builder.h"
 #include "program/op_description.h"
 
 namespace lanner {
