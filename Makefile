@@ -116,6 +116,7 @@ test-long: $(BUILD)/build.ninja $(ORACLES)
 
 # FILES limits either command to some files or folders.
 lint: $(BUILD)/build.ninja $(ORACLES)
+	@cmake --build $(BUILD) --target build.ninja  # files may have come or gone
 	@$(PYTHON) tools/lint.py --build $(BUILD) --jobs $(JOBS) $(FILES)
 
 format: $(ORACLES)
