@@ -123,6 +123,20 @@ TEST_F(Damage, AnExtentOfZeroHidesNoHugeOne) {
   EXPECT_EQ(region.cols, 32);
 }
 
+TEST_F(Damage, AmongReadsThatAreCheckedOnceIsFound) {
+  const InputFile file(folder_ / "model.safetensors");
+  InputFile::check_once_after([&] { EXPECT_EQ(file.text(file.size() - 2, 2), "00"); });
+  bool has_read = false;
+  const auto read_then_grow = [&] {
+    file.text(0, 8);
+    fs::resize_file(folder_ / "model.safetensors", file.size() + 1);
+    has_read = file.text(0, 8).size() == 8;
+  };
+  EXPECT_THROW(InputFile::check_once_after(read_then_grow), Error);
+  EXPECT_TRUE(has_read);
+  EXPECT_THROW(file.text(0, 8), Error);
+}
+
 TEST_F(Damage, AfterOpeningIsAnErrorAndNoSignal) {
   const Checkpoint checkpoint = open_checkpoint(ModelFiles(folder_));
   fs::resize_file(folder_ / "model.safetensors", 10);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <utility>
@@ -27,7 +28,13 @@ class InputFile {
   // Up to `bytes` bytes; fewer if the file ends sooner.
   std::string text(int64_t offset, int64_t bytes) const;
 
+  // For many small reads, of which checking for a change would be half the cost. Those that `reads`
+  // makes on this thread are checked once, after it returns. Their files must still be open.
+  static void check_once_after(const std::function<void()>& reads);
+
  private:
+  void check_unchanged(bool was_whole = true) const;
+
   std::string name_;
   int descriptor_ = -1;
   int64_t size_ = 0;

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/os/input_file.h"
 #include "base/sizes.h"
 #include "base/thread_pool.h"
 #include "models/files/gguf_config.h"
@@ -92,7 +93,8 @@ class NgramLookup final : public Partner {
   void run(const Step&, int rows, std::span<const float> in, std::span<float> out) override {
     const size_t digits = in.size() / rows, width = out.size() / rows;
     const auto one = [&](int row, int) {
-      look_up(in.subspan(row * digits, digits), out.subspan(row * width, width));
+      InputFile::check_once_after(
+          [&] { look_up(in.subspan(row * digits, digits), out.subspan(row * width, width)); });
     };
     if (rows < kReaders) {
       for (int row = 0; row < rows; ++row) one(row, 0);
