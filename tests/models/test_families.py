@@ -86,6 +86,17 @@ def test_kimi_is_a_deepseek(tiny, evaluate, tmp_path):
     assert evaluate(tmp_path / "kimi", TEXT, "reference")["logprobs"] == wanted
 
 
+def test_qwen4_takes_the_earlier_name_of_its_sparse_layers(tiny, evaluate, tmp_path):
+    saved = tiny("qwen4_exp").saved
+    earlier = shutil.copytree(saved, tmp_path / "earlier")
+    config = (earlier / "config.json").read_text()
+    assert "indexed_attention" in config
+    (earlier / "config.json").write_text(
+        config.replace("indexed_attention", "qwen_sparse_attention")
+    )
+    assert evaluate(earlier, TEXT, "cpu")["logprobs"] == evaluate(saved, TEXT, "cpu")["logprobs"]
+
+
 def test_the_overflow_variant_does_pass_fp16(tiny):
     with torch.no_grad():
         model = tiny("gemma3_past_fp16").model()

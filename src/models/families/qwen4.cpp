@@ -234,7 +234,8 @@ Value qwen4(Network& net) {
 void complete_qwen4(const Config& given, Json& config) {
   complete_qwen3_5(given, config);
   for (Json& type : config["layer_types"]) {
-    if (type == "indexed_attention") type = kFullLayer;
+    // The second name is an earlier Transformers'.
+    if (type == "indexed_attention" || type == "qwen_sparse_attention") type = kFullLayer;
     if (type == kSlidingLayer) given.reject("layer_types", "cannot slide in this family");
   }
   fill(config, "output_gate_type", given.string("hidden_act", "silu"));
