@@ -2,7 +2,7 @@
 #include <bit>
 
 #include "backends/vulkan/costs.h"
-#include "backends/vulkan/ops/pass.h"
+#include "backends/vulkan/ops/products.h"
 #include "base/sizes.h"
 
 namespace lanner::vulkan {
@@ -261,10 +261,21 @@ Tiling attention_tiling(const Abilities& abilities, bool deterministic) {
   return {static_cast<int>(kTileSubgroups * abilities.fragment), kRunRows};
 }
 
+// Staging needs a row's largest magnitude, unless a cache in f16 bounds it.
+Staging staging_after(const Pass& pass, const Attend& op) {
+  const auto* next = neighbour<Linear>(pass.program, op, 1);
+  const bool fits = op.out.width % kStepColumns == 0 && op.out.width / op.heads % 4 == 0;
+  if (!next || next->in != op.out || next->norm || !fits || pass.cache.shader_type() != kKvF16 ||
+      !attends_cooperatively(pass, op)) {
+    return Staging::None;
+  }
+  return staging_of(pass, *next);
+}
+
 int64_t workspace_bytes(const Program& program, const Attend& op, int64_t rows, int context) {
   const int64_t each =
       partial_bytes(program, op, run_splits_of(op, std::bit_ceil<uint32_t>(context)));
-  return std::max(each, std::min(rows * each, kMostPartialBytes));
+  return rows * (2 * op.out.width + 16) + std::max(each, std::min(rows * each, kMostPartialBytes));
 }
 
 void record(const Pass& pass, const Rope& op) {
@@ -284,6 +295,7 @@ void record(const Pass& pass, const Attend& planned) {
   Attend op = planned;
   op.sees_spans &= op.causal && pass.frame.has_spans;
   const std::optional<Value> extra = op.blocks ? op.blocks->list : op.value_queries;
+  const Staging staging = staging_after(pass, planned);
   const AttendArguments arguments{
       .queries = pass.address(op.queries),
       .mask = pass.address(extra ? extra : op.mask),
@@ -291,7 +303,7 @@ void record(const Pass& pass, const Attend& planned) {
       .sinks = pass.weights.floats(op.sinks),
       .result = pass.address(op.out),
       .rows = pass.rows(op.out).infos,
-      .partials = pass.workspace,
+      .workspace = pass.workspace,
       .query_stride = pass.stride(op.queries),
       .mask_stride = pass.stride(extra ? extra : op.mask),
       .mask_width = static_cast<uint>(op.mask ? op.mask->width : 0),
@@ -299,6 +311,8 @@ void record(const Pass& pass, const Attend& planned) {
       .kv_heads = static_cast<uint>(pass.program.caches[op.cache].heads),
       .window = static_cast<uint>(op.window),
       .causal = op.sees_spans ? kCausalButForSpans : uint{op.causal},
+      .staged_rows = staging == Staging::None ? 0 : pass.rows(op.out).count,
+      .for_direct = staging == Staging::ForDirect,
       .scale = op.scale,
       .softcap = op.softcap,
       .cache = pass.cache.arguments(op.cache)};

@@ -36,12 +36,6 @@ struct ExpertsMemory {
   }
 };
 
-bool follows_a_route(const Program& program, const Experts& op) {
-  const auto place =
-      std::ranges::find(program.ops, &op, [](const Op& any) { return std::get_if<Experts>(&any); });
-  return std::holds_alternative<Route>(*std::prev(place));
-}
-
 // Multiplies the sorted tiles by the gates and ups, or by the downs.
 void multiply_stack(const Pass& pass, const Experts& op, bool is_down, ProductArguments product,
                     const ExpertsMemory& memory, const TileShape& shape, uint32_t tiles) {
@@ -99,9 +93,11 @@ void record(const Pass& pass, const Linear& op) {
   Workspace workspace{pass.workspace};
   // A layer norm's output can have channels so large that int8 would cost a head its accuracy.
   const bool may_round = op.norm || op.out != pass.program.logits;
+  const auto* attend = neighbour<Attend>(pass.program, op, -1);
+  const bool is_staged = attend && staging_after(pass, *attend) != Staging::None;
   multiply(pass, matrices_of(pass.program, op), product,
            take_staging(workspace, product.rows, product.inputs), name_of(pass, op),
-           {.may_round = may_round});
+           {.is_staged = is_staged, .may_round = may_round});
   record_low_ranks(pass, op);
 }
 
@@ -150,7 +146,7 @@ void record(const Pass& pass, const Experts& op) {
   shared_down.rows = rows;
   shared_down.result = memory.shared_answer;
   if (op.shared) {
-    if (follows_a_route(pass.program, op)) pass.commands.overlap();
+    if (neighbour<Route>(pass.program, op, -1)) pass.commands.overlap();
     multiply(pass, {gate_and_up_of(*op.shared)}, shared_up, memory.shared_inputs,
              "experts: shared");
   }

@@ -121,8 +121,12 @@ void multiply_direct(const Pass& pass, const Matrix& matrix, ProductArguments pr
   const uint32_t down = std::bit_ceil(ceil_div(product.rows, row_groups * kDirectRows));
   // The fewer registers the sums and weights take, the more threads there can be.
   const bool is_light = down == 1 && bits < 8;
-  const uint32_t threads = is_light ? abilities.large_workgroup : down <= 2 ? 512 : 256;
-  const uint32_t bands = is_light || bits >= 16 ? 1 : 2, ahead = down == 1 ? 4 : 2;
+  // With one workgroup for each core, more and thinner subgroups hide more of a full batch's waits.
+  const bool is_thin =
+      down == 8 && row_groups == 1 && bits < 8 && all_outputs <= 256 * abilities.cores;
+  const uint32_t threads = is_light ? abilities.large_workgroup : down <= 2 || is_thin ? 512 : 256;
+  const uint32_t bands = is_light || is_thin || bits >= 16 ? 1 : 2;
+  const uint32_t ahead = down == 1 ? 4 : is_thin ? 1 : 2;
   share_subgroups(abilities, threads, bands * kBandRows,
                   ceil_div(all_outputs, bands * kBandRows) * row_groups,
                   ceil_div(product.inputs, kStepColumns), product);
@@ -141,8 +145,14 @@ bool suits_large_tiles(const Abilities& abilities, uint32_t rows, uint32_t outpu
 
 enum class Method : uint8_t { Rows, Direct, Slices, Tiles };
 
-Method method_for(const Pass& pass, const std::vector<Matrix>& matrices, uint32_t rows,
-                  uint32_t all_outputs) {
+uint32_t padded_outputs(const Pass& pass, const std::vector<Matrix>& matrices) {
+  uint32_t outputs = 0;
+  for (const Matrix& matrix : matrices)
+    outputs += round_up(matrix.outputs(pass.program), kBandRows);
+  return outputs;
+}
+
+Method method_for(const Pass& pass, const std::vector<Matrix>& matrices, uint32_t rows) {
   const Abilities& abilities = pass.abilities;
   if (pass.deterministic) return Method::Rows;
   if (abilities.fragment == 0) return rows > kCosts.untiled_rows ? Method::Tiles : Method::Rows;
@@ -152,7 +162,7 @@ Method method_for(const Pass& pass, const std::vector<Matrix>& matrices, uint32_
                         return encoding_of(pass, matrix).format == Format::F32;
                       });
   if (direct && rows <= kCosts.direct_rows) return Method::Direct;
-  if (suits_large_tiles(abilities, rows, all_outputs)) return Method::Tiles;
+  if (suits_large_tiles(abilities, rows, padded_outputs(pass, matrices))) return Method::Tiles;
   return direct ? Method::Direct : Method::Slices;
 }
 
@@ -161,6 +171,12 @@ Method method_for(const Pass& pass, const std::vector<Matrix>& matrices, uint32_
 // Whole matrices of rows are read, and so past the last row.
 Address take_staging(Workspace& workspace, int64_t rows, int64_t width) {
   return workspace.take(rows * (2 * round_up(width, kStepColumns) + 4) + 64 * kMostDirectRows);
+}
+
+Staging staging_of(const Pass& pass, const Linear& op) {
+  const Method method = method_for(pass, matrices_of(pass.program, op), pass.rows(op.in).count);
+  if (method == Method::Rows) return Staging::None;
+  return method == Method::Direct ? Staging::ForDirect : Staging::ForTiles;
 }
 
 ProductArguments reading(const Pass& pass, Value in, const std::optional<NormSpec>& norm) {
@@ -221,14 +237,17 @@ uint32_t multiply_choices(const Pass& pass, const Matrix& matrix, const ProductA
 
 void multiply(const Pass& pass, const std::vector<Matrix>& matrices, ProductArguments product,
               Address staged, std::string_view name, const ProductOptions& options) {
-  uint32_t all_outputs = 0;
+  const uint32_t all_outputs = padded_outputs(pass, matrices);
   int64_t bits = 0;
   for (const Matrix& matrix : matrices) {
-    all_outputs += round_up(matrix.outputs(pass.program), kBandRows);
     bits = std::max(bits, 8 * matrix.first(pass.program).row_bytes() / product.inputs);
   }
-  const Method method = method_for(pass, matrices, product.rows, all_outputs);
-  if (method != Method::Rows) stage(pass, staged, product, method == Method::Direct);
+  const Method method = method_for(pass, matrices, product.rows);
+  if (options.is_staged) {
+    product.source = staged;
+  } else if (method != Method::Rows) {
+    stage(pass, staged, product, method == Method::Direct);
+  }
   const TileShape shape = tile_shape(pass.abilities, product.rows, all_outputs);
   for (const Matrix& matrix : matrices) {
     if (&matrix != matrices.data()) pass.commands.overlap();

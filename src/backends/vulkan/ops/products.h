@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "backends/vulkan/ops/pass.h"
@@ -23,9 +24,26 @@ Address take_staging(Workspace& workspace, int64_t rows, int64_t width);
 // A product of `in` with no result yet.
 ProductArguments reading(const Pass& pass, Value in, const std::optional<NormSpec>& norm);
 
+// The form in which a product reads its rows.
+enum class Staging : uint8_t { None, ForTiles, ForDirect };
+Staging staging_of(const Pass& pass, const Linear& op);
+// The form in which the op also leaves its result in the workspace, for the product that follows.
+Staging staging_after(const Pass& pass, const Attend& op);
+
+// The op that is `distance` after one of the program's own, if it is of that kind.
+template <class Wanted, class Kind>
+const Wanted* neighbour(const Program& program, const Kind& op, int distance) {
+  const auto own =
+      std::ranges::find(program.ops, &op, [](const Op& any) { return std::get_if<Kind>(&any); });
+  const int64_t index = own - program.ops.begin() + distance;
+  return index >= 0 && index < std::ssize(program.ops) ? std::get_if<Wanted>(&program.ops[index])
+                                                       : nullptr;
+}
+
 struct ProductOptions {
-  bool may_round = true;  // its inputs to int8
-  uint32_t cores = 0;     // if given, a few rows keep to so many, which other work leaves idle
+  bool is_staged = false;  // already, if its method needs that
+  bool may_round = true;   // its inputs to int8
+  uint32_t cores = 0;      // if given, a few rows keep to so many, which other work leaves idle
 };
 
 // In the functions below, `product` lacks only what depends on the matrix and the shape. Its

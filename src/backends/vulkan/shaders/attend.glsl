@@ -1,6 +1,7 @@
 // What the attention shaders share.
 
 #include "kv.glsl"
+#include "staging.glsl"
 
 layout(push_constant) uniform Arguments { AttendArguments p; };
 POINTER(QueryTiles, QueryTile, 4);
@@ -48,8 +49,20 @@ Address result_of(uint row, uint head) {
   return row_at(p.result, row, p.heads * kValueSize) + 4 * head * kValueSize;
 }
 
+// Four columns of a head's result. They are means of f16 values if they are staged, so half of each
+// is in range.
+void store_result(uint row, uint head, uint column, vec4 four) {
+  store_four(result_of(row, head), column, kValueSize, four);
+  if (p.staged_rows == 0 || column >= kValueSize) return;
+  const uint at = head * kValueSize + column;
+  const Address piece = staged_piece(p.workspace, p.staged_rows, row, at / 8, p.for_direct != 0);
+  WordPairs(piece).at[at / 4 % 2] = uvec2(packHalf2x16(four.xy / 2), packHalf2x16(four.zw / 2));
+  if (at == 0) store_factor(p.workspace, p.staged_rows, row, p.heads * kValueSize, 2);
+}
+
 // A split's sum, and then its top and mass. `place` is the row's among those that are merged.
 Vectors partial_of(uint place, uint head, uint split) {
   const uint index = (place * p.heads + head) * p.splits + split;
-  return Vectors(row_at(p.partials, index, 8 * kValuePieces + 4));
+  const Address first = row_at(p.workspace, p.staged_rows, p.heads * kValueSize / 2 + 4);
+  return Vectors(row_at(first, index, 8 * kValuePieces + 4));
 }

@@ -143,7 +143,8 @@ void main() {
     merge(softmax, Softmax(sum, slice_masses[other].x, slice_masses[other].y));
   }
   if (kMerging || p.splits == 1) {
-    store_piece(result_of(row, head), 8 * piece, kValueSize, normalized(softmax, head));
+    const Piece result = normalized(softmax, head);
+    UNROLLED for (uint i = 0; i < 2; ++i) store_result(row, head, 8 * piece + 4 * i, result[i]);
   } else {
     Vectors partial = partial_of(gl_WorkGroupID.x, head, split);
     partial.at[2 * piece] = softmax.sum[0];

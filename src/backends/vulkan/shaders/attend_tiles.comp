@@ -253,12 +253,15 @@ void store_results(uint place, uint split) {
     for (uint i = 4 * gl_SubgroupInvocationID; i < kElements; i += 4 * kLanes) {
       const uint index = own_index(i / kFragment), at = gl_SubgroupID * kElements + i;
       if (index >= query_count) break;
-      const Address to = p.splits == 1
-                             ? result_of(tile_query(index).row, head_of(index))
-                             : Address(partial_of(place + index / kHeads, head_of(index), split));
-      const vec4 four = vec4(spilled[at], spilled[at + 1], spilled[at + 2], spilled[at + 3]);
-      store_four(to, gl_WorkGroupID.z * kOwnValues + f * kFragment + i % kFragment, kValueSize,
-                 four * row_results[index]);
+      const uint column = gl_WorkGroupID.z * kOwnValues + f * kFragment + i % kFragment;
+      const vec4 four =
+          vec4(spilled[at], spilled[at + 1], spilled[at + 2], spilled[at + 3]) * row_results[index];
+      if (p.splits == 1) {
+        store_result(tile_query(index).row, head_of(index), column, four);
+      } else {
+        store_four(Address(partial_of(place + index / kHeads, head_of(index), split)), column,
+                   kValueSize, four);
+      }
     }
   }
 }

@@ -193,11 +193,12 @@ const uint kEvenSplits = 0;         // as split_keys: every row has all the spli
 // With a `mask_width` of 0, `mask` may be a latent's queries or a list of blocks instead.
 struct AttendArguments {
   Address queries, mask, slopes, sinks, result, rows;
-  Address work;      // the rows or QueryTiles to do
-  Address partials;  // if keys are split among workgroups
+  Address work;       // the rows or QueryTiles to do
+  Address workspace;  // the staged result, if any, and then the sums of splits of the keys
   uint query_stride, mask_stride, mask_width;
   uint heads, kv_heads, window, causal;
   uint split_keys, splits;
+  uint staged_rows, for_direct;  // see staging.glsl; no rows if the result is not staged
   float scale, softcap;
   CacheArguments cache;
 };
