@@ -30,6 +30,7 @@ struct Target {
   bool (*available)() = [] { return true; };
   const char* variable = nullptr;  // set in the environment while the backend is made and used
   const char* value = nullptr;
+  const char* only = "";  // the start of the names of the cases that it takes
 
   // A card may choose its own arithmetic.
   Tolerances tolerances(const Device& device) const {
@@ -64,6 +65,7 @@ const Target kTargets[] = {
     {"cuda", make_cuda_device, false, has_card},
     {"cuda_portable", make_cuda_device, false, has_card, "LANNER_CUDA_PORTABLE", "bf16"},
     {"cuda_int8", make_cuda_device, false, has_card, "LANNER_CUDA_PORTABLE", "int8"},
+    {"cuda_halves", make_cuda_device, false, has_card, "LANNER_CUDA_HALVES", "1", "model_"},
     {"cuda_deterministic", make_cuda_device, true, has_card},
 #endif
 #ifdef LANNER_WITH_VULKAN
@@ -270,13 +272,13 @@ void add_tests(const Target& target, const Cases& cases) {
   for (const Case& test : cases) {
     if ((kSanitized || is_reference) && (test.traits & kLarge)) continue;
     if (is_reference && !(test.traits & kInvariance)) continue;
+    if (!test.name.starts_with(target.only)) continue;
     if (is_reference || !(test.traits & kEveryKvType)) {
       add_test(target, test.name, [&] { return new OpTest(target, test, std::nullopt); });
       continue;
     }
     for (const auto& [name, kv_type] : kKvTypes) {
-      // Keys that products made differ a little, and so would round to other FP8 numbers.
-      if (kv_type == KvType::FP8 && test.name.starts_with("model_")) continue;
+      if (kv_type == KvType::FP8 && (test.traits & kInexactKeys)) continue;
       add_test(target, str("{}_kv_{}", test.name, name),
                [&] { return new OpTest(target, test, kv_type); });
     }

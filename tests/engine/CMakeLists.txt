@@ -1,2 +1,2 @@
 lanner_test(engine lanner_measure)
-lanner_gpu_tests(engine */GPU)
+lanner_gpu_tests(engine */GPU*)

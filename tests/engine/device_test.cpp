@@ -7,6 +7,7 @@
 #include <cmath>
 #include <future>
 
+#include "base/os/process.h"
 #include "engine/engine_parts.h"
 #include "engine/load/devices.h"
 #include "engine/run/stream_reader.h"
@@ -20,14 +21,18 @@ namespace {
 class OnDevice : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    const bool is_gpu = GetParam() == "cuda" || GetParam() == "vulkan";
-    if (is_gpu && std::ranges::count(list_devices(), GetParam() + ":0") == 0)
+    const bool is_gpu = device() == "cuda" || device() == "vulkan";
+    if (is_gpu && std::ranges::count(list_devices(), device() + ":0") == 0)
       GTEST_SKIP() << "no GPU";
+    if (GetParam() == "cuda_halves") set_environment_variable("LANNER_CUDA_HALVES", "1");
   }
+  void TearDown() override { set_environment_variable("LANNER_CUDA_HALVES", ""); }
+
+  static std::string device() { return GetParam().substr(0, GetParam().find('_')); }
 
   std::unique_ptr<Engine> load(EngineOptions options = {}) const {
     options.model = tiny_model_folder();
-    options.device = GetParam();
+    options.device = device();
     options.deterministic = true;
     if (options.threads == 0) options.threads = 1;
     if (options.max_batch == 0) options.max_batch = 64;
@@ -371,7 +376,8 @@ TEST_P(OnDevice, BenchRunsExactlyTheStepsThatItTimes) {
   EXPECT_NEAR(step_bytes, weights + 3 * (32 + 78) * 64 * element, 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(, OnDevice, testing::Values("reference", "cpu", "cuda", "vulkan"),
+INSTANTIATE_TEST_SUITE_P(, OnDevice,
+                         testing::Values("reference", "cpu", "cuda", "cuda_halves", "vulkan"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace

@@ -217,7 +217,7 @@ def test_fp8_throughout_costs_little(smollm2, monkeypatch):
             continue
         module.weight.copy_(rounded_to_fp8(module.weight, module.in_features))
         module.register_forward_pre_hook(lambda _, inputs: rounded_to_fp8(inputs[0], 128))
-        if name.endswith(("o_proj", "down_proj")):
+        if not name.endswith(("gate_proj", "up_proj")):
             module.register_forward_hook(lambda _, inputs, sums: sums.bfloat16().float())
 
     attend = torch.nn.functional.scaled_dot_product_attention

@@ -88,7 +88,8 @@ class CudaDevice final : public Device {
     }
     card_ = {.index = options.device_index,
              .multiprocessors = properties_.multiProcessorCount,
-             .shared_bytes = static_cast<int>(properties_.sharedMemPerBlockOptin)};
+             .shared_bytes = static_cast<int>(properties_.sharedMemPerBlockOptin),
+             .always_halves = is_switched_on("LANNER_CUDA_HALVES")};
     choose_device();
     choose_kernels();
   }

@@ -4,9 +4,10 @@
 
 #include "backends/common/flights.h"
 #include "backends/common/replay_cache.h"
+#include "backends/cuda/halves.h"
 #include "backends/cuda/kernels/probes.h"
 #include "backends/cuda/offload/expert_stream.h"
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 #include "backends/cuda/sampler.h"
 
 namespace lanner::cuda {
@@ -34,6 +35,10 @@ struct Flight {
   // rounds.
   ReplayCache<std::array<int, 9>, Graph> graphs;
   Frame frame;
+  // If the step runs in halves, `frame` has only the step itself.
+  bool is_cut = false;
+  Halves::Cut cut;
+  std::optional<StepData> second_data;
   StepResult result;
 };
 
@@ -52,18 +57,22 @@ class CudaExecutor final : public Executor {
       pinned_ = allocate_pinned(int64_t{sizeof(float)} * sizes.pinned_floats);
     if (!hosted_stacks(program).empty()) expert_stream_.emplace(program, limits_);
 
-    Plan plan(program, limits_,
-              {.weights = weights.memory.get(),
-               .scratch = scratch.arenas[CudaScratch::kValues].get(),
-               .kv = kv.caches.get(),
-               .states = kv.states.get(),
-               .kept = reinterpret_cast<float*>(kv.kept.get()),
-               .pinned = reinterpret_cast<float*>(pinned_.get()),
-               .expert_stream = expert_stream_ ? &*expert_stream_ : nullptr,
-               .slot_words = sampler_.slot_words(),
-               .scratch_offsets = values.offsets,
-               .pages = kv.pages,
-               .int8 = card.int8});
+    const Allocations memory{.weights = weights.memory.get(),
+                             .scratch = scratch.arenas[CudaScratch::kValues].get(),
+                             .kv = kv.caches.get(),
+                             .states = kv.states.get(),
+                             .kept = reinterpret_cast<float*>(kv.kept.get()),
+                             .pinned = reinterpret_cast<float*>(pinned_.get()),
+                             .expert_stream = expert_stream_ ? &*expert_stream_ : nullptr,
+                             .slot_words = sampler_.slot_words(),
+                             .scratch_offsets = values.offsets,
+                             .pages = kv.pages,
+                             .card = card};
+    if (Halves::suit(program, limits_, card)) {
+      halves_.emplace(program, limits_, memory, queue_);
+      for (Flight& flight : flights_) flight.second_data.emplace(program, limits_);
+    }
+    Plan plan(program, limits_, memory);
     stages_ = std::move(plan.stages);
     passes_ = plan.passes;
     const auto port = [&](Floats floats, const Value& value) {
@@ -90,17 +99,16 @@ class CudaExecutor final : public Executor {
     choose_device();
     check_step(step, limits_);
     Flight& flight = flights_.start();
-    // On a stream of its own, the description arrives while the last step still runs.
-    flight.frame = flight.data.upload(step, queue_.deterministic(), upload_stream_.get());
-    check(cudaEventRecord(flight.uploaded.get(), upload_stream_.get()), "starting a step");
-    check(cudaStreamWaitEvent(stream_.get(), flight.uploaded.get()), "starting a step");
+    upload(step, flight);
     if (expert_stream_) expert_stream_->start(flight.frame);
     for (size_t i = 0; i < inputs_.size(); ++i) write(inputs_[i], flight.frame, step.inputs[i]);
 
     const bool returns_logits = !logits_.empty() && step.return_logits;
     flight.result.logits.resize(returns_logits ? result_count(step) * logits_[0].width : 0);
     const Plan::Pass& pass = passes_[step.pass];
-    if (is_worth_a_graph(flight.frame)) {
+    if (flight.is_cut) {
+      halves_->launch(queue_, flight.cut);
+    } else if (is_worth_a_graph(flight.frame)) {
       launch_stages(flight.frame, pass.first_stage, pass.first_unbroken);
       check(cudaGraphLaunch(graph_for(flight), stream_.get()), "starting a step");
     } else {
@@ -116,10 +124,13 @@ class CudaExecutor final : public Executor {
   void sample(std::span<const TokenMask> masks) override {
     choose_device();
     const Flight& flight = flights_.newest();
-    if (!logits_.empty() && flight.frame.picked.count > 0 && flight.frame.step->rounds == 0) {
+    if (!logits_.empty() && !flight.frame.step->outputs.empty() && flight.frame.step->rounds == 0) {
       queue_.fence();
-      sampler_.launch(queue_, flight.frame, logits_[flight.frame.step->pass].floats, masks,
-                      flight.transfers);
+      for_each_part(flight, [&](const Frame& frame, Floats logits, int first) {
+        sampler_.launch(queue_, frame, logits,
+                        masks.empty() ? masks : masks.subspan(first, frame.picked.count),
+                        flight.transfers, first);
+      });
       if (stamps_) launch_marker(queue_);
     }
     check(cudaEventRecord(flight.done.get(), stream_.get()), "sampling");
@@ -165,6 +176,23 @@ class CudaExecutor final : public Executor {
  private:
   void choose_device() const { check(cudaSetDevice(queue_.card().index), "choosing the GPU"); }
 
+  // On a stream of its own, the description arrives while the last step still runs. A profile times
+  // one kernel after another, and so takes the step whole.
+  void upload(const Step& step, Flight& flight) {
+    cudaStream_t stream = upload_stream_.get();
+    flight.is_cut = halves_ && !stamps_ && halves_->cut(step, flight.cut);
+    flight.frame = flight.is_cut ? Frame{.step = &step}
+                                 : flight.data.upload(step, queue_.deterministic(), stream);
+    for (int half = 0; flight.is_cut && half < 2; ++half) {
+      Frame& frame = flight.cut[half].frame;
+      frame = (half ? *flight.second_data : flight.data)
+                  .upload(flight.cut[half].step, queue_.deterministic(), stream);
+      frame.is_half = true;
+    }
+    check(cudaEventRecord(flight.uploaded.get(), stream), "starting a step");
+    check(cudaStreamWaitEvent(stream_.get(), flight.uploaded.get()), "starting a step");
+  }
+
   void launch_stages(const Frame& frame, size_t first, size_t end) {
     queue_.fence();
     for (const Stage& stage : std::span(stages_).subspan(first, end - first)) {
@@ -186,17 +214,31 @@ class CudaExecutor final : public Executor {
       sampler_.start_round(queue_, frame, round);
       launch_pass();
       read_logits(flight, round);
-      sampler_.launch(queue_, frame, logits_[step.pass].floats, {}, flight.transfers, round);
+      sampler_.launch(queue_, frame, logits_[step.pass].floats, {}, flight.transfers,
+                      round * frame.picked.count);
     }
     if (stamps_) launch_marker(queue_);
   }
 
+  // Calls visit(frame, its logits, its first output) for the step, or for each half that has
+  // outputs.
+  template <class Visit>
+  void for_each_part(const Flight& flight, Visit visit) const {
+    if (!flight.is_cut) return visit(flight.frame, logits_[flight.frame.step->pass].floats, 0);
+    for (int half = 0, first = 0; half < 2; first += flight.cut[half++].frame.picked.count) {
+      const Frame& frame = flight.cut[half].frame;
+      if (frame.picked.count > 0) visit(frame, halves_->logits(half), first);
+    }
+  }
+
   void read_logits(Flight& flight, int round) {
     if (flight.result.logits.empty()) return;
-    const Port& port = logits_[flight.frame.step->pass];
-    const int rows = flight.frame.picked.count;
-    float* first = flight.result.logits.data() + int64_t{round} * rows * port.width;
-    copy_rows({first, port.width}, port.floats, port.width, rows, stream_.get());
+    const int width = logits_[flight.frame.step->pass].width;
+    for_each_part(flight, [&](const Frame& frame, Floats logits, int first) {
+      const int rows = frame.picked.count;
+      float* to = flight.result.logits.data() + (int64_t{round} * rows + first) * width;
+      copy_rows({to, width}, logits, width, rows, stream_.get());
+    });
     queue_.fence();
   }
 
@@ -251,6 +293,7 @@ class CudaExecutor final : public Executor {
 
   PinnedMemory pinned_;
   std::optional<ExpertStream> expert_stream_;
+  std::optional<Halves> halves_;
   std::vector<Stage> stages_;
   std::vector<Port> inputs_, outputs_;
   std::vector<Plan::Pass> passes_;

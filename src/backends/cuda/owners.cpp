@@ -1,7 +1,8 @@
 #include "backends/cuda/owners.h"
 
+#include "backends/cuda/halves.h"
 #include "backends/cuda/offload/expert_stream.h"
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 #include "backends/cuda/sampler.h"
 
 namespace lanner::cuda {
@@ -52,14 +53,17 @@ CudaScratch::CudaScratch(const ScratchSize& size) {
 Footprint footprint_of(const Program& program, const Limits& limits, const Card& card) {
   const Plan plan(program, limits, Plan::nowhere(card));
   const int vocabulary = vocabulary_of(program);
-  Footprint footprint{
-      .weight_bytes = plan.weights().bytes(),
-      .scratch = {{plan.place_scratch().bytes, Sampler::working_bytes(limits, vocabulary),
-                   Sampler::count_bytes(limits, vocabulary)}},
-      .executor_bytes = 2 * StepData::capacity(program, limits) + kBytesForGraphsAndCode +
-                        ExpertStream::device_bytes(program, limits),
-      .page_bytes = std::vector<int64_t>(program.groups.size()),
-      .state_bytes = plan.state_bytes};
+  const bool halves = Halves::suit(program, limits, card);
+  const int64_t value_bytes = std::max(plan.place_scratch().bytes,
+                                       halves ? Halves::scratch_bytes(program, limits, card) : 0);
+  Footprint footprint{.weight_bytes = plan.weights().bytes(),
+                      .scratch = {{value_bytes, Sampler::working_bytes(limits, vocabulary),
+                                   Sampler::count_bytes(limits, vocabulary)}},
+                      .executor_bytes = (halves ? 4 : 2) * StepData::capacity(program, limits) +
+                                        kBytesForGraphsAndCode +
+                                        ExpertStream::device_bytes(program, limits),
+                      .page_bytes = std::vector<int64_t>(program.groups.size()),
+                      .state_bytes = plan.state_bytes};
   for (const Cache& cache : program.caches) {
     footprint.page_bytes[cache.group] += page_bytes(cache, limits.kv_type);
   }

@@ -38,9 +38,10 @@ PinnedMemory allocate_pinned(int64_t bytes) {
   return PinnedMemory(static_cast<uint8_t*>(memory));
 }
 
-Stream make_stream() {
+Stream make_stream(bool is_urgent) {
   cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, is_urgent ? -1 : 0),
+        "creating a stream");
   return Stream(stream);
 }
 

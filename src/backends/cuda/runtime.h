@@ -35,7 +35,8 @@ using Graph = Owner<cudaGraphExec_t, cudaGraphExecDestroy>;
 // Filled with zeros.
 DeviceMemory allocate_device(int64_t bytes, std::string_view purpose);
 PinnedMemory allocate_pinned(int64_t bytes);
-Stream make_stream();
+// An urgent stream's blocks take the room that appears before those of others do.
+Stream make_stream(bool is_urgent = false);
 Event make_event(unsigned flags = cudaEventDisableTiming);
 
 // Starts a copy between host and device, in either direction.

@@ -46,11 +46,11 @@ void Sampler::reset_counts(cudaStream_t stream, int slot, const StepOutput& outp
         "copying penalty counts");
 }
 
-const uint32_t* Sampler::copy_masks(std::span<const TokenMask> masks,
-                                    const Transfers& transfers) const {
+const uint32_t* Sampler::copy_masks(std::span<const TokenMask> masks, const Transfers& transfers,
+                                    int first_result) const {
   if (allow_all_tokens(masks)) return nullptr;
   const size_t words = mask_row_words(planned_.vocabulary);
-  auto* first = reinterpret_cast<uint32_t*>(transfers.masks.get());
+  auto* first = reinterpret_cast<uint32_t*>(transfers.masks.get()) + first_result * words;
   uint32_t* row = first;
   for (const TokenMask& mask : masks) {
     row[0] = !mask.empty();
@@ -76,7 +76,7 @@ void Sampler::start_round(Queue& queue, const Frame& frame, int round) const {
 
 void Sampler::launch(Queue& queue, const Frame& frame, Floats logits,
                      std::span<const TokenMask> masks, const Transfers& transfers,
-                     int round) const {
+                     int first_result) const {
   for (const StepOutput& output : frame.step->outputs) {
     if (output.history.empty()) continue;
     reset_counts(queue.stream(), frame.step->sequences[output.sequence].slot, output);
@@ -85,9 +85,8 @@ void Sampler::launch(Queue& queue, const Frame& frame, Floats logits,
   Sample sample = planned_;
   sample.logits = logits;
   sample.outputs = frame.outputs;
-  sample.masks = copy_masks(masks, transfers);
-  sample.results = reinterpret_cast<SampledOutput*>(transfers.results.get()) +
-                   int64_t{round} * frame.picked.count;
+  sample.masks = copy_masks(masks, transfers, first_result);
+  sample.results = reinterpret_cast<SampledOutput*>(transfers.results.get()) + first_result;
   launch_sample(queue, sample, frame.picked.count);
   if (!checks_drafts(*frame.step)) return;
   launch_acceptance(queue, {frame.picked.info, frame.outputs, sample.results, slot_words()},

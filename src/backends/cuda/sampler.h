@@ -24,14 +24,16 @@ class Sampler {
   int32_t* slot_words() const { return planned_.slot_words; }
   // For a step with rounds, before each one's pass.
   void start_round(Queue& queue, const Frame& frame, int round) const;
+  // The frame's outputs are the step's results from `first_result` on.
   void launch(Queue& queue, const Frame& frame, Floats logits, std::span<const TokenMask> masks,
-              const Transfers& transfers, int round = 0) const;
+              const Transfers& transfers, int first_result = 0) const;
   void collect(const Step& step, const Transfers& transfers,
                std::vector<OutputResult>& results) const;
 
  private:
   void reset_counts(cudaStream_t stream, int slot, const StepOutput& output) const;
-  const uint32_t* copy_masks(std::span<const TokenMask> masks, const Transfers& transfers) const;
+  const uint32_t* copy_masks(std::span<const TokenMask> masks, const Transfers& transfers,
+                             int first_result) const;
 
   DeviceMemory slot_words_;
   Sample planned_{};

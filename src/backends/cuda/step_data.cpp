@@ -86,6 +86,12 @@ void describe_outputs(TableWriter& writer, const Step& step, std::span<const Row
 
 }  // namespace
 
+int first_decodes(const Step& step) {
+  const auto longer =
+      std::ranges::find_if(step.sequences, [](const StepSequence& one) { return one.rows > 1; });
+  return static_cast<int>(longer - step.sequences.begin());
+}
+
 int64_t StepData::capacity(const Program& program, const Limits& limits) {
   const int64_t for_row = sizeof(RowInfo) + sizeof(RowPlaces) + sizeof(MovingRow) +
                           2 * sizeof(QueryTile) + sizeof(DeltaRun) + sizeof(DeltaChunk) +
@@ -113,6 +119,7 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
               .all = {static_cast<int>(step.tokens.size())},
               .picked = {static_cast<int>(step.outputs.size())},
               .one_row_each = step.sequences.size() == step.tokens.size(),
+              .first_decodes = first_decodes(step),
               .picks_all = picks_all_rows(step),
               .has_spans = has_spans(step),
               .longest = length_bucket(step, kPageTokens)};
@@ -147,7 +154,15 @@ Frame StepData::upload(const Step& step, bool deterministic, cudaStream_t stream
   const std::vector<PrefillTile> cut =
       prefill_tiles(step, most_untiled_rows(deterministic), kQueryTileRows);
   const auto tiles = writer.append(cut.size(), frame.tiles);
-  for (const PrefillTile& tile : cut) tiles[frame.tile_count++] = {tile.first_row, tile.rows};
+  int first_page = INT32_MAX, end_page = 0;
+  for (const PrefillTile& tile : cut) {
+    tiles[frame.tile_count++] = {tile.first_row, tile.rows};
+    const RowInfo& row = rows[tile.first_row];
+    first_page = std::min(first_page, row.first_page);
+    end_page = std::max(end_page, row.first_page + ceil_div(row.end_position, kPageTokens));
+    frame.tiled_keys += tile.position + tile.rows;
+  }
+  if (!cut.empty()) frame.tiled_pages = {first_page, end_page - first_page};
 
   if (!step.saves.empty()) append_delta_runs(writer, step, deterministic, frame.delta);
   const auto picked = writer.append(step.outputs.size(), frame.picked.info);

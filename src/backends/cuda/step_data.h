@@ -34,6 +34,8 @@ struct Frame {
   const Step* step = nullptr;
   RowSet all, picked;
   bool one_row_each = false;
+  int first_decodes = 0;   // only divides the work, so a replayed graph may have another
+  bool is_half = false;    // of a step; see Halves
   bool picks_all = false;  // the picked rows are all of them, in order
   bool has_spans = false;
   int longest = 0;  // a power of two that no sequence's length exceeds
@@ -42,6 +44,8 @@ struct Frame {
   Runs runs;
   const QueryTile* tiles = nullptr;
   int tile_count = 0;
+  PageRange tiled_pages;   // has all that the tiles read
+  int64_t tiled_keys = 0;  // that they read together, with no window
 
   DeltaRuns delta;
   const RowPlaces* places = nullptr;  // for each row, if the program keeps any
@@ -58,6 +62,9 @@ constexpr int most_untiled_rows(bool deterministic) { return deterministic ? INT
 constexpr bool goes_in_tiles(const StepSequence& sequence, bool deterministic) {
   return sequence.rows > most_untiled_rows(deterministic);
 }
+
+// How many sequences, from the first on, have one row.
+int first_decodes(const Step& step);
 
 // One step's description, on the host and on the device.
 class StepData {

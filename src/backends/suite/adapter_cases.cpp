@@ -81,9 +81,7 @@ void add_adapter_cases(Cases& cases) {
   add_adapted_patterns(cases, Format::F16, 203);
   add_adapted_patterns(cases, Format::Q8_0, 224);
   const std::pair<const char*, Encoding> kLargeFormats[] = {
-      {"q4_k", Format::Q4_K},
-      {"iq3_s", Format::IQ3_S},
-      {"fp8", {Format::F8_E4M3, {.group = kWholeRow, .fp8_inputs = true}}}};
+      {"q4_k", Format::Q4_K}, {"iq3_s", Format::IQ3_S}, {"fp8", kFp8WithInputs}};
   for (const auto& [name, encoding] : kLargeFormats) {
     const auto write = [format = encoding](Sketch& b) {
       const Value x = b.input("x", 256);

@@ -17,8 +17,10 @@ struct Shape {
   int rope_pairs = 0;
   bool norms = false;
   bool keys_as_values = false;
-  bool picked = false;  // only picked rows have queries
-  bool donor = false;   // a second layer reads the same cache, on all rows and on picked ones
+  bool picked = false;     // only picked rows have queries
+  bool donor = false;      // a second layer reads the same cache, on all rows and on picked ones
+  bool after_fp8 = false;  // the inputs are the result of such a product
+  bool uneven = false;     // see vary_sizes
   std::optional<Encoding> then;  // the result is the input of a product
 };
 
@@ -94,11 +96,23 @@ void fill_mask(const InputRow& row) {
   }
 }
 
+// Huge queries meet tiny keys, and along a sequence the values go from zero to huge and back.
+void vary_sizes(const Shape& shape, const InputRow& row) {
+  const int queries = shape.heads * shape.key_size, keys = shape.kv_heads * shape.key_size;
+  constexpr float kValueSizes[] = {0, 1e-3F, 1, 1e3F, 1e-2F};
+  const float value_size = kValueSizes[(row.place.position / 40 + row.place.sequence) % 5];
+  for (int i = 0; i < std::ssize(row.values); ++i) {
+    row.values[i] *= i < queries ? 0x1p9F : i < queries + keys ? 0x1p-9F : value_size;
+  }
+}
+
 Program attention_program(const Shape& shape) {
   Sketch b;
   const int query_width = shape.heads * shape.key_size, key_width = shape.kv_heads * shape.key_size;
   const int value_width = shape.kv_heads * shape.value_size;
-  const Value x = b.input("qkv", query_width + key_width + value_width);
+  const int width = query_width + key_width + value_width;
+  const Value x =
+      shape.after_fp8 ? b.project(b.input("x", 128), kFp8WithInputs, width) : b.input("qkv", width);
   const std::optional<RopeSpec> rope =
       shape.rope_pairs != 0 ? std::optional(b.rope_spec(shape.rope_pairs, 1.1F)) : std::nullopt;
   const auto prepare = [&](Value heads) {
@@ -176,10 +190,16 @@ void add_attention_cases(Cases& cases) {
                        Scenario scenario{attention_program(shape), schedule, Arithmetic::Attention};
                        if (shape.then && shape.then->scaling.fp8_inputs) {
                          scenario.arithmetic = Arithmetic::Fp8Product;
-                       } else if (shape.then) {
+                       } else if (shape.then || shape.after_fp8) {
                          scenario.depth = 2;
                        }
                        if (shape.mask) scenario.edit_input = fill_mask;
+                       if (shape.after_fp8)
+                         scenario.edit_input = [](const InputRow& row) {
+                           round_to_fp8(row.values);
+                         };
+                       if (shape.uneven)
+                         scenario.edit_input = [=](const InputRow& row) { vary_sizes(shape, row); };
                        return scenario;
                      }});
   };
@@ -242,17 +262,27 @@ void add_attention_cases(Cases& cases) {
        .rope_pairs = 64,
        .picked = true},
       crowd());
-  add("crowd_window", kLarge, {.heads = 8, .kv_heads = 4, .window = 70, .rope_pairs = 32}, crowd());
+  add("crowd_window", kLarge | kEveryKvType,
+      {.heads = 8, .kv_heads = 4, .window = 70, .rope_pairs = 32}, crowd());
   add("crowd_group_12", kLarge,
       {.heads = 24, .kv_heads = 2, .key_size = 256, .softcap = 3, .picked = true}, crowd());
+  add("crowd_uneven", kLarge | kEveryKvType,
+      {.heads = 20, .kv_heads = 2, .key_size = 256, .picked = true, .uneven = true}, crowd());
   Schedule every_step = short_sequences();
   every_step.push_back({{4, 400}});
   every_step.push_back({{4, 5, 5}});  // drafts, whose keys are split
   add("then_product", 0, {.then = Format::Q8_0}, every_step);
-  const Encoding fp8{Format::F8_E4M3, {.group = kWholeRow, .fp8_inputs = true}};
   for (const int size : {128, 256}) {
     add(str("then_fp8_{}", size), kLarge,
-        {.heads = 2, .kv_heads = 1, .key_size = size, .then = fp8}, many_sequences());
+        {.heads = 2, .kv_heads = 1, .key_size = size, .then = kFp8WithInputs}, many_sequences());
+    add(str("after_fp8_{}", size), kLarge,
+        {.heads = 2,
+         .kv_heads = 1,
+         .key_size = size,
+         .rope_pairs = 64,
+         .norms = size == 256,
+         .after_fp8 = true},
+        {{{0, 290}, {1, 1}}, decodes(0, 260), decodes(0, 20)});
   }
   add("drafts", kLarge | kInvariance, {.heads = 7, .kv_heads = 1, .rope_pairs = 32}, drafts(1000));
   add("drafts_window", kLarge | kInvariance,

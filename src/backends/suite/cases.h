@@ -10,10 +10,11 @@
 namespace lanner::suite {
 
 enum Trait : uint8_t {
-  kEveryKvType = 1,  // else only the backend's default
-  kInvariance = 2,   // also run a row at a time, in other chunks and on other threads
-  kLarge = 4,        // too slow for a sanitizer's build
-  kVariant = 8,      // other cases reach its kernels, so `lanner doctor` takes it only with --full
+  kEveryKvType = 1,   // else only the backend's default
+  kInvariance = 2,    // also run a row at a time, in other chunks and on other threads
+  kLarge = 4,         // too slow for a sanitizer's build
+  kVariant = 8,       // other cases reach its kernels, so `lanner doctor` takes it only with --full
+  kInexactKeys = 16,  // products make them, so they would round to other FP8 numbers
 };
 
 struct Case {
@@ -54,6 +55,10 @@ Scenario failing_handoff(const std::string& message);
 
 // Steps of 1 to 300 rows, on both sides of where kernels change, then steps of decodes.
 Schedule row_counts();
+
+// Each 128 values become E4M3 numbers times a power of two, and the largest of them 448 times it,
+// so that a kernel finds the same scale.
+void round_to_fp8(std::span<float> row);
 
 // Gives some rows of the first input channels past fp16's range, makes some tiny, and some zero.
 void plant_outliers(const InputRow& row);

@@ -5,7 +5,6 @@
 #include "backends/suite/cases.h"
 #include "base/error.h"
 #include "program/op_description.h"
-#include "quant/e4m3.h"
 #include "quant/views.h"
 
 namespace lanner::suite {
@@ -15,19 +14,6 @@ namespace {
 int awkward_width(Format format) {
   const int block = info(format).block_weights;
   return block == 1 ? 203 : block <= 64 ? 7 * block : 3 * block;
-}
-
-// Each 128 values become E4M3 numbers times a power of two, and the largest of them 448 times it,
-// so that a kernel finds the same scale.
-void round_to_fp8(std::span<float> row) {
-  for (size_t first = 0; first < row.size(); first += 128) {
-    const std::span<float> block = row.subspan(first, 128);
-    float& largest = *std::ranges::max_element(block, {}, [](float x) { return std::abs(x); });
-    if (largest == 0) continue;
-    const float scale = std::exp2(std::ceil(std::log2(std::abs(largest) / kLargestE4m3)));
-    for (float& x : block) x = scale * e4m3_to_float(float_to_e4m3(x / scale));
-    largest = std::copysign(scale * kLargestE4m3, largest);
-  }
 }
 
 void add_format_cases(Cases& cases, std::string_view name, Encoding format) {
@@ -96,7 +82,7 @@ void add_large_cases(Cases& cases) {
   add(Format::Q4_K, 2048, 1152);
   add(Format::Q6_K, 2304, 1000);
   add(Format::MXFP4, 2880, 1008);
-  add({Format::F8_E4M3, {.group = kWholeRow, .fp8_inputs = true}}, 2048, 1040);
+  add(kFp8WithInputs, 2048, 1040);
   add({Format::INT4, {128, Format::F16, true}}, 2112, 1001);
   add(Format::IQ3_S, 2304, 1000);
   // Long sums, which a backend may split, and many outputs.
@@ -160,6 +146,10 @@ void add_fp8_cases(Cases& cases, std::string_view name, Encoding format) {
         b.add(b.scale(x, 0.1F), b.project(b.gated(b.rms_norm(x), format, 384), format, 256));
     b.output("y", y);
     b.output("next", b.project(b.rms_norm(y), format, 100));
+  });
+  add("as_gate", Arithmetic::Fp8Product, 2, [=](Sketch& b) {
+    const Value gate = b.project(b.input("x", 128), format, 384);
+    b.output("y", b.project(b.activate(gate, kSigmoid, b.input("up", 384)), format, 72));
   });
   add("beside_bf16", Arithmetic::Fp8Product, 3, [=](Sketch& b) {
     const Value x = b.input("x", 128);

@@ -178,6 +178,37 @@ Program recurrent_layers() {
   return std::move(b).finish();
 }
 
+// A layer between FP8 products, in steps long enough for a GPU to keep its values in bf16.
+void add_fp8_layer_cases(Cases& cases) {
+  for (const bool ends_in_product : {false, true}) {
+    const auto make = [=] {
+      constexpr Heads kHeads{4, 128, 8, 128};
+      Sketch b;
+      const Value x = b.input("x", 128);
+      const Value qkv = b.project(x, kFp8WithInputs, qkv_width(kHeads));
+      const Value gates = b.project(x, kFp8WithInputs, 2 * kHeads.values);
+      const Value z = b.project(x, kFp8WithInputs, kHeads.values * kHeads.value_size);
+      // With this bias no query is square to its key, which would leave the norm only noise.
+      const Value mixed = b.causal_conv({.in = qkv,
+                                         .taps = b.matrix(Format::F32, 4, qkv.width, 0.5F),
+                                         .bias = b.vector(qkv.width, 0.2F, 0.5F)});
+      const Value y =
+          b.activate(z, {}, b.rms_norm(delta_rule(b, kHeads, mixed, gates), kHeads.value_size));
+      b.output("y", ends_in_product ? b.project(y, kFp8WithInputs, 128) : y);
+      Scenario scenario{
+          .program = std::move(b).finish(),
+          .schedule = {{{9, 5}}, decodes(0, 260), {{0, 1}, {1, 258}, {2, 1}}, decodes(0, 3)},
+          .arithmetic = ends_in_product ? Arithmetic::Fp8Product : Arithmetic::QuantizedProduct,
+          .depth = ends_in_product ? 2.0F : 4.0F,
+          .edit_input = [](const InputRow& row) { round_to_fp8(row.values); }};
+      for (int i = 0; i < 9; ++i) scenario.schedule[0].push_back({i, 24 + i % 3 * 20});
+      return scenario;
+    };
+    cases.push_back(
+        {ends_in_product ? "recurrent_between_fp8" : "recurrent_after_fp8", kLarge, make});
+  }
+}
+
 }  // namespace
 
 void add_recurrent_cases(Cases& cases) {
@@ -185,6 +216,7 @@ void add_recurrent_cases(Cases& cases) {
   add_delta_rule_cases(cases);
   add_scan_cases(cases);
   add_gated_cases(cases);
+  add_fp8_layer_cases(cases);
   cases.push_back({"recurrent_layers", kInvariance, [] {
                      Scenario scenario =
                          recurrent_scenario(recurrent_layers(), Arithmetic::FloatProduct, 100);

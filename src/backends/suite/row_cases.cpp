@@ -1,5 +1,9 @@
+#include <algorithm>
+#include <cmath>
+
 #include "backends/suite/cases.h"
 #include "base/error.h"
+#include "quant/e4m3.h"
 
 namespace lanner::suite {
 
@@ -10,6 +14,17 @@ Schedule row_counts() {
   }
   for (const int rows : {1, 2, 1, 5, 16, 40, 5}) schedule.push_back(decodes(0, rows));
   return schedule;
+}
+
+void round_to_fp8(std::span<float> row) {
+  for (size_t first = 0; first < row.size(); first += 128) {
+    const std::span<float> block = row.subspan(first, 128);
+    float& largest = *std::ranges::max_element(block, {}, [](float x) { return std::abs(x); });
+    if (largest == 0) continue;
+    const float scale = std::exp2(std::ceil(std::log2(std::abs(largest) / kLargestE4m3)));
+    for (float& x : block) x = scale * e4m3_to_float(float_to_e4m3(x / scale));
+    largest = std::copysign(scale * kLargestE4m3, largest);
+  }
 }
 
 void plant_outliers(const InputRow& row) {

@@ -64,6 +64,7 @@ class Sketch : public Builder {
 // x plus its routed experts and a shared one of another format. The last score is the shared one's.
 Value with_shared_expert(Sketch& b, Value x, Value scores, int count);
 
+inline constexpr Encoding kFp8WithInputs{Format::F8_E4M3, {.group = kWholeRow, .fp8_inputs = true}};
 inline constexpr NormSpec kGainless{.epsilon = 1e-6F};
 inline constexpr Activation kSigmoid{Activation::Kind::Sigmoid};
 inline constexpr Activation kGelu{Activation::Kind::GeluTanh};

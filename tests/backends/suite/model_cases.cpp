@@ -34,6 +34,22 @@ Scenario served(Program program, Arithmetic arithmetic, float depth) {
   return scenario;
 }
 
+// So many decodes that each half of them is a large batch. Their heads come from a table.
+Scenario crowd() {
+  constexpr int kHeads = 16, kWidth = kHeads * 64, kSequences = 110;
+  Sketch b;
+  const Value x = b.embed(b.matrix(Format::BF16, kToyVocabulary, 3 * kWidth, 1));
+  const CacheId cache =
+      b.write_cache(x.columns(kWidth, kWidth), x.columns(2 * kWidth, kWidth), kHeads);
+  const Value y = b.attend({.queries = x.columns(0, kWidth), .cache = cache, .scale = 0.1F});
+  const Value logits = b.project(b.pick_rows(y), Format::BF16, kToyVocabulary);
+  Scenario scenario = served(std::move(b).finish(logits), Arithmetic::Attention, 1);
+  scenario.schedule = {{}, decodes(0, kSequences), decodes(0, kSequences)};
+  for (int i = 0; i < kSequences; ++i)
+    scenario.schedule[0].push_back({i, i % 9 ? 1 + i % 5 : i + 1});
+  return scenario;
+}
+
 }  // namespace
 
 void add_model_cases(Cases& cases) {
@@ -45,12 +61,15 @@ void add_model_cases(Cases& cases) {
   };
   add("llama", kInvariance, BF16, 3, [] { return toy_llama(BF16, BF16, 2, false); });
   add("llama", kInvariance | kLarge, Q4_K, 3, [] { return toy_llama(Q4_K, Q6_K, 2, false); });
-  add("qwen3", kEveryKvType | kLarge, Q4_0, 3, [] { return toy_llama(Q4_0, Q8_0, 2, true); });
+  add("qwen3", kEveryKvType | kInexactKeys | kLarge, Q4_0, 3,
+      [] { return toy_llama(Q4_0, Q8_0, 2, true); });
   add("gpt2", kInvariance | kLarge, F32, 3, [] { return toy_gpt2(F32, 2); });
   add("gpt2", kLarge, Q5_0, 3, [] { return toy_gpt2(Q5_0, 2); });
   add("gpt_oss", kInvariance, MXFP4, 3, toy_gpt_oss);
   add("gemma", kInvariance, Q8_0, 8, [] { return toy_gemma(Q8_0, false); });
   add("gemma_experts", kInvariance | kLarge, F16, 8, [] { return toy_gemma(F16, true); });
+
+  cases.push_back({"model_crowd", kEveryKvType | kLarge, crowd});
 
   // The usual request: greedy, with nothing but the token coming back.
   cases.push_back({"model_greedy", kLarge, [] {

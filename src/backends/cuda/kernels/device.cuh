@@ -29,7 +29,8 @@ LANNER_DEVICE void let_next_kernel_start() {
 }
 
 // Until this returns, earlier kernels may still run: read only weights and the step's description,
-// and write nothing. Block 0 must get here, so that kernels finish in order.
+// and write nothing. Block 0 must get here, so that kernels finish in order. A kernel
+// need not wait for its inputs if the one before lets it start only once they exist.
 LANNER_DEVICE void wait_for_inputs(Stamp stamp) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -135,6 +136,13 @@ LANNER_DEVICE void load_matrices_transposed(uint32_t (&out)[4], uint32_t address
 // 2t, 2t + 1, 2t + 8 and 2t + 9 of b's column g.
 LANNER_DEVICE void mma(float* sum, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+LANNER_DEVICE void mma_f16(float* sum, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
       "{%0,%1,%2,%3};"
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

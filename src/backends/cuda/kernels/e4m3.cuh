@@ -62,10 +62,16 @@ class E4m3Block {
   }
 
   LANNER_DEVICE void store(const Operand& operand, int row, int block) const {
+    store_codes(operand, row, block);
+    if (lane_id() == 0) store_scale(operand, row, block);
+  }
+  LANNER_DEVICE void store_codes(const Operand& operand, int row, int block) const {
     const int lane = lane_id(), piece = lane / 16 * 4 + lane % 2 * 2 + lane / 2 % 2;
     *reinterpret_cast<uint32_t*>(e4m3_byte(operand, row, block, piece * 16 + lane / 4 % 4 * 4)) =
         word_;
-    if (lane == 0) operand.scales[int64_t{block} * operand.pitch + row] = scale_;
+  }
+  LANNER_DEVICE void store_scale(const Operand& operand, int row, int block) const {
+    operand.scales[int64_t{block} * operand.pitch + row] = scale_;
   }
 
  private:

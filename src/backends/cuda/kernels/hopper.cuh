@@ -32,6 +32,16 @@ struct Barrier {
         "r"(bytes)
         : "memory");
   }
+  LANNER_DEVICE bool has_ended(int parity) {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, done; }"
+        : "=r"(done)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return done;
+  }
   // For the end of the phase with this parity. A new barrier counts as having ended an odd one.
   LANNER_DEVICE void wait(int parity) {
     asm volatile(
@@ -41,6 +51,41 @@ struct Barrier {
         "r"(parity)
         : "memory");
   }
+};
+
+// Two warpgroups take turns to start their products. Otherwise they would share the tensor cores,
+// finish together, and then both leave them idle.
+class Turns {
+ public:
+  LANNER_DEVICE explicit Turns(int warpgroup) : own_(2 + warpgroup) {
+    if (warpgroup == 1) pass();
+  }
+  LANNER_DEVICE void take() const { asm volatile("bar.sync %0, 256;" ::"r"(own_) : "memory"); }
+  LANNER_DEVICE void pass() const {
+    asm volatile("bar.arrive %0, 256;" ::"r"(own_ ^ 1) : "memory");
+  }
+
+ private:
+  int own_;
+};
+
+// Tells each block of a cluster that this warp has finished with a stage of its ring.
+class Releaser {
+ public:
+  LANNER_DEVICE Releaser(Barrier* empty, int blocks) : has_block_(lane_id() < blocks) {
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(first_)
+        : "r"(shared_address(empty)), "r"(has_block_ ? lane_id() : 0));
+  }
+  LANNER_DEVICE void release(int stage) const {
+    if (!has_block_) return;
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(first_ + 8 * stage)
+                 : "memory");
+  }
+
+ private:
+  bool has_block_;
+  uint32_t first_;
 };
 
 // A place in a ring of stages.
@@ -63,6 +108,11 @@ LANNER_DEVICE void meet_cluster() {
       "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; "
       "barrier.cluster.wait;" ::
           : "memory");
+}
+
+// A block must stay while others may still signal its barriers.
+LANNER_DEVICE void leave_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // Stores to the same place in a block of the cluster, and counts four bytes on its barrier. Unlike
@@ -92,6 +142,30 @@ LANNER_DEVICE void copy_bulk(void* to, const void* from, int bytes, Barrier& bar
       : "memory");
 }
 
+// To the same place in both blocks of a cluster of two, each of whose barriers counts the bytes.
+LANNER_DEVICE void copy_bulk_to_pair(void* to, const void* from, int bytes, Barrier& barrier,
+                                     uint64_t policy = evict_normally()) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::"
+      "cache_hint"
+      " [%0], [%1], %2, [%3], %4, %5;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "h"(uint16_t{3}), "l"(policy)
+      : "memory");
+}
+
+// From shared memory, after fence_shared_writes(). It is a group of its own.
+LANNER_DEVICE void store_bulk(void* to, const void* from, int bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::
+          "l"(to),
+      "r"(shared_address(from)), "r"(bytes)
+      : "memory");
+}
+// Until the thread's bulk stores have read their sources.
+LANNER_DEVICE void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 template <int Count>
 LANNER_DEVICE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
@@ -103,13 +177,16 @@ LANNER_DEVICE void take_registers() {
 
 // A matrix in shared memory, made of swizzled atoms of 8 rows by 128 bytes. `row_stride` bytes lie
 // between atoms 8 rows apart; atoms side by side are contiguous. Adding n moves it on by 16n bytes.
-LANNER_DEVICE uint64_t describe_matrix(const void* start, int row_stride) {
-  return (shared_address(start) & 0x3ffff) >> 4 | uint64_t{1024 >> 4} << 16 |
+LANNER_DEVICE uint64_t describe_matrix(uint32_t start, int row_stride) {
+  return (start & 0x3ffff) >> 4 | uint64_t{1024 >> 4} << 16 |
          static_cast<uint64_t>(row_stride >> 4) << 32 | uint64_t{1} << 62;
+}
+LANNER_DEVICE uint64_t describe_matrix(const void* start, int row_stride) {
+  return describe_matrix(shared_address(start), row_stride);
 }
 
 // The same with atoms of 8 rows by 64 bytes.
-LANNER_DEVICE uint64_t describe_narrow_matrix(const void* start, int row_stride) {
+LANNER_DEVICE uint64_t describe_narrow_matrix(uint32_t start, int row_stride) {
   return describe_matrix(start, row_stride) + (uint64_t{1} << 62);
 }
 

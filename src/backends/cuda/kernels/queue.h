@@ -15,9 +15,10 @@ using Stamp = uint64_t*;
 struct Card {
   int index;
   int multiprocessors;
-  int shared_bytes;  // the most that one block may have
-  bool hopper;       // its own instructions are present and allowed
-  bool int8;         // wide products of quantized weights round their inputs to int8
+  int shared_bytes;    // the most that one block may have
+  bool hopper;         // its own instructions are present and allowed
+  bool int8;           // wide products of quantized weights round their inputs to int8
+  bool always_halves;  // a step that can run in Halves does, to test them
 };
 
 // What a block may have on GeForce, which is the least of any card.
@@ -47,10 +48,16 @@ struct Grid {
 class Queue {
  public:
   Queue(cudaStream_t stream, const Card& card, bool deterministic)
-      : stream_(stream), card_(card), deterministic_(deterministic) {}
+      : stream_(stream),
+        card_(card),
+        deterministic_(deterministic),
+        multiprocessors_(card.multiprocessors) {}
 
   cudaStream_t stream() const { return stream_; }
   const Card& card() const { return card_; }
+  // How many a kernel may take whose blocks stay resident. Another queue may have the rest.
+  int multiprocessors() const { return multiprocessors_; }
+  void use_multiprocessors(int count) { multiprocessors_ = count; }
   // No choice that changes a row's bits may then depend on the other rows.
   bool deterministic() const { return deterministic_; }
 
@@ -83,6 +90,7 @@ class Queue {
   cudaStream_t stream_;
   Card card_;
   bool deterministic_;
+  int multiprocessors_;
   bool fenced_ = true;
   bool last_took_over_half_ = false;
   std::unordered_set<const void*> configured_;
@@ -90,5 +98,11 @@ class Queue {
   uint64_t* stamps_ = nullptr;
   std::vector<Work>* log_ = nullptr;
 };
+
+// Whether work by row should go to many small blocks, which move more bytes. With fewer rows, large
+// blocks answer sooner.
+inline bool has_many_rows(const Queue& queue, int rows) {
+  return !queue.deterministic() && rows > 2 * queue.card().multiprocessors;
+}
 
 }  // namespace lanner::cuda

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "backends/cuda/kernels/device.cuh"
 #include "backends/cuda/kernels/values.h"
 
@@ -7,6 +9,73 @@ namespace lanner::cuda {
 
 LANNER_DEVICE float* row_of(const Floats& floats, int row) {
   return floats.data + int64_t{row} * floats.stride;
+}
+
+// `Number` is __nv_bfloat16 if they are in that form, and else float.
+template <class Number>
+LANNER_DEVICE Number* row_as(const Floats& floats, int row) {
+  return reinterpret_cast<Number*>(row_of(floats, row));
+}
+
+// Calls visit(a Number of the floats' form).
+template <class Visit>
+void with_form(const Floats& floats, Visit visit) {
+  floats.is_bf16 ? visit(__nv_bfloat16{}) : visit(0.0F);
+}
+
+// A few aligned neighbours as they lie in memory, which move in the widest instructions. They are
+// widened only when used, so that many can be on their way.
+template <class Number, int Count>
+struct alignas(Count * sizeof(Number) < 16 ? Count * sizeof(Number) : 16) Packed {
+  static constexpr bool kPairs = sizeof(Number) == 2 && Count > 1;
+  std::conditional_t<kPairs, uint32_t, Number> words[kPairs ? Count / 2 : Count];
+
+  static LANNER_DEVICE Packed from(const Number* first) {
+    return *reinterpret_cast<const Packed*>(first);
+  }
+  LANNER_DEVICE float operator[](int i) const {
+    if constexpr (kPairs) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+    } else {
+      return words[i];
+    }
+  }
+};
+
+template <int Count>
+struct Neighbours {
+  float at[Count];
+
+  template <class Number>
+  static LANNER_DEVICE Neighbours from(Packed<Number, Count> packed) {
+    Neighbours x;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) x.at[i] = packed[i];
+    return x;
+  }
+  template <class Number>
+  static LANNER_DEVICE Neighbours from(const Number* first) {
+    return from(Packed<Number, Count>::from(first));
+  }
+  template <class Number>
+  LANNER_DEVICE void store(Number* first) const {
+    Packed<Number, Count> packed;
+#pragma unroll
+    for (int i = 0; i < sizeof packed / sizeof packed.words[0]; ++i) {
+      if constexpr (Packed<Number, Count>::kPairs) {
+        packed.words[i] = to_bf16_pair(at[2 * i], at[2 * i + 1]);
+      } else {
+        packed.words[i] = at[i];
+      }
+    }
+    *reinterpret_cast<Packed<Number, Count>*>(first) = packed;
+  }
+  LANNER_DEVICE float4 four() const { return {at[0], at[1], at[2], at[3]}; }
+};
+
+template <class Number>
+LANNER_DEVICE float4 four_at(const Number* first) {
+  return Neighbours<4>::from(first).four();
 }
 
 LANNER_DEVICE uint16_t* element_of(const Operand& operand, int row, unsigned column) {
@@ -72,6 +141,18 @@ LANNER_DEVICE float activate(const Curve& curve, float x, int column, int width)
 
 LANNER_DEVICE float gate(const Curve& curve, float x, float up) {
   return curve.kind == Curve::Kind::Sigmoid ? sigmoid_gate(curve, x, up) : activate(curve, x) * up;
+}
+
+LANNER_DEVICE float4 gate(const Curve& curve, float4 x, float4 up) {
+  const auto each = [&](auto one) {
+    return float4{one(x.x, up.x), one(x.y, up.y), one(x.z, up.z), one(x.w, up.w)};
+  };
+  if (curve.kind == Curve::Kind::Sigmoid) {
+    return each([&](float a, float b) { return sigmoid_gate(curve, a, b); });
+  }
+  if (curve.kind == Curve::Kind::Logistic)
+    return each([](float a, float b) { return logistic(a) * b; });
+  return each([&](float a, float b) { return activate(curve, a) * b; });
 }
 
 }  // namespace lanner::cuda

@@ -24,7 +24,15 @@ struct RowInfo {
 struct Floats {
   float* data = nullptr;
   int stride = 0;
+  bool is_bf16 = false;  // they then fill the first half of each row
+  // Where they start in their buffer, if its writer and all of its readers can take it in bf16.
+  int16_t narrow_column = -1;
 };
+
+// Whether each row can be read in fours.
+inline bool is_aligned(const Floats& floats) {
+  return reinterpret_cast<uintptr_t>(floats.data) % 16 == 0;
+}
 
 struct RmsNorm {
   bool on = false;
@@ -75,6 +83,11 @@ struct Curve {
   float linear = 0, cubic = 0;  // a clamp is from `linear` to `limit`
   float limit = std::numeric_limits<float>::infinity();
   float up_shift = 0;
+
+  constexpr bool is_silu() const {
+    return kind == Kind::Sigmoid && linear == 1 && cubic == 0 && up_shift == 0 &&
+           limit == std::numeric_limits<float>::infinity();
+  }
 };
 
 inline Curve curve_of(const std::optional<Activation>& activation) {

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "backends/cuda/offload/expert_stream.h"
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 #include "base/error.h"
 #include "program/partner.h"
 

@@ -8,12 +8,12 @@
 
 #include <cmath>
 
-#include "backends/cuda/kernels/attention/strands.cuh"
+#include "backends/cuda/kernels/attention/e4m3_strand.cuh"
 
 namespace lanner::cuda {
 namespace {
 
-constexpr int kStages = 2, kMostRuns = 2048;
+constexpr int kMostRuns = 2048;
 constexpr int most_warps(int size) { return size <= 128 ? 12 : 8; }
 
 struct Batch {
@@ -141,15 +141,44 @@ struct Parts {
   }
 };
 
+// A warp's tiles on their way.
 template <int Size, Reading R>
-__global__ void __launch_bounds__(most_warps(Size) * 32, 1)
-    attend_kernel(const __grid_constant__ Batch batch, Stamp stamp) {
+class StagedRing {
+ public:
+  static constexpr int kStages = 2;
+  using Tile = StagedTile<Size, R>;
+
+  // Keys that are not fetched weigh nothing, but must be finite.
+  LANNER_DEVICE void clear() {
+    for (int i = lane_id(); i < sizeof(tiles_) / 16; i += 32) {
+      reinterpret_cast<uint4*>(tiles_)[i] = {};
+    }
+    __syncwarp();
+  }
+  // Each turn calls this, with no keys if there are none left.
+  LANNER_DEVICE void fetch(unsigned turn, const CachedTile<Size, R>& from, int keys) {
+    if (keys > 0) tiles_[turn % kStages].template fetch<32, true>(from, keys);
+    commit_copies();
+  }
+  LANNER_DEVICE const Tile& wait(unsigned turn) {
+    wait_for_copies<kStages - 1>();
+    __syncwarp();
+    return tiles_[turn % kStages];
+  }
+
+ private:
+  Tile tiles_[kStages];
+};
+
+template <int Size, Reading R, class Ring>
+LANNER_DEVICE void attend(const Batch& batch, Stamp stamp) {
+  constexpr bool kIsE4m3 = std::is_same_v<Ring, E4m3Ring<Size>>;
   constexpr int kTileKeys = Strand<Size, R>::kTileKeys;
   extern __shared__ __align__(128) uint8_t memory[];
   __shared__ int starts[kMostRuns + 1];
   const Attention& p = batch.task.attention;
   const KvCache& cache = p.heads.cache;
-  let_next_kernel_start();
+  if (!batch.task.before_tiles) let_next_kernel_start();
   count_tiles<kTileKeys>(batch, starts);
 
   const int warp = warp_id(), member = warp % batch.team_warps;
@@ -164,25 +193,19 @@ __global__ void __launch_bounds__(most_warps(Size) * 32, 1)
     return block_of(cache, p.heads.rows[ahead.row], ahead.tile * kTileKeys, ahead.kv_head);
   };
   int64_t block = block_ahead();
-  auto* ring = reinterpret_cast<StagedTile<Size, R>*>(memory) + warp * kStages;
-  // Keys that are not fetched weigh nothing, but must be finite.
-  for (int i = lane_id(); i < kStages * sizeof(*ring) / 16; i += 32) {
-    reinterpret_cast<uint4*>(ring)[i] = {};
-  }
-  __syncwarp();
+  auto& ring = reinterpret_cast<Ring*>(memory)[warp];
+  ring.clear();
   const auto fetch = [&](unsigned index) {
-    if (index < end) {
-      ring[index % kStages].template fetch<32, true>({cache, block, ahead.tile},
-                                                     ahead.keys.end - ahead.tile * kTileKeys);
-    }
-    commit_copies();
+    ring.fetch(index - first, {cache, block, ahead.tile},
+               index < end ? ahead.keys.end - ahead.tile * kTileKeys : 0);
     if (index + 1 >= end) return;
     ahead.advance(batch);
     block = block_ahead();
   };
   wait_for_inputs(stamp);
+  let_next_kernel_start();
 #pragma unroll 1
-  for (int i = 0; i < kStages; ++i) fetch(first + i);
+  for (int i = 0; i < Ring::kStages; ++i) fetch(first + i);
 
   const int group = p.heads.query_heads / cache.heads, own = member * kOctet + lane_id() / 4;
   const bool plain = has_plain_scores(p);
@@ -191,32 +214,59 @@ __global__ void __launch_bounds__(most_warps(Size) * 32, 1)
     const int job_start = index - (at.tile - at.first_tile());
     HeldQuery<Size> query;
     query.load(p.heads, at.row, head);
-    Strand<Size, R> sums;
-    for (;; ++at.tile) {
-      wait_for_copies<kStages - 1>();
-      __syncwarp();
-      sums.add_tile(
-          ring[index % kStages], [&](int, int i) { return query.pieces[i]; },
-          [&](int, auto for_each_key) {
-            score_tile(p, plain, at.keys, at.tile * kTileKeys, for_each_key,
-                       [&](float dot, int key) {
-                         return full_score(p, dot, p.heads.rows[at.row], at.row,
-                                           p.slopes ? p.slopes[head] : 0, key);
-                       });
-          });
-      __syncwarp();
-      fetch(index + kStages);
-      if (++index == end || at.ends_job()) break;
+    if (kIsE4m3 && own >= group) query = {};  // zeros take less power
+    const auto for_each_tile = [&](auto add) {
+      for (;; ++at.tile) {
+        add(ring.wait(index - first), at.tile * kTileKeys);
+        __syncwarp();
+        fetch(index + Ring::kStages);
+        if (++index == end || at.ends_job()) break;
+      }
+    };
+    Softmax<Size> softmax;
+    if constexpr (kIsE4m3) {
+      E4m3Strand<Size> sums(query, p.scale * kLog2E);
+      for_each_tile([&](const auto& tile, int key) {
+        sums.add_tile(tile, {at.keys.first - key, at.keys.end - key});
+      });
+      softmax = sums.finish();
+    } else {
+      Strand<Size, R> sums;
+      for_each_tile([&](const auto& tile, int first_key) {
+        sums.add_tile(
+            tile, [&](int, int i) { return query.pieces[i]; },
+            [&](int, auto for_each_key) {
+              score_tile(p, plain, at.keys, first_key, for_each_key, [&](float dot, int key) {
+                return full_score(p, dot, p.heads.rows[at.row], at.row,
+                                  p.slopes ? p.slopes[head] : 0, key);
+              });
+            });
+      });
+      sums.finish();
+      softmax = sums.octets[0];
     }
-    sums.finish();
     const int job_end = job_start + at.tiles();
     if ((job_start >= first && job_end <= end) ||
-        Parts<Size>{batch, member, group - member * kOctet}.join(
-            sums.octets[0], team, job_start / stretch, (job_end - 1) / stretch)) {
-      sums.octets[0].store(p, own < group ? at.row : -1, head);
+        Parts<Size>{batch, member, group - member * kOctet}.join(softmax, team, job_start / stretch,
+                                                                 (job_end - 1) / stretch)) {
+      softmax.store(p, own < group ? at.row : -1, head);
     }
     if (index == end) return;
   }
+}
+
+template <int Size, Reading R>
+__global__ void __launch_bounds__(most_warps(Size) * 32, 1)
+    attend_kernel(const __grid_constant__ Batch batch, Stamp stamp) {
+  attend<Size, R, StagedRing<Size, R>>(batch, stamp);
+}
+
+template <int Size>
+__global__ void __launch_bounds__(most_warps(Size) * 32, 1)
+    attend_e4m3_kernel(const __grid_constant__ Batch batch, Stamp stamp) {
+#ifdef LANNER_HOPPER
+  attend<Size, Reading::Fp8, E4m3Ring<Size>>(batch, stamp);
+#endif
 }
 
 int most_keys(const RowAttention& task) {
@@ -230,19 +280,21 @@ struct BatchKernel {
 };
 
 // It has no warps if there is none for these heads.
-BatchKernel kernel_for(const Card& card, const Heads& heads) {
+BatchKernel kernel_for(const Card& card, const Attention& p) {
+  const Heads& heads = p.heads;
   BatchKernel kernel;
   with_head_size(heads.cache.size, [&](auto size) {
     with_reading(heads.cache.type, [&](auto reading) {
       constexpr int kSize = decltype(size)::value;
       constexpr Reading kReading = decltype(reading)::value;
       if constexpr (kSize <= 256 && kReading != Reading::Converted) {
-        const int bytes = kStages * sizeof(StagedTile<kSize, kReading>);
+        const bool e4m3 = kReading == Reading::Fp8 && card.hopper && has_plain_scores(p);
+        const int bytes = e4m3 ? sizeof(E4m3Ring<kSize>) : sizeof(StagedRing<kSize, kReading>);
         const int team = ceil_div(heads.query_heads / heads.cache.heads, kOctet);
         const int room = std::min({(card.shared_bytes - 4 * kMostRuns - 256) / bytes,
                                    most_warps(kSize), kMostArrivals / card.multiprocessors});
-        kernel = {attend_kernel<kSize, kReading>, team, room / team * team, bytes,
-                  TileShape<kSize, kReading>::kKeys};
+        kernel = {e4m3 ? attend_e4m3_kernel<kSize> : attend_kernel<kSize, kReading>, team,
+                  room / team * team, bytes, TileShape<kSize, kReading>::kKeys};
       }
     });
   });
@@ -256,7 +308,7 @@ bool suits_batch_attention(const Queue& queue, const RowAttention& task, bool be
   const KvCache& cache = p.heads.cache;
   // Where a job is cut depends on the other rows.
   if (queue.deterministic() || task.runs.most_rows > 1) return false;
-  const BatchKernel kernel = kernel_for(queue.card(), p.heads);
+  const BatchKernel kernel = kernel_for(queue.card(), p);
   if (kernel.warps < 4) return false;
   const int64_t jobs =
       task.runs.count * cache.heads * kernel.team_warps / queue.card().multiprocessors;
@@ -269,17 +321,23 @@ bool suits_batch_attention(const Queue& queue, const RowAttention& task, bool be
 
 void launch_batch_attention(Queue& queue, const RowAttention& task, const Work& work) {
   const Heads& heads = task.attention.heads;
-  const BatchKernel kernel = kernel_for(queue.card(), heads);
+  const BatchKernel kernel = kernel_for(queue.card(), task.attention);
   // So that an int counts the tiles.
   const int most = std::clamp((1 << 30) / (task.longest / kernel.tile_keys + 1) / heads.cache.heads,
                               1, kMostRuns);
   // One warp adds up a job's parts, so they should be about as few as a stretch has tiles.
   const int least_tiles =
       std::max(4, static_cast<int>(std::sqrt(most_keys(task) / kernel.tile_keys / 2)));
+  // Products beside it run in pairs of blocks, which a lone multiprocessor would be of no use to.
+  const bool in_pairs = queue.card().hopper && !task.before_tiles &&
+                        queue.multiprocessors() < queue.card().multiprocessors;
   for (int first = 0; first < task.runs.count; first += most) {
     queue.launch(
         kernel.function,
-        {dim3(queue.card().multiprocessors), kernel.warps * 32, kernel.warps * kernel.warp_bytes},
+        {.blocks = dim3(queue.multiprocessors()),
+         .threads = kernel.warps * 32,
+         .shared_bytes = kernel.warps * kernel.warp_bytes,
+         .cluster = in_pairs ? 2 : 1},
         Batch{task, first, std::min(most, task.runs.count - first), kernel.team_warps, least_tiles},
         first == 0 ? work : Work{work.name});
   }

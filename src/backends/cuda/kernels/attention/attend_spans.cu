@@ -82,7 +82,8 @@ void launch_spans(Queue& queue, const RowAttention& task, const Work& work) {
   const KvCache& cache = heads.cache;
   const Runs& runs = task.runs;
   const int resident = queue.card().multiprocessors * 2;
-  const bool lone = runs.most_rows == 1;
+  // The kernel for lone rows prepares its own queries, and only from floats.
+  const bool lone = runs.most_rows == 1 && !heads.queries.is_bf16;
   const int window =
       task.attention.causal && !task.attention.sees_spans ? task.attention.window : 0;
   const int rounding = (lone ? 1 : 2) * kRunRows - 1;  // see SpanLaunch::cut

@@ -2,10 +2,12 @@
 //
 // Blocks stay resident and loop over (tile, head) jobs, longest first. One warp fetches queries,
 // and whole pages of keys and values by bulk copy, running ahead into the next job. Two warpgroups
-// take 64 rows each. A warpgroup starts the next keys' scores and the last keys' values together,
-// and computes the softmax while the values are still being multiplied.
+// take 64 rows each. In its turn, a warpgroup starts the next keys' scores and the last keys'
+// values together. It computes the softmax while the values, and then the other's, are being
+// multiplied.
 //
-// A cache of bytes comes through the registers of the whole fetching warpgroup, which widens it.
+// Unless widen_pages.cu has copied it, a cache of bytes comes through the registers of the whole
+// fetching warpgroup, which widens it.
 
 #include <algorithm>
 
@@ -16,19 +18,19 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int kConsumerWarps = 8, kThreads = kConsumerWarps * 32 + 128;
-constexpr int kStages = 2;
 constexpr int kNarrowSize = 80;  // vision towers have heads of 72 or 80
 
 constexpr int tile_keys(int size) { return size <= 128 ? 128 : 64; }
+constexpr int stages_for(int size) { return size <= 128 ? 3 : 2; }
 constexpr int shared_bytes(int size) {
-  return 2 * size * (kQueryTileRows + 2 * kStages * tile_keys(size)) + 1024;
+  return 2 * size * (kQueryTileRows + 2 * stages_for(size) * tile_keys(size)) + 1024;
 }
 
 #ifdef LANNER_HOPPER
 // Keys or values in shared memory. Tiles are counted over all of a block's jobs.
 template <int Size>
 struct TileRing {
-  static constexpr int kTileBytes = tile_keys(Size) * Size * 2;
+  static constexpr int kTileBytes = tile_keys(Size) * Size * 2, kStages = stages_for(Size);
   uint8_t* memory;
   Barrier *full, *empty;
 
@@ -77,13 +79,6 @@ struct TileRing {
   }
 };
 
-template <int Size>
-struct Shared {
-  uint4* queries;
-  Barrier *queries_full, *queries_empty;
-  TileRing<Size> keys, values;
-};
-
 struct Job {
   QueryTile tile;
   int head;
@@ -91,13 +86,25 @@ struct Job {
   int first_key, end_key;
 };
 
-// Blocks take jobs forwards and backwards in turn, which evens out their lengths.
+template <int Size>
+struct Shared {
+  uint4* queries;
+  Job* job;  // comes with its queries, since finding it takes two trips to memory
+  Barrier *queries_full, *queries_empty;
+  TileRing<Size> keys, values;
+};
+
+// Blocks take jobs forwards and backwards in turn, which evens out their lengths. Negative after
+// the last.
+LANNER_DEVICE int job_index(const TileAttention& task, int round) {
+  const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  return index < task.tile_count * task.attention.heads.query_heads ? index : -1;
+}
+
 template <class Run>
 LANNER_DEVICE void for_each_job(const TileAttention& task, Run run) {
   const Heads& heads = task.attention.heads;
-  for (int round = 0;; ++round) {
-    const int index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (index >= task.tile_count * heads.query_heads) return;
+  for (int round = 0, index; (index = job_index(task, round)) >= 0; ++round) {
     const QueryTile tile = task.tiles[index / heads.query_heads];
     const RowInfo info = heads.rows[tile.first_row];
     const KeyRange range = visible_keys(task.attention, info, tile.rows);
@@ -126,7 +133,12 @@ LANNER_DEVICE void fetch_pages(const TileAttention& task, const Shared<Size>& sh
 template <int Size, int Threads>
 LANNER_DEVICE void fetch_queries(const TileAttention& task, const Shared<Size>& shared,
                                  const Job& job, int round) {
+  for (int row = threadIdx.x % Threads; row < job.tile.rows; row += Threads) {
+    for (int piece = 0; piece < Size / 8; piece += 4)
+      prefetch_to_l2(query_piece<Size>(task.attention.heads, job.tile, row, job.head, piece));
+  }
   shared.queries_empty->wait(round % 2 ^ 1);
+  if (threadIdx.x % Threads == 0) *shared.job = job;
 #pragma unroll 4
   for (int i = threadIdx.x % Threads; i < kQueryTileRows * Size / 8; i += Threads) {
     const int row = i / (Size / 8), piece = i % (Size / 8);
@@ -171,12 +183,17 @@ LANNER_DEVICE void attend(const TileAttention& task, const Shared<Size>& shared,
   constexpr int kKeys = tile_keys(Size);
   const uint64_t queries = describe_matrix(shared.queries + warp / 4 * 64 * Size / 8, Size * 16);
   unsigned tile = 0;
-  for_each_job(task, [&](const Job& job, int round) {
+  const Turns turns(warp / 4);
+  for (int round = 0; job_index(task, round) >= 0; ++round) {
+    shared.queries_full->wait(round % 2);
+    const Job job = *shared.job;
+    __syncwarp();
     TileSoftmax<kKeys> softmax(task.attention, job.tile, job.info, warp * 16, job.head);
     float sums[Used / 2] = {}, scores[kKeys / 2] = {};
     uint32_t weights[kKeys / 16][4];
     const auto start_scores = [&](unsigned tile) {
-      const uint64_t keys = shared.keys.wait(tile);
+      const uint64_t keys = describe_matrix(shared.keys.at(tile), Size * 16);
+      turns.take();
       pin(scores);
       begin_products();
       wgmma_shared<false>(scores, queries, keys);
@@ -210,26 +227,36 @@ LANNER_DEVICE void attend(const TileAttention& task, const Shared<Size>& shared,
       shared.values.release(tile);
     };
 
-    shared.queries_full->wait(round % 2);
+    // Waiting for the next keys also keeps the assembler from waiting for the values too early.
+    const auto wait_for_keys = [&](unsigned tile, int key) {
+      if (key < job.end_key) shared.keys.wait(tile);
+    };
+
+    shared.keys.wait(tile);
     start_scores(tile);
+    turns.pass();
     wait_for_products<0>();
     finish_scores(tile, job.first_key);
     softmax.to_operand(scores, weights);
+    wait_for_keys(tile + 1, job.first_key + kKeys);
     for (int key = job.first_key + kKeys; key < job.end_key; key += kKeys, ++tile) {
       start_scores(tile + 1);
       start_values(tile);
+      turns.pass();
       wait_for_products<1>();
       finish_scores(tile + 1, key);
       pin(scores);
+      if (TileRing<Size>::kStages > 2) wait_for_keys(tile + 2, key + kKeys);
       finish_values(tile);
       softmax.rescale(sums);
       softmax.to_operand(scores, weights);
+      if (TileRing<Size>::kStages == 2) wait_for_keys(tile + 2, key + kKeys);
     }
     start_values(tile);
     finish_values(tile++);
     const bool e4m3 = Used >= kE4m3Columns && task.attention.out.operand.scales;
     e4m3 ? softmax.store_e4m3(sums) : softmax.store(sums, 0);
-  });
+  }
 }
 #endif
 
@@ -238,11 +265,14 @@ __global__ void __launch_bounds__(kThreads, 1)
     attend_kernel(const __grid_constant__ TileAttention task, Stamp stamp) {
 #ifdef LANNER_HOPPER
   extern __shared__ uint8_t memory[];
+  constexpr int kStages = stages_for(Size);
+  __shared__ Job job;
   __shared__ Barrier full[2 * kStages + 1], empty[2 * kStages + 1];  // keys, values, queries
   uint8_t* queries = align_for_swizzle(memory);
   uint8_t* keys = queries + kQueryTileRows * Size * 2;
   const Shared<Size> shared{
       reinterpret_cast<uint4*>(queries),
+      &job,
       full + 2 * kStages,
       empty + 2 * kStages,
       {keys, full, empty},
@@ -253,11 +283,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     fence_shared_writes();
   }
   __syncthreads();
-  begin_kernel(stamp);
+  let_next_kernel_start();
+  // Batch attention lets this start only once the inputs of both exist.
+  if (!task.after_rows) wait_for_inputs(stamp);
   const int warp = warp_id();
   if (warp < kConsumerWarps) {
     take_registers<Bytes ? 208 : 232>();
-    return attend<Size, Used>(task, shared, warp);
+    attend<Size, Used>(task, shared, warp);
+    if (task.after_rows && blockIdx.x == 0) wait_for_inputs(stamp);
+    return;
   }
   give_up_registers<Bytes ? 88 : 40>();
   if constexpr (Bytes) {
@@ -284,7 +318,7 @@ auto kernel_for(int size) {
 void launch_tile_attention_hopper(Queue& queue, const TileAttention& task, const Work& work) {
   const Heads& heads = task.attention.heads;
   const int size = heads.cache.size;
-  const dim3 blocks(std::min(task.tile_count * heads.query_heads, queue.card().multiprocessors));
+  const dim3 blocks(std::min(task.tile_count * heads.query_heads, queue.multiprocessors()));
   const bool is_narrow =
       size == 128 && std::max(heads.cache.key_size, heads.cache.value_size) <= kNarrowSize;
   queue.launch(is_bytes(heads.cache.type) ? kernel_for<true>(size)

@@ -7,7 +7,8 @@
 #include "program/limits.h"
 #include "program/step.h"
 
-// Queries, keys, values and probabilities are bf16 on the tensor cores. The rest is float32.
+// Queries, keys, values and probabilities are bf16 on the tensor cores, or in an E4m3Strand f16.
+// The rest is float32.
 
 namespace lanner::cuda {
 
@@ -63,6 +64,9 @@ inline constexpr int kMostArrivals = 2048;
 
 // Normalizes and turns the heads, writes the cache and fills ready_queries.
 void launch_prepare_heads(Queue& queue, const Heads& heads, int rows);
+// Its kernel for many rows, whose norms add in another order.
+bool can_prepare_many(const Heads& heads);
+void launch_prepare_many(Queue& queue, const Heads& heads, int rows, const Work& work);
 
 // A Rope op on its own.
 struct Rotation {
@@ -109,12 +113,13 @@ struct Runs {
 };
 
 // For decode, drafts, and any row that must not depend on its batch. Runs of one row can prepare
-// their own queries, and write their keys if those are given.
+// their own queries from floats, and write their keys if those are given.
 struct RowAttention {
   Attention attention;
   Runs runs;
   int longest;  // no row sees more keys
   float* partials;
+  bool before_tiles = false;  // see TileAttention::after_rows
 };
 inline constexpr int kAttentionSplits = 2048;
 constexpr int64_t partial_floats(int query_heads, int size) {
@@ -132,12 +137,24 @@ struct TileAttention {
   Attention attention;
   const QueryTile* tiles;
   int tile_count;
+  // On Hopper: it follows batch attention that is `before_tiles`, and runs beside that.
+  bool after_rows = false;
 };
 void launch_tile_attention_portable(Queue& queue, const TileAttention& attention, const Work& work);
 inline bool has_hopper_tiles(const Card& card, const KvCache& cache) {
   return card.hopper && (cache.type == KvType::BF16 || is_bytes(cache.type)) && cache.size <= 256;
 }
 void launch_tile_attention_hopper(Queue& queue, const TileAttention& attention, const Work& work);
+
+// Entries of the step's page table.
+struct PageRange {
+  int first = 0, count = 0;
+};
+constexpr int64_t widened_page_bytes(const KvCache& cache) {
+  return int64_t{4} * cache.heads * kPageTokens * cache.size + 4;
+}
+// Copies those pages of a cache of bytes into `room`, and returns them as a bf16 cache.
+KvCache launch_widen_pages(Queue& queue, const KvCache& cache, PageRange pages, uint8_t* room);
 
 // Calls visit(std::integral_constant<int, size>).
 template <class Visit>

@@ -87,7 +87,7 @@ LANNER_DEVICE void store_attended(const Attention& p, int row, int head, int dim
   }
 }
 
-// Two signed bytes, at bits 0 and 16, as bf16; see Layout::Int8.
+// Two signed bytes, at bits 0 and 16, as bf16: 128 + the low seven bits, less 128 or 256.
 LANNER_DEVICE uint32_t bytes_to_bf16(uint32_t bytes) {
   return bits_of(__hsub2_rn(pair_of(mask_or(bytes, 0x007f007f, 0x43004300)),
                             pair_of(mask_or(bytes, 0x00800080, 0x43004300))));
@@ -162,22 +162,51 @@ LANNER_DEVICE float turned(const float* head, int at, const float2* turns, int p
   return fmaf(head[at], turns[at - pairs].x, head[at - pairs] * turns[at - pairs].y);
 }
 
+LANNER_DEVICE void clear_arrivals(const Heads& p) {
+  for (int i = threadIdx.x; p.arrivals && i < kMostArrivals; i += blockDim.x) p.arrivals[i] = 0;
+}
+
+// A NaN too becomes finite. FP8's limit keeps its scale finite where a Strand raises it.
+LANNER_DEVICE float storable(KvType type, float x) {
+  const float limit = type == KvType::F16 ? 65504 : type == KvType::FP8 ? 1e10F : 1e38F;
+  return fminf(fmaxf(x, -limit), limit);
+}
+
+// Of a head in a cache of bytes, whose largest magnitude is given.
+struct ByteScale {
+  bool is_fp8;
+  float scale, to_code;
+
+  LANNER_DEVICE ByteScale(KvType type, float largest)
+      : is_fp8(type == KvType::FP8),
+        scale(is_fp8 ? fp8_cache_scale(largest) : largest / 127),
+        to_code(largest > 1e-30F ? (is_fp8 ? 1 / scale : 127 / largest) : 0) {}
+
+  // To two bytes.
+  LANNER_DEVICE uint32_t round(float low, float high) const {
+    low *= to_code, high *= to_code;
+    if (is_fp8) return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+    return (__float2int_rn(low) & 255) | (__float2int_rn(high) & 255) << 8;
+  }
+};
+
 // One head, held by a warp: lane l has elements 64i + 2l and the next.
 template <int Size>
 class Head {
  public:
   // Turns the first 2 * `pairs` elements.
-  LANNER_DEVICE Head(const float* in, int size, const RmsNorm& norm, const float2* turns,
+  template <class Number>
+  LANNER_DEVICE Head(const Number* in, int size, const RmsNorm& norm, const float2* turns,
                      int pairs) {
     const auto partner = [&](int at) { return at < pairs ? at + pairs : at - pairs; };
     float others[kCount], squares = 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      x_[i] = element(i) < size ? in[element(i)] : 0;
-      others[i] = element(i) < 2 * pairs ? in[partner(element(i))] : 0;
+      x_[i] = element(i) < size ? float{in[element(i)]} : 0;
+      others[i] = element(i) < 2 * pairs ? float{in[partner(element(i))]} : 0;
     }
 #pragma unroll
-    for (const float x : x_) squares = fmaf(x, x, squares);
+    for (int i = 0; i < kCount; ++i) squares = fmaf(x_[i], x_[i], squares);
     if (norm.gain) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -194,7 +223,7 @@ class Head {
     if (!norm.on) return;
     const float factor = rms_factor(warp_sum(squares), size, norm.epsilon);
 #pragma unroll
-    for (float& x : x_) x *= factor;
+    for (int i = 0; i < kCount; ++i) x_[i] *= factor;
   }
 
   LANNER_DEVICE void store_bf16(uint16_t* out) const {
@@ -205,10 +234,8 @@ class Head {
   }
 
   LANNER_DEVICE void store(KvType type, const KvPool& pool, int64_t block, int token) {
-    // FP8's limit keeps its scale finite where a Strand raises it.
-    const float limit = type == KvType::F16 ? 65504 : type == KvType::FP8 ? 1e10F : 1e38F;
 #pragma unroll
-    for (float& x : x_) x = fminf(fmaxf(x, -limit), limit);  // a NaN too becomes finite
+    for (int i = 0; i < kCount; ++i) x_[i] = storable(type, x_[i]);
     const int64_t first =
         (block * (kPageTokens * Size / 8) + piece_index<Size>(token, lane_id() / 4)) * 4 +
         lane_id() % 4;
@@ -230,21 +257,13 @@ class Head {
     } else {
       float largest = 0;
 #pragma unroll
-      for (const float x : x_) largest = fmaxf(largest, fabsf(x));
-      largest = warp_max(largest);
-      const bool is_fp8 = type == KvType::FP8;
-      const float scale = is_fp8 ? fp8_cache_scale(largest) : largest / 127;
-      const float to_code = largest > 1e-30F ? (is_fp8 ? 1 / scale : 127 / largest) : 0;
-      if (lane_id() == 0) pool.scales[block * kPageTokens + token] = scale;
+      for (int i = 0; i < kCount; ++i) largest = fmaxf(largest, fabsf(x_[i]));
+      const ByteScale scale(type, warp_max(largest));
+      if (lane_id() == 0) pool.scales[block * kPageTokens + token] = scale.scale;
       for_each_pair([&](int64_t at, float2 x) {
         uint8_t* out = pool.data + (at >> 1) * 4 + (at & 1);
-        x = {x.x * to_code, x.y * to_code};
-        if (is_fp8) {
-          const uint32_t two = __nv_cvt_float2_to_fp8x2(x, __NV_SATFINITE, __NV_E4M3);
-          out[0] = two, out[2] = two >> 8;
-        } else {
-          out[0] = __float2int_rn(x.x), out[2] = __float2int_rn(x.y);
-        }
+        const uint32_t two = scale.round(x.x, x.y);
+        out[0] = two, out[2] = two >> 8;
       });
     }
   }
@@ -256,18 +275,18 @@ class Head {
   float x_[kCount];
 };
 
-template <int Size>
+template <int Size, class Number = float>
 LANNER_DEVICE Head<Size> query_head(const Heads& p, int row, int head, const float2* turns) {
-  return {row_of(p.queries, row) + head * p.cache.key_size, p.cache.key_size, p.query_norm, turns,
-          p.rope.pairs};
+  return {row_as<Number>(p.queries, row) + head * p.cache.key_size, p.cache.key_size, p.query_norm,
+          turns, p.rope.pairs};
 }
 
 // A warp writes a head of keys, or of values, to a block of the cache.
-template <int Size>
+template <int Size, class Number = float>
 LANNER_DEVICE void write_head(const Heads& p, bool is_value, int row, int head, int64_t block,
                               int position, const float2* turns) {
   const int size = is_value ? p.cache.value_size : p.cache.key_size;
-  Head<Size>(row_of(is_value ? p.values : p.keys, row) + head * size, size,
+  Head<Size>(row_as<Number>(is_value ? p.values : p.keys, row) + head * size, size,
              is_value ? p.value_norm : p.key_norm, turns, is_value ? 0 : p.rope.pairs)
       .store(p.cache.type, is_value ? p.cache.values : p.cache.keys, block, position % kPageTokens);
 }

@@ -17,11 +17,18 @@ constexpr int strands_for(int size) { return size <= 128 ? 8 : 4; }
 // An octet is the queries that one product weighs values for.
 inline constexpr int kOctet = 8;
 
+// What the lanes of query 2t, or of the next, have; see Softmax.
+template <class Number>
+LANNER_DEVICE Number of_query(Number own, int odd) {
+  return __shfl_sync(kAllLanes, own, lane_id() % 4 * 8 + odd * 4);
+}
+
 // One warp's online softmax for an octet. With g = lane / 4 and t = lane % 4, a lane has the scores
 // of query g, and the sums of queries 2t and 2t + 1.
 //
-// `largest` is the largest score rounded up to a coarse step. So sums are seldom rescaled, and then
-// exactly, by a power of two: their bits depend only on the order in which they are added.
+// In a Strand, `largest` is the largest score rounded up to a coarse step. So sums are seldom
+// rescaled, and then exactly, by a power of two: their bits depend only on the order in which they
+// are added.
 template <int Size>
 struct Softmax {
   float largest = -kInfinity, total = 0;
@@ -85,12 +92,6 @@ struct Softmax {
   }
 
  private:
-  // What the lanes of query 2t, or of the next, have.
-  template <class Number>
-  static LANNER_DEVICE Number of_query(Number own, int odd) {
-    return __shfl_sync(kAllLanes, own, lane_id() % 4 * 8 + odd * 4);
-  }
-
   template <class Pair>
   static LANNER_DEVICE void store_e4m3(const Operand& out, int row, int block, Pair pair) {
     float most = 0;

@@ -19,6 +19,7 @@ constexpr int kDownWarps = 16, kUpWarps = 8;
 struct Down {
   Adapters adapters;
   Operand in;
+  bool follows_product;
 };
 
 // A block has one split of the columns, one rank block and one tile. Its warps take chunks in turn.
@@ -32,7 +33,12 @@ __global__ void __launch_bounds__(kDownWarps * 32)
   int block = blockIdx.y;
   for (; block >= projection->rank_blocks; ++projection) block -= projection->rank_blocks;
   const OwnRanks own(*projection, tile.adapter);
-  if (block >= own.blocks) return wait_for_inputs(stamp);
+  // Beside a product, the first block waits for that only once it has nothing else to do.
+  const bool waits_last = arguments.follows_product && (blockIdx.x | blockIdx.y | blockIdx.z) == 0;
+  if (block >= own.blocks) {
+    if (waits_last || !arguments.follows_product) wait_for_inputs(stamp);
+    return;
+  }
 
   const int warp = warp_id(), g = lane_id() / 4, t = lane_id() % 4, count = tile.count;
   const int rows[2] = {tile.rows[g], tile.rows[g + 8]};
@@ -49,7 +55,7 @@ __global__ void __launch_bounds__(kDownWarps * 32)
     }
   };
   if (chunk < end) load_weights();
-  wait_for_inputs(stamp);
+  if (!arguments.follows_product) wait_for_inputs(stamp);
 
   float sums[2][4] = {};
 #pragma unroll 1
@@ -76,11 +82,13 @@ __global__ void __launch_bounds__(kDownWarps * 32)
                                                    sums[i / 2][i % 2 * 2 + 1]};
   }
   __syncthreads();
-  if (threadIdx.x >= count * kRankBlock) return;
-  float sum = 0;
+  if (threadIdx.x < count * kRankBlock) {
+    float sum = 0;
 #pragma unroll
-  for (const auto& of_warp : partial) sum += reinterpret_cast<const float*>(of_warp)[threadIdx.x];
-  ranks_at(adapters, stored_row, blockIdx.x, blockIdx.y)[threadIdx.x % kRankBlock] = sum;
+    for (const auto& of_warp : partial) sum += reinterpret_cast<const float*>(of_warp)[threadIdx.x];
+    ranks_at(adapters, stored_row, blockIdx.x, blockIdx.y)[threadIdx.x % kRankBlock] = sum;
+  }
+  if (waits_last) wait_for_inputs(stamp);
 }
 
 struct Up {
@@ -255,10 +263,10 @@ int rank_splits(const Product& product) {
 }
 
 void launch_down_to_ranks(Queue& queue, const Adapters& adapters, const Operand& in,
-                          const Work& work) {
+                          bool follows_product, const Work& work) {
   queue.launch(down_kernel,
                {dim3(adapters.splits, adapters.rank_blocks, adapters.tile_count), kDownWarps * 32},
-               Down{adapters, in}, work);
+               Down{adapters, in, follows_product}, work);
 }
 
 void launch_finish_adapted(Queue& queue, const Product& p, const Adapters& adapters,

@@ -17,8 +17,12 @@ constexpr int kBlockAssignments = kRowsRoutedInSort * kMaxChosenExperts;
 LANNER_DEVICE void route_rows(const ExpertSort& p) {
   const int warps = blockDim.x / 32, per_row = p.routing.per_row();
   for (int row = blockIdx.x * warps + warp_id(); row < p.rows; row += gridDim.x * warps) {
-    const int place = expert_place(p.routing, choose_experts(p.routing, row, p.routing.chosen));
-    if (lane_id() < per_row) p.place_of[row * per_row + lane_id()] = place;
+    const Choice choice = choose_experts(p.routing, row, p.routing.chosen);
+    const int place = expert_place(p.routing, choice), own = row * per_row + lane_id();
+    if (lane_id() < per_row) p.place_of[own] = place;
+    if (!p.weights) continue;
+    const float weight = expert_weight(p.routing, row, choice);
+    if (lane_id() < per_row) p.weights[own] = weight;
   }
 }
 
@@ -101,6 +105,9 @@ __global__ void gather_kernel(const ExpertSort p, Stamp stamp) {
 __global__ void round_kernel(const ExpertSort p, Stamp stamp) {
   begin_kernel(stamp);
   const int row = blockIdx.x, slots = p.order.slot_of ? p.routing.per_row() : 1;
+  const int own_slot = lane_id() >= slots ? -1
+                       : p.order.slot_of  ? p.order.slot_of[row * slots + lane_id()]
+                                          : row;
   constexpr int kAtOnce = 4;
   const int stride = blockDim.x * 4;
   for (int first = threadIdx.x * 4; first < p.in.width; first += kAtOnce * stride) {
@@ -116,10 +123,12 @@ __global__ void round_kernel(const ExpertSort p, Stamp stamp) {
       const float2 low = __bfloat1622float2(pair_of(fours[i].x));
       const float2 high = __bfloat1622float2(pair_of(fours[i].y));
       const E4m3Block block({low.x, low.y, high.x, high.y});
-#pragma unroll 1
+      const int index = (first + i * stride) / kE4m3Columns;
+      if (own_slot >= 0) block.store_scale(p.gathered, own_slot, index);
+#pragma unroll 3
       for (int rank = 0; rank < slots; ++rank) {
-        const int slot = p.order.slot_of ? p.order.slot_of[row * slots + rank] : row;
-        if (slot >= 0) block.store(p.gathered, slot, (first + i * stride) / kE4m3Columns);
+        const int slot = __shfl_sync(kAllLanes, own_slot, rank);
+        if (slot >= 0) block.store_codes(p.gathered, slot, index);
       }
     }
   }

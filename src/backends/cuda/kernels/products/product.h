@@ -85,8 +85,12 @@ struct Product {
   float* factors = nullptr;  // the norm's, by row, if a kernel has found them beforehand
   int weight_tiles = 0;      // that one block multiplies
   int64_t split_stride = 0;
-  bool sums_in_bf16 = false;  // FP8 only: they fill the first half of each row of floats
-  Int8Operand int8;           // if given, it stands for `in`
+  int band = 8;  // tiles of rows whose jobs run together, to share weights and inputs in L2
+  // On Hopper, with one split, a cluster of two blocks can keep in step, and fetch together what
+  // their jobs have in common: the inputs, or else the weights.
+  int cluster = 1;
+  bool shares_inputs = false;
+  Int8Operand int8;  // if given, it stands for `in`
 
   Matrix parts[kMaxLinearParts];  // experts have one part, and after it the shared expert's matrix
 
@@ -157,6 +161,17 @@ inline constexpr int kSkinnyRows = 16;
 inline bool multiplies_e4m3(const Queue& queue, int rows) {
   return queue.card().hopper && !queue.deterministic() && rows > kSkinnyRows;
 }
+// With so many rows, such a product leaves its results in bf16 where their readers allow it. That
+// rounding is far finer than its inputs'.
+inline constexpr int kLeastNarrowRows = 257;
+// Changes each of them to the form that it has in a step of so many rows.
+inline void take_form(const Queue& queue, int rows, std::initializer_list<Floats*> values) {
+  if (rows < kLeastNarrowRows || !multiplies_e4m3(queue, rows)) return;
+  for (Floats* floats : values) {
+    if (floats->narrow_column < 0) continue;
+    *floats = {floats->data - floats->narrow_column / 2, floats->stride, true};
+  }
+}
 int skinny_tile_rows(int rows);
 // How many segments a deterministic product sums its columns in.
 int skinny_segments(const Card& card, Product product);
@@ -164,11 +179,10 @@ int skinny_segments(const Card& card, Product product);
 bool can_mix_experts(const Card& card, const Product& product);
 void launch_skinny(Queue& queue, const Product& product, const Work& work);
 
-// For many rows. Writes floats with their bias, or the operand of a sigmoid gate, a sigmoid curve
-// or a squared ReLU, and nothing else.
-// costs.h lists the shapes of a block that each kernel has.
-// Only Hopper's applies the norm's factor or takes segments in turn. It finds the factors itself
-// only with so few rows in a tile and in all.
+// For many rows. A wide product writes either floats with their bias, which the FP8 one can round
+// to bf16, or the operand of a sigmoid gate, a sigmoid curve or a squared ReLU. costs.h lists the
+// shapes of a block that each kernel has. Only Hopper's applies the norm's factor or takes segments
+// in turn. It finds the factors itself only with so few rows in a tile and in all.
 inline constexpr int kMaxFactorTileRows = 64, kMaxFactorRows = 256;
 // Segments in turn need registers for two sets of sums. General packings lack the largest tile.
 inline constexpr int kLargeInTurnRows = 176;
@@ -221,6 +235,7 @@ struct ExpertSort {
   int rows, tile_rows;
   ExpertOrder order;
   int* place_of;         // room for each assignment's expert
+  float* weights;        // if given, gets each assignment's
   Operand in, gathered;  // if `gathered` is given, each slot gets a copy of its row
 };
 void launch_expert_sort(Queue& queue, const ExpertSort& sort);

@@ -13,6 +13,7 @@ struct WideJob {
   int first_tile;  // within the part and expert
   int expert, first_row, rows;
   int split, first_chunk, chunks;
+  bool shares;  // with the other jobs of its cluster
 
   // Tiles past the part's end repeat its last, and their sums are dropped.
   LANNER_DEVICE ChunkRange range(const Product& p, int tile, int tiles = 1) const {
@@ -27,6 +28,8 @@ struct WideJob {
   }
 };
 
+// The int8 product has no clusters, and loses 4% to the registers that their arithmetic takes.
+template <bool InClusters = true>
 class WideJobs {
  public:
   LANNER_DEVICE explicit WideJobs(const Product& p)
@@ -34,20 +37,32 @@ class WideJobs {
         row_tiles_(p.order.tiles ? *p.order.tile_count : p.row_tiles()),
         blocks_(p.blocks(p.weight_tiles)) {}
 
-  LANNER_DEVICE int count() const { return row_tiles_ * blocks_ * p_.splits; }
+  // The last job is repeated to fill its cluster.
+  LANNER_DEVICE int count() const { return (distinct() + cluster() - 1) & -cluster(); }
 
-  // Jobs that run together cover a band of rows, so that they share weights and inputs in L2.
   LANNER_DEVICE WideJob operator[](int index) const {
-    constexpr int kBand = 8;
     WideJob job;
+    const int in_cluster = index & (cluster() - 1);
+    job.shares = cluster() > 1 && index - in_cluster + cluster() <= distinct();
+    index = min(index, distinct() - 1);
     job.split = index % p_.splits;
     index /= p_.splits;
     job.first_chunk = p_.segment_start(job.split, p_.splits);
     job.chunks = p_.segment_start(job.split + 1, p_.splits) - job.first_chunk;
 
-    const int band_start = index / (kBand * blocks_) * kBand, within = index % (kBand * blocks_);
-    const int band = min(kBand, row_tiles_ - band_start), row_tile = band_start + within % band;
-    job.first_tile = within / band * p_.weight_tiles;
+    const int band_start = index / (p_.band * blocks_) * p_.band,
+              band = min(p_.band, row_tiles_ - band_start);
+    const int within = index - band_start * blocks_;
+    int column = within / band, row_tile = within % band;
+    if (!InClusters || !p_.shares_inputs) {
+      job.shares &= in_cluster ? row_tile > 0 : row_tile + 1 < band;
+    } else if (column < blocks_ / 2 * 2) {
+      row_tile = (column % 2 * band + row_tile) / 2, column = column / 2 * 2 + in_cluster;
+    } else {
+      job.shares = false;
+    }
+    row_tile += band_start;
+    job.first_tile = column * p_.weight_tiles;
     if (p_.order.tiles) {
       const ExpertTile tile = p_.order.tiles[row_tile];
       job.expert = tile.expert, job.first_row = tile.first_slot, job.rows = tile.slots;
@@ -61,9 +76,22 @@ class WideJobs {
   }
 
  private:
+  LANNER_DEVICE int cluster() const { return InClusters ? p_.cluster : 1; }
+  LANNER_DEVICE int distinct() const { return row_tiles_ * blocks_ * p_.splits; }
+
   const Product& p_;
   int row_tiles_, blocks_;
 };
+
+// For blocks that stay and loop over jobs.
+inline Grid resident_grid(const Queue& queue, const Product& p, int threads, int shared_bytes) {
+  const int jobs = p.row_tiles() * p.blocks(p.weight_tiles) * p.splits;
+  const int clusters = std::min(ceil_div(jobs, p.cluster), queue.multiprocessors() / p.cluster);
+  return {.blocks = dim3(clusters * p.cluster),
+          .threads = threads,
+          .shared_bytes = shared_bytes,
+          .cluster = p.cluster};
+}
 
 // A warp stores one tile's sums for `Rows` rows, from the job's row `first`. If there are
 // `factors`, each row's sums are multiplied by its own.

@@ -5,13 +5,12 @@
 // takes 64 of the job's rows, and multiplies them by the even rows of the weights' tiles and then
 // by the odd ones, so a thread ends up with a gate and its up. The tensor cores keep few bits in
 // their FP8 sums, so every 128 columns the sums move to float32 registers, with their scales. One
-// warpgroup does that while the other has the tensor cores.
+// warpgroup does that while the other has the tensor cores. Two blocks whose jobs have the same
+// weights fetch them together.
 
 #include <algorithm>
 
-#include "backends/cuda/kernels/e4m3.cuh"
-#include "backends/cuda/kernels/hopper.cuh"
-#include "backends/cuda/kernels/products/wide.cuh"
+#include "backends/cuda/kernels/products/e4m3_results.cuh"
 
 namespace lanner::cuda {
 namespace {
@@ -24,16 +23,27 @@ struct alignas(1024) E4m3Stage {
   uint8_t weights[Tiles][kTileBytes];
   float input_scales[kE4m3TileRows];
   float weight_scales[Tiles][2][8];
+
+  LANNER_DEVICE float2 own_weight_scales(int tile, int parity) const {
+    return *reinterpret_cast<const float2*>(weight_scales[tile][parity] + lane_id() % 4 * 2);
+  }
 };
 
-template <int Tiles>
-constexpr int kStages = 212 * 1024 / sizeof(E4m3Stage<Tiles>);
+constexpr int kMaxStages = 6;
+
+struct Arguments {
+  Product product;
+  int stages;
+  bool stages_results;  // after the ring, a StagedRow for each row of a job
+};
 
 #ifdef LANNER_HOPPER
 template <int Tiles>
 struct Ring {
   E4m3Stage<Tiles>* stages;
+  int count;
   Barrier *full, *empty;
+  WideJob* jobs;  // with a job's first stage, since finding it would hold up the tensor cores
 };
 
 // Three warps copy the weights' tiles, starting before the inputs exist.
@@ -50,8 +60,13 @@ LANNER_DEVICE void copy_weights(const Product& p, const Ring<Tiles>& ring, int t
       if (at.stage == 2) wait_for_inputs(nullptr);
       ring.empty[at.stage].wait(at.parity ^ 1);
       ring.full[at.stage].arrive_expecting(kTileBytes);
-      copy_bulk(ring.stages[at.stage].weights[tile], from, kTileBytes, ring.full[at.stage], policy);
-      at.advance(kStages<Tiles>);
+      uint8_t* to = ring.stages[at.stage].weights[tile];
+      if (!job.shares) {
+        copy_bulk(to, from, kTileBytes, ring.full[at.stage], policy);
+      } else if (tile % 2 == blockIdx.x % 2) {
+        copy_bulk_to_pair(to, from, kTileBytes, ring.full[at.stage], policy);
+      }
+      at.advance(ring.count);
     }
   }
 }
@@ -76,6 +91,7 @@ LANNER_DEVICE void copy_inputs_and_scales(const Product& p, const Ring<Tiles>& r
       const bool scaled = BlockScales || block == end - 1;
       const int64_t row = int64_t{block} * p.in.pitch + job.first_row;
       ring.empty[at.stage].wait(at.parity ^ 1);
+      if (block == job.first_chunk / 2) ring.jobs[at.stage] = job;
       full.arrive_expecting(input_bytes + scale_bytes + (scaled ? weight_scale_bytes : 0));
       copy_bulk(stage.inputs, p.in.data + row * kE4m3Columns / 2, input_bytes, full);
       copy_bulk(stage.input_scales, p.in.scales + row, scale_bytes, full);
@@ -84,15 +100,10 @@ LANNER_DEVICE void copy_inputs_and_scales(const Product& p, const Ring<Tiles>& r
                   scales + (block * kE4m3Columns >> part.packing.block_shift) * stride,
                   weight_scale_bytes, full);
       }
-      at.advance(kStages<Tiles>);
+      at.advance(ring.count);
     }
   }
 }
-
-// sums[parity][4 * tile + 2 * r + e] is for the thread's input row r, and for row
-// 4 * (lane % 4) + 2 * e + parity of the tile.
-template <int Tiles>
-using Sums = float[2][Tiles * 4];
 
 // Whether the rows of one parity have one scale in each eight tiles. So they do in a checkpoint
 // with a scale for each 128 x 128 weights, and that halves the work on the sums.
@@ -109,18 +120,67 @@ LANNER_DEVICE bool has_few_scales(const E4m3Stage<Tiles>& stage) {
   return __all_sync(kAllLanes, same);
 }
 
+// A multiplying warp's place in the ring. Whatever lies between two stages holds up the tensor
+// cores, so this keeps ready all that it can, and moves on while they are busy.
+template <int Tiles>
+class Reader {
+ public:
+  LANNER_DEVICE Reader(const Ring<Tiles>& ring, int warp, int blocks)
+      : ring_(ring),
+        first_(opaque(shared_address(ring.stages))),
+        full_(opaque(shared_address(ring.full))),
+        own_inputs_(warp / 4 * 64 * kE4m3Columns),
+        releaser_(ring.empty, blocks) {
+    describe();
+  }
+
+  LANNER_DEVICE int index() const { return at_.stage; }
+  LANNER_DEVICE const E4m3Stage<Tiles>& stage() const {
+    return *static_cast<const E4m3Stage<Tiles>*>(__cvta_shared_to_generic(address_));
+  }
+  LANNER_DEVICE uint64_t inputs() const { return describe_matrix(0U, 1024) | inputs_; }
+  LANNER_DEVICE uint64_t weights() const {
+    return describe_narrow_matrix(0U, kTileBytes) | weights_;
+  }
+
+  LANNER_DEVICE void wait() {
+    if (!is_full_) ring_.full[at_.stage].wait(at_.parity);
+  }
+  LANNER_DEVICE void advance() {
+    at_.advance(ring_.count);
+    describe();
+    is_full_ =
+        static_cast<Barrier*>(__cvta_shared_to_generic(full_))[at_.stage].has_ended(at_.parity);
+  }
+  LANNER_DEVICE void release(int index) const { releaser_.release(index); }
+
+ private:
+  // Or the compiler would work it out again each time.
+  static LANNER_DEVICE uint32_t opaque(uint32_t x) { return __shfl_sync(kAllLanes, x, 0); }
+
+  LANNER_DEVICE void describe() {
+    address_ = first_ + at_.stage * sizeof(E4m3Stage<Tiles>);
+    inputs_ = describe_matrix(address_ + own_inputs_, 0);
+    weights_ = describe_matrix(address_ + kE4m3TileRows * kE4m3Columns, 0);
+  }
+
+  const Ring<Tiles>& ring_;
+  uint32_t first_, full_, own_inputs_;
+  Releaser releaser_;
+  bool is_full_ = false;
+  Cursor at_;
+  uint32_t address_, inputs_, weights_;
+};
+
+// A job's last stage is left for the caller to release.
 template <int Tiles, bool BlockScales>
-LANNER_DEVICE void multiply_stage(const E4m3Stage<Tiles>& stage, int warp, Barrier& empty,
-                                  bool is_last, Sums<Tiles>& sums) {
-  const int row = warp * 16 + lane_id() / 4;
-  const float input_scales[2] = {stage.input_scales[row], stage.input_scales[row + 8]};
-  const auto weight_scales = [&](int tile, int parity) {
-    return *reinterpret_cast<const float2*>(stage.weight_scales[tile][parity] + lane_id() % 4 * 2);
-  };
-  const uint64_t inputs = describe_matrix(stage.inputs + warp / 4 * 64 * kE4m3Columns, 1024);
-  const uint64_t weights = describe_narrow_matrix(stage.weights, kTileBytes);
+LANNER_DEVICE void multiply_stage(Reader<Tiles>& reader, int warp, bool is_last,
+                                  Sums<Tiles>& sums) {
+  const E4m3Stage<Tiles>& stage = reader.stage();
+  const int row = warp * 16 + lane_id() / 4, index = reader.index();
+  const uint64_t inputs = reader.inputs(), weights = reader.weights();
+  float input_scales[2];
   bool few_scales = false;
-  const bool reads_on = BlockScales || is_last;
 #pragma unroll
   for (int parity = 0; parity < 2; ++parity) {
     float part[Tiles * 4];
@@ -132,10 +192,15 @@ LANNER_DEVICE void multiply_stage(const E4m3Stage<Tiles>& stage, int warp, Barri
                        weights + step / 2 * 64 + parity * 32 + step % 2 * 2);
     }
     commit_products();
-    if (BlockScales && parity == 0) few_scales = has_few_scales(stage);
+    if (parity == 0) {
+      input_scales[0] = stage.input_scales[row], input_scales[1] = stage.input_scales[row + 8];
+      if (BlockScales) few_scales = has_few_scales(stage);
+    } else {
+      reader.advance();
+    }
     wait_for_products<0>();
     pin(part);
-    if (parity == 1 && !reads_on && lane_id() == 0) empty.arrive();
+    if (parity == 1 && !BlockScales && !is_last) reader.release(index);
     const auto add_scaled = [&](auto weight_scale) {
 #pragma unroll
       for (int i = 0; i < Tiles * 4; ++i) {
@@ -149,143 +214,100 @@ LANNER_DEVICE void multiply_stage(const E4m3Stage<Tiles>& stage, int warp, Barri
       add_scaled([&](int tile, int) { return stage.weight_scales[tile / 8 * 8][parity][0]; });
     } else {
       add_scaled([&](int tile, int second) {
-        return second ? weight_scales(tile, parity).y : weight_scales(tile, parity).x;
+        return second ? stage.own_weight_scales(tile, parity).y
+                      : stage.own_weight_scales(tile, parity).x;
       });
     }
     pin(sums[parity]);
   }
-  if (!reads_on) return;
-  if constexpr (!BlockScales) {
-#pragma unroll
-    for (int i = 0; i < Tiles * 8; i += 2) {
-      float* two = sums[i / (Tiles * 4)] + i % (Tiles * 4);
-      const float2 scales = weight_scales(i / 4 % Tiles, i / (Tiles * 4));
-      two[0] *= scales.x, two[1] *= scales.y;
-    }
-  }
+  if (!BlockScales || is_last) return;
   __syncwarp();
-  if (lane_id() == 0) empty.arrive();
+  reader.release(index);
 }
 
 template <int Tiles>
-LANNER_DEVICE void add_bias(const WideJob& job, Sums<Tiles>& sums) {
-  const Matrix& part = *job.part;
-  if (!part.bias || job.split > 0) return;
+LANNER_DEVICE void scale_by_rows(const E4m3Stage<Tiles>& stage, Sums<Tiles>& sums) {
 #pragma unroll
-  for (int tile = 0; tile < Tiles; ++tile) {
-    const int index = job.expert * part.tiles + min(job.first_tile + tile, part.tiles - 1);
-    const float4 bias =
-        __ldg(reinterpret_cast<const float4*>(part.bias) + index * 4 + lane_id() % 4);
-#pragma unroll
-    for (int at = 4 * tile; at < 4 * tile + 4; at += 2) {
-      sums[0][at] += bias.x, sums[1][at] += bias.y;
-      sums[0][at + 1] += bias.z, sums[1][at + 1] += bias.w;
-    }
-  }
-}
-
-// Of the thread's input row `r`, which is row `row` of the job.
-template <int Tiles>
-LANNER_DEVICE void store_gated(const Product& p, const WideJob& job, int r, int row,
-                               const Sums<Tiles>& sums) {
-  const Operand& out = p.out.operand;
-  const bool is_live = row < job.rows;
-  row += job.first_row;
-  float y[Tiles * 2];
-#pragma unroll
-  for (int i = 0; i < Tiles * 2; ++i) {
-    const int at = i / 2 * 4 + r * 2 + i % 2;
-    y[i] = sigmoid_gate(p.curve, sums[0][at], sums[1][at]);
-  }
-  if constexpr (Tiles == kE4m3GatedTiles) {
-    if (out.scales) {
-      return store_e4m3_pairs(out, row, job.first_tile / Tiles, is_live,
-                              [&](int i) { return float2{y[2 * i], y[2 * i + 1]}; });
-    }
-  }
-#pragma unroll
-  for (int tile = 0; tile < Tiles; ++tile) {
-    if (!is_live || job.first_tile + tile >= job.part->tiles) continue;
-    const int column = (job.first_tile + tile) * 8 + lane_id() % 4 * 2;
-    *reinterpret_cast<uint32_t*>(element_of(out, row, column)) =
-        to_bf16_pair(y[2 * tile], y[2 * tile + 1]);
-  }
-}
-
-template <int Tiles>
-LANNER_DEVICE void store_plain(const Product& p, const WideJob& job, int r, int row,
-                               const Sums<Tiles>& sums) {
-  if (row >= job.rows) return;
-  row += job.first_row;
-  if (p.kind == Product::Kind::ExpertsOut) row = __ldg(p.order.assignment_of + row);
-  float* out = row_of(p.out.floats, row) + job.split * p.split_stride;
-  const int first = job.first_tile * kTileRows + lane_id() % 4 * 4;
-#pragma unroll
-  for (int tile = 0; tile < Tiles; ++tile) {
-    if (first + tile * kTileRows >= job.part->rows) break;
-    const int at = tile * 4 + r * 2, column = job.part->first_column + first + tile * kTileRows;
-    const float4 y = {sums[0][at], sums[1][at], sums[0][at + 1], sums[1][at + 1]};
-    if (p.sums_in_bf16) {
-      reinterpret_cast<uint2*>(out)[column / 4] = {to_bf16_pair(y.x, y.y), to_bf16_pair(y.z, y.w)};
-    } else {
-      reinterpret_cast<float4*>(out)[column / 4] = y;
-    }
+  for (int i = 0; i < Tiles * 8; i += 2) {
+    float* two = sums[i / (Tiles * 4)] + i % (Tiles * 4);
+    const float2 scales = stage.own_weight_scales(i / 4 % Tiles, i / (Tiles * 4));
+    two[0] *= scales.x, two[1] *= scales.y;
   }
 }
 
 template <int Tiles, bool BlockScales>
-LANNER_DEVICE void consume(const Product& p, const Ring<Tiles>& ring, int warp, Stamp stamp) {
-  const WideJobs jobs(p);
-  Cursor at;
-  for (int index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
-    const WideJob job = jobs[index];
-    if (index == blockIdx.x) {
-      wait_for_inputs(stamp);
-      let_next_kernel_start();
+LANNER_DEVICE void consume(const Arguments& arguments, const Ring<Tiles>& ring, int warp,
+                           Stamp stamp) {
+  const Product& p = arguments.product;
+  const int jobs = WideJobs(p).count();
+  wait_for_inputs(stamp);
+  let_next_kernel_start();
+  Reader<Tiles> reader(ring, warp, p.cluster);
+  for (int index = blockIdx.x; index < jobs; index += gridDim.x) {
+    reader.wait();
+    const WideJob job = ring.jobs[reader.index()];
+    __syncwarp();
+    if (warp / 4 * 64 >= job.rows) {
+      for (int left = job.chunks; left > 0; left -= 2, reader.advance()) {
+        reader.wait();
+        reader.release(reader.index());
+      }
+      continue;
     }
-    const bool has_rows = warp / 4 * 64 < job.rows;
+    int out_row = -1;  // asked for now, and needed only after the job
+    if (const int own = warp * 16 + lane_id(); lane_id() < 16 && own < job.rows) {
+      out_row = job.first_row + own;
+      if (p.kind == Product::Kind::ExpertsOut) out_row = __ldg(p.order.assignment_of + out_row);
+    }
     Sums<Tiles> sums = {};
 #pragma unroll 1
     for (int left = job.chunks; left > 0; left -= 2) {
-      ring.full[at.stage].wait(at.parity);
-      if (has_rows) {
-        multiply_stage<Tiles, BlockScales>(ring.stages[at.stage], warp, ring.empty[at.stage],
-                                           left == 2, sums);
-      } else if (lane_id() == 0) {
-        ring.empty[at.stage].arrive();
-      }
-      at.advance(kStages<Tiles>);
+      reader.wait();
+      multiply_stage<Tiles, BlockScales>(reader, warp, left == 2, sums);
     }
-    if (!has_rows) continue;
+    const int last = (reader.index() == 0 ? ring.count : reader.index()) - 1;
+    if (!BlockScales) scale_by_rows(ring.stages[last], sums);
+    __syncwarp();
+    reader.release(last);
     add_bias<Tiles>(job, sums);
+    if (arguments.stages_results) {
+      auto* rows = reinterpret_cast<StagedRow<Tiles>*>(ring.stages + ring.count) + warp * 16;
+      store_staged<Tiles>(p, job, out_row, rows, sums);
+      continue;
+    }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = warp * 16 + lane_id() / 4 + r * 8;
       p.gated ? store_gated<Tiles>(p, job, r, row, sums) : store_plain<Tiles>(p, job, r, row, sums);
     }
   }
+  wait_for_bulk_reads();
+  if (p.cluster > 1) leave_cluster();
 }
 #endif
 
 template <int Tiles, bool BlockScales>
 __global__ void __launch_bounds__((kWarpgroups + 1) * 128, 1)
-    wide_e4m3_kernel(const __grid_constant__ Product p, Stamp stamp) {
+    wide_e4m3_kernel(const __grid_constant__ Arguments arguments, Stamp stamp) {
 #ifdef LANNER_HOPPER
   extern __shared__ uint8_t memory[];
-  __shared__ Barrier full[kStages<Tiles>], empty[kStages<Tiles>];
-  const Ring<Tiles> ring{reinterpret_cast<E4m3Stage<Tiles>*>(align_for_swizzle(memory)), full,
-                         empty};
-  if (threadIdx.x < kStages<Tiles>) {
+  __shared__ Barrier full[kMaxStages], empty[kMaxStages];
+  __shared__ WideJob jobs[kMaxStages];
+  const Product& p = arguments.product;
+  const Ring<Tiles> ring{reinterpret_cast<E4m3Stage<Tiles>*>(align_for_swizzle(memory)),
+                         arguments.stages, full, empty, jobs};
+  if (threadIdx.x < kMaxStages) {
     full[threadIdx.x].init(Tiles + 1);
-    empty[threadIdx.x].init(kWarpgroups * 4);
+    empty[threadIdx.x].init(kWarpgroups * 4 * p.cluster);
     fence_shared_writes();
   }
   const int warp = warp_id();
   __syncthreads();
+  if (p.cluster > 1) meet_cluster();
   if (p.kind != Product::Kind::Plain) wait_for_inputs(stamp);  // the experts' jobs are an input
   if (warp < kWarpgroups * 4) {
     take_registers<232>();
-    return consume<Tiles, BlockScales>(p, ring, warp, stamp);
+    return consume<Tiles, BlockScales>(arguments, ring, warp, stamp);
   }
   give_up_registers<40>();
   if (const int own = warp - kWarpgroups * 4, tile = lane_id() * 3 + own; own == 3) {
@@ -300,11 +322,16 @@ template <int Tiles>
 void launch_shape(Queue& queue, const Product& p, const Work& work) {
   const bool block_scales = std::ranges::any_of(
       p.matrices(), [&](const Matrix& part) { return part.packing.blocks(p.chunks()) > 1; });
-  const int jobs = p.row_tiles() * p.blocks(Tiles) * p.splits;
+  const bool stages_results =
+      p.out.floats.is_bf16 &&
+      std::ranges::all_of(p.matrices(), [](const Matrix& part) { return part.rows % 8 == 0; });
+  constexpr int kStageBytes = sizeof(E4m3Stage<Tiles>);
+  const int beside_ring = 1024 + stages_results * kE4m3TileRows * sizeof(StagedRow<Tiles>);
+  const int stages =
+      std::min(kMaxStages, (queue.card().shared_bytes - 1024 - beside_ring) / kStageBytes);
   queue.launch(block_scales ? wide_e4m3_kernel<Tiles, true> : wide_e4m3_kernel<Tiles, false>,
-               {dim3(std::min(jobs, queue.card().multiprocessors)), (kWarpgroups + 1) * 128,
-                kStages<Tiles> * static_cast<int>(sizeof(E4m3Stage<Tiles>)) + 1024},
-               p, work);
+               resident_grid(queue, p, (kWarpgroups + 1) * 128, stages * kStageBytes + beside_ring),
+               Arguments{p, stages, stages_results}, work);
 }
 
 }  // namespace

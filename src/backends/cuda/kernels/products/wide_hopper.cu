@@ -4,7 +4,8 @@
 // Blocks stay resident and loop over jobs. One warpgroup keeps a ring of chunks and inputs filled
 // by bulk copies, running ahead into the next job. Each of the others decodes 64 weight rows in
 // registers and multiplies them by all of the job's input rows; while one decodes, another has the
-// tensor cores. So quantized weights are never expanded in memory.
+// tensor cores. So quantized weights are never expanded in memory. Two blocks whose jobs have the
+// same inputs fetch them together.
 
 #include <algorithm>
 
@@ -37,13 +38,20 @@ struct Ring {
 
   LANNER_DEVICE uint8_t* grids() const { return memory + stages * stage_bytes; }
 
-  // One thread's part of the next stage, as soon as that is free.
-  LANNER_DEVICE void fill(Cursor& at, int offset, const void* from, int bytes,
-                          uint64_t policy) const {
+  // One thread's part of the next stage, as soon as that is free. Each block `in_pair` fetches half
+  // for both.
+  LANNER_DEVICE void fill(Cursor& at, int offset, const void* from, int bytes, uint64_t policy,
+                          bool in_pair = false) const {
     empty[at.stage].wait(at.parity ^ 1);
     full[at.stage].arrive_expecting(bytes);
     uint8_t* to = memory + at.stage * stage_bytes + offset;
-    if (bytes > 0) copy_bulk(to, from, bytes, full[at.stage], policy);
+    if (bytes > 0 && in_pair) {
+      const int own = blockIdx.x % 2 * bytes / 2;
+      copy_bulk_to_pair(to + own, static_cast<const uint8_t*>(from) + own, bytes / 2,
+                        full[at.stage], policy);
+    } else if (bytes > 0) {
+      copy_bulk(to, from, bytes, full[at.stage], policy);
+    }
     at.advance(stages);
   }
 };
@@ -76,15 +84,15 @@ LANNER_DEVICE void copy_inputs(const Product& p, const Ring& ring, int own) {
     wait_for_inputs(nullptr);
     for (int chunk = own; chunk - own < job.chunks; chunk += ring.run) {
       ring.fill(at, own * Rows * 128, job.inputs(p, chunk), chunk < job.chunks ? job.rows * 128 : 0,
-                evict_normally());
+                evict_normally(), job.shares);
     }
   }
 }
 
 // `chunk` counts from the reader's first.
 template <int Rows, class Reader>
-LANNER_DEVICE void multiply(const Ring& ring, const Reader& reader, Cursor& at, int chunk,
-                            int chunks, int tile, float (&sums)[Rows / 2]) {
+LANNER_DEVICE void multiply(const Ring& ring, const Reader& reader, const Releaser& releaser,
+                            Cursor& at, int chunk, int chunks, int tile, float (&sums)[Rows / 2]) {
 #pragma unroll 1
   for (; chunks > 0; chunks -= ring.run) {
     const uint8_t* stage = ring.memory + at.stage * ring.stage_bytes;
@@ -108,7 +116,7 @@ LANNER_DEVICE void multiply(const Ring& ring, const Reader& reader, Cursor& at, 
       pin(sums);
       weights += reader.chunk_bytes(), inputs += Rows * 128 / 16;
     }
-    if (lane_id() == 0) ring.empty[at.stage].arrive();
+    releaser.release(at.stage);
     at.advance(ring.stages);
   }
 }
@@ -131,6 +139,7 @@ template <int Rows, bool General>
 LANNER_DEVICE void consume(const Product& p, const Ring& ring, int tile, Stamp stamp) {
   const WideJobs jobs(p);
   const float* factors = p.factors;
+  const Releaser releaser(ring.empty, Rows < 128 ? 1 : p.cluster);
   Cursor at;
   for (int index = blockIdx.x; index < jobs.count(); index += gridDim.x) {
     const WideJob job = jobs[index];
@@ -143,7 +152,7 @@ LANNER_DEVICE void consume(const Product& p, const Ring& ring, int tile, Stamp s
       with_reader<General ? Loops::General : Loops::Tuned>(job.part->packing, [&](auto tag) {
         const auto* grid = reinterpret_cast<const uint32_t*>(ring.grids() + p.grid_at(*job.part));
         const typename decltype(tag)::type reader(*job.part, job.range(p, tile), grid);
-        multiply<Rows>(ring, reader, at, first, chunks, tile, sums);
+        multiply<Rows>(ring, reader, releaser, at, first, chunks, tile, sums);
       });
     };
     float sums[Rows / 2] = {};
@@ -162,6 +171,7 @@ LANNER_DEVICE void consume(const Product& p, const Ring& ring, int tile, Stamp s
     }
     store_wide<Rows>(p, job, tile, 0, sums, factors);
   }
+  if (p.cluster > 1) leave_cluster();
 }
 #endif
 
@@ -178,12 +188,13 @@ __global__ void __launch_bounds__((warpgroups_for(Rows) + 1) * 128, 1)
       Rows == 256 ? 1 : arguments.run};
   if (threadIdx.x < kMaxStages) {
     full[threadIdx.x].init(p.weight_tiles + ring.run);
-    empty[threadIdx.x].init(p.weight_tiles);
+    empty[threadIdx.x].init(p.weight_tiles * p.cluster);
     fence_shared_writes();
   }
   if constexpr (General) copy_grids(p, ring.grids());
   const int warp = warp_id();
   __syncthreads();
+  if (p.cluster > 1) meet_cluster();
   if (p.kind != Product::Kind::Plain) wait_for_inputs(stamp);  // the experts' jobs are an input
   if (warp < kTiles) {
     take_registers<(Rows > 128) ? 232 : 112>();
@@ -222,11 +233,10 @@ void launch_wide_hopper(Queue& queue, const Product& p, const Work& work) {
   const int run = std::clamp(room / (3 * one), 1, longest);
   const int stage_bytes = round_up(run * one, 1024);
   const int stages = std::min(kMaxStages, room / stage_bytes);
-  const int jobs = p.row_tiles() * p.blocks(p.weight_tiles) * p.splits;
   const bool read_once = p.rows <= p.tile_rows * std::max(p.routing.held, 1);
   queue.launch(p.is_general() ? kernel_for<true>(p.tile_rows) : kernel_for<false>(p.tile_rows),
-               {dim3(std::min(jobs, queue.card().multiprocessors)),
-                (warpgroups_for(p.tile_rows) + 1) * 128, stages * stage_bytes + beside_ring},
+               resident_grid(queue, p, (warpgroups_for(p.tile_rows) + 1) * 128,
+                             stages * stage_bytes + beside_ring),
                Wide{p, stages, stage_bytes, run, read_once}, work);
 }
 

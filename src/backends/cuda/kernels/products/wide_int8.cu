@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     int8_kernel(const __grid_constant__ Product p, Stamp stamp) {
   extern __shared__ __align__(128) uint8_t memory[];
   wait_for_inputs(stamp);
-  const WideJobs jobs(p);
+  const WideJobs<false> jobs(p);
   if (blockIdx.x >= jobs.count()) return;
   const WideJob job = jobs[blockIdx.x];
   const Packing& packing = job.part->packing;

@@ -16,12 +16,14 @@ LANNER_DEVICE float query_factor(const Delta& p, float squares) {
   return key_factor(squares) * rsqrtf(static_cast<float>(p.key_size));
 }
 
+template <class Number>
 LANNER_DEVICE float log_decay(const Delta& p, int row, int head) {
-  const float x = row_of(p.decay, row)[head] + p.decay_biases[head];
+  const float x = float{row_as<Number>(p.decay, row)[head]} + p.decay_biases[head];
   return p.rates[head] * (x > 20 ? x : log1pf(expf(x)));
 }
+template <class Number>
 LANNER_DEVICE float strength_of(const Delta& p, int row, int head) {
-  return logistic(row_of(p.strength, row)[head]);
+  return logistic(row_as<Number>(p.strength, row)[head]);
 }
 
 LANNER_DEVICE float* state_column(const Delta& p, int slot, int head, int column) {

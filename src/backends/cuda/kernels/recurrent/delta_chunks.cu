@@ -19,44 +19,61 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int kRows = kDeltaChunkRows, kSize = kChunkedKeySize;
-constexpr int kPreparingWarps = 4, kScanThreads = kDeltaBlockColumns / 16 * 32, kStages = 3;
+constexpr int kPreparingWarps = 4, kStages = 3;
 
 using State = Strip<F16, kSize>;
 using ByRow = Strip<F16, kRows>;
 
-// In f16. Rows are padded so that eight of them lie in different banks.
-struct alignas(16) PreparedChunk {
-  uint16_t queries[kRows][kSize + 8], keys[kRows][kSize + 8];
-  uint16_t solve[kRows][kRows + 8], scores[kRows][kRows + 8];  // T and P
-  float from_start[kRows], to_end[kRows];                      // G and D[last]
+// What the first kernel leaves for a chunk and value head, in f16. Only a key head's first value
+// head has the queries and keys. In shared memory, rows are padded so that eight of them lie in
+// different banks. In global memory that would leave sectors part written, which is slow.
+template <int Padding>
+struct alignas(16) Prepared {
+  uint16_t queries[kRows][kSize + Padding], keys[kRows][kSize + Padding];
+  uint16_t solve[kRows][kRows + Padding], scores[kRows][kRows + Padding];  // T and P
+  float from_start[kRows], to_end[kRows];                                  // G and D[last]
 };
+using PreparedChunk = Prepared<0>;
+using StagedChunk = Prepared<8>;
 
 // Row 8i + lane / 4 of the chunk. The order of a sum is free, so a lane has four neighbouring
 // elements of every 16, which serve as either operand of a product.
 using Vectors = uint2[kRows / 8][kSize / 16];
 
-template <class Factor>
+template <class Number, class Factor>
 LANNER_DEVICE void normalize(const Delta& p, const Floats& in, DeltaChunk chunk, int head,
-                             Factor factor_of, Vectors& vectors, uint16_t (*copy)[kSize + 8]) {
+                             Factor factor_of, Vectors& vectors) {
 #pragma unroll
   for (int i = 0; i < kRows / 8; ++i) {
     const int row = i * 8 + lane_id() / 4, own = lane_id() % 4 * 4;
-    const float* from = row_of(in, chunk.first_row + row) + key_column(p, head) + own;
-    float4 x[kSize / 16];
+    const Number* from = row_as<Number>(in, chunk.first_row + row) + key_column(p, head) + own;
+    Packed<Number, 4> x[kSize / 16] = {};
     float squares = 0;
 #pragma unroll
     for (int j = 0; j < kSize / 16; ++j) {
-      const bool present = row < chunk.rows && j * 16 + own < p.key_size;
-      x[j] = present ? *reinterpret_cast<const float4*>(from + j * 16) : float4{};
-      squares += fmaf(x[j].x, x[j].x, x[j].y * x[j].y) + fmaf(x[j].z, x[j].z, x[j].w * x[j].w);
+      if (row < chunk.rows && j * 16 + own < p.key_size)
+        x[j] = Packed<Number, 4>::from(from + j * 16);
+    }
+#pragma unroll
+    for (int j = 0; j < kSize / 16; ++j) {
+      squares +=
+          fmaf(x[j][0], x[j][0], x[j][1] * x[j][1]) + fmaf(x[j][2], x[j][2], x[j][3] * x[j][3]);
     }
     const float factor = factor_of(warp_sum<4>(squares));
 #pragma unroll
     for (int j = 0; j < kSize / 16; ++j) {
-      vectors[i][j] = {F16::pair(x[j].x * factor, x[j].y * factor),
-                       F16::pair(x[j].z * factor, x[j].w * factor)};
-      *reinterpret_cast<uint2*>(&copy[row][j * 16 + own]) = vectors[i][j];
+      vectors[i][j] = {F16::pair(x[j][0] * factor, x[j][1] * factor),
+                       F16::pair(x[j][2] * factor, x[j][3] * factor)};
     }
+  }
+}
+
+LANNER_DEVICE void store_vectors(const Vectors& vectors, uint16_t (*to)[kSize]) {
+#pragma unroll
+  for (int i = 0; i < kRows / 8 * kSize / 16; ++i) {
+    const int eight = i / (kSize / 16), j = i % (kSize / 16);
+    *reinterpret_cast<uint2*>(&to[eight * 8 + lane_id() / 4][j * 16 + lane_id() % 4 * 4]) =
+        vectors[eight][j];
   }
 }
 
@@ -84,7 +101,8 @@ LANNER_DEVICE void decayed_products(const Vectors& a, const Vectors& keys, const
 }
 
 // A warp takes one chunk of one value head.
-__global__ void __launch_bounds__(kPreparingWarps * 32)
+template <class Number>
+__global__ void __launch_bounds__(kPreparingWarps * 32, 3)
     prepare_kernel(const __grid_constant__ DeltaChunks task, Stamp stamp) {
   __shared__ struct alignas(16) {
     float system[kRows][kRows + 4], logs[kRows], strengths[kRows];
@@ -96,22 +114,27 @@ __global__ void __launch_bounds__(kPreparingWarps * 32)
   auto& own = of_warps[warp_id()];
   const DeltaChunk chunk = task.chunks[blockIdx.x];
   auto& out = reinterpret_cast<PreparedChunk*>(task.prepared)[blockIdx.x * p.value_heads + head];
+  for (int at = 0; lane < chunk.rows && at < p.key_size; at += 64 / sizeof(Number)) {
+    prefetch_to_l2(row_as<Number>(p.keys, chunk.first_row + lane) + key_column(p, head) + at);
+    prefetch_to_l2(row_as<Number>(p.queries, chunk.first_row + lane) + key_column(p, head) + at);
+  }
 
   // A padding row neither decays nor changes the state. Below e^-100 a decay is zero anyway, and
   // the floor keeps the differences of the sums precise.
   const bool present = lane < chunk.rows;
-  const float strength = present ? strength_of(p, chunk.first_row + lane, head) : 0;
-  const float log =
-      inclusive_warp_scan(present ? fmaxf(log_decay(p, chunk.first_row + lane, head), -100) : 0);
+  const float strength = present ? strength_of<Number>(p, chunk.first_row + lane, head) : 0;
+  const float log = inclusive_warp_scan(
+      present ? fmaxf(log_decay<Number>(p, chunk.first_row + lane, head), -100) : 0);
   own.logs[lane] = log, own.strengths[lane] = strength;
   out.from_start[lane] = __expf(log);
   out.to_end[lane] = __expf(__shfl_sync(kAllLanes, log, kRows - 1) - log);
   __syncwarp();
 
   Vectors queries, keys;
-  normalize(p, p.keys, chunk, head, [](float s) { return key_factor(s); }, keys, out.keys);
-  normalize(
-      p, p.queries, chunk, head, [&](float s) { return query_factor(p, s); }, queries, out.queries);
+  normalize<Number>(p, p.keys, chunk, head, [](float s) { return key_factor(s); }, keys);
+  normalize<Number>(
+      p, p.queries, chunk, head, [&](float s) { return query_factor(p, s); }, queries);
+  if (head < p.key_heads) store_vectors(keys, out.keys), store_vectors(queries, out.queries);
   decayed_products(queries, keys, own.logs, [&](int i, int j, float2 x) {
     *reinterpret_cast<uint32_t*>(&out.scores[i][j]) = F16::pair(x.x, x.y);
   });
@@ -132,7 +155,7 @@ __global__ void __launch_bounds__(kPreparingWarps * 32)
 }
 
 // Takes the state past one chunk, and returns the outputs.
-LANNER_DEVICE ByRow advance(State& state, const PreparedChunk& chunk, const ByRow& values) {
+LANNER_DEVICE ByRow advance(State& state, const StagedChunk& chunk, const ByRow& values) {
   ByRow errors, changes, out;
   uint32_t a[4];
 #pragma unroll
@@ -166,23 +189,42 @@ LANNER_DEVICE ByRow advance(State& state, const PreparedChunk& chunk, const ByRo
   return out;
 }
 
-__global__ void __launch_bounds__(kScanThreads)
+// The block starts to copy a matrix of f16.
+template <int Threads, int Width>
+LANNER_DEVICE void stage_rows(uint16_t (*to)[Width + 8], const uint16_t (*from)[Width]) {
+  constexpr int kPieces = Width / 8;
+  const int row = threadIdx.x / kPieces, at = threadIdx.x % kPieces * 8;
+#pragma unroll
+  for (int first = 0; first < kRows; first += Threads / kPieces) {
+    if (row < kRows) copy16_async(shared_address(&to[first + row][at]), &from[first + row][at]);
+  }
+}
+
+// Columns are independent, so a lane's columns g and g + 8 of a strip stand for neighbours.
+LANNER_DEVICE int true_column(int column) { return column % 8 * 2 + column / 8; }
+
+template <class Number, int Warps>
+__global__ void __launch_bounds__(Warps * 32)
     scan_kernel(const __grid_constant__ DeltaChunks task, Stamp stamp) {
-  extern __shared__ PreparedChunk ring[];
+  extern __shared__ StagedChunk ring[];
   const Delta& p = task.delta;
   const DeltaRun run = task.runs[blockIdx.z];
-  const int head = blockIdx.y, first_column = blockIdx.x * kDeltaBlockColumns + warp_id() * 16;
-  const int columns = p.value_size - first_column, offset = head * p.value_size + first_column;
+  const int head = blockIdx.y, first_column = (blockIdx.x * Warps + warp_id()) * 16;
+  const int own_column = first_column + lane_id() / 4 * 2,
+            offset = head * p.value_size + own_column;
+  const int key_head = head % p.key_heads;
 
   const auto start_copy = [&](int index) {
-    const auto* from =
-        task.prepared + sizeof(PreparedChunk) * ((run.first_chunk + index) * p.value_heads + head);
-    const uint32_t to = shared_address(ring + index % kStages);
+    const auto* of_heads = reinterpret_cast<const PreparedChunk*>(task.prepared) +
+                           (run.first_chunk + index) * p.value_heads;
+    StagedChunk& to = ring[index % kStages];
     if (index < run.chunks) {
-#pragma unroll
-      for (int at = 0; at < sizeof(PreparedChunk); at += kScanThreads * 16) {
-        const int own = at + threadIdx.x * 16;
-        if (own < sizeof(PreparedChunk)) copy16_async(to + own, from + own);
+      stage_rows<Warps * 32>(to.queries, of_heads[key_head].queries);
+      stage_rows<Warps * 32>(to.keys, of_heads[key_head].keys);
+      stage_rows<Warps * 32>(to.solve, of_heads[head].solve);
+      stage_rows<Warps * 32>(to.scores, of_heads[head].scores);
+      if (const int at = threadIdx.x * 4; at < 2 * kRows) {  // with to_end
+        copy16_async(shared_address(to.from_start) + 4 * at, &of_heads[head].from_start[0] + at);
       }
     }
     commit_copies();
@@ -190,52 +232,68 @@ __global__ void __launch_bounds__(kScanThreads)
   const auto chunk_at = [&](int index) {
     return index < run.chunks ? task.chunks[run.first_chunk + index] : DeltaChunk{};
   };
+  // Calls visit(i, row) for the lane's rows of a chunk, whose sums are [i / 2][i % 2] and two on.
+  const auto for_each_row = [&](DeltaChunk chunk, auto visit) {
+    const int rows = own_column < p.value_size ? chunk.rows : 0;
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) {
+      const int row = i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
+      if (row < rows) visit(i, chunk.first_row + row);
+    }
+  };
+  using Pair = Packed<Number, 2>;
+  Pair ahead[kRows / 4];
   const auto load_values = [&](DeltaChunk chunk) {
-    ByRow values;
-    values.for_each([&](float& x, int row, int column) {
-      if (row < chunk.rows && column < columns) {
-        x = row_of(p.values, chunk.first_row + row)[offset + column];
-      }
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) ahead[i] = {};
+    for_each_row(chunk, [&](int i, int row) {
+      ahead[i] = Pair::from(row_as<Number>(p.values, row) + offset);
     });
-    return values;
   };
 
   State state;
   if (const int slot = p.rows[run.first_row].state; slot != kNoState) {
     const float* from = state_column(p, slot, head, first_column);
-    state.for_each([&](float& x, int key, int column) { x = from[column * kSize + key]; });
+    state.for_each(
+        [&](float& x, int key, int column) { x = from[true_column(column) * kSize + key]; });
   }
   wait_for_inputs(stamp);
 #pragma unroll 1
   for (int index = 0; index < kStages - 1; ++index) start_copy(index);
   // Each load is asked for a chunk before it is needed.
   DeltaChunk chunk = chunk_at(0), next = chunk_at(1);
-  ByRow values = load_values(chunk);
+  load_values(chunk);
 #pragma unroll 1
   for (int index = 0; index < run.chunks; ++index) {
+    ByRow values;
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i)
+      values.sums[i / 4][i % 4] = ahead[i / 4 * 2 + i % 2][i / 2 % 2];
     const DeltaChunk after_next = chunk_at(index + 2);
-    const ByRow next_values = load_values(next);
+    load_values(next);
     const int slot = p.rows[chunk.first_row + chunk.rows - 1].save;
     wait_for_copies<kStages - 2>();
     __syncthreads();
     start_copy(index + kStages - 1);
-    advance(state, ring[index % kStages], values).for_each([&](float x, int row, int column) {
-      if (row < chunk.rows && column < columns) {
-        row_of(p.out, chunk.first_row + row)[offset + column] = x;
-      }
+    const ByRow out = advance(state, ring[index % kStages], values);
+    for_each_row(chunk, [&](int i, int row) {
+      const float* sums = out.sums[i / 2] + i % 2;
+      Neighbours<2>{sums[0], sums[2]}.store(row_as<Number>(p.out, row) + offset);
     });
     if (slot != kNoState) {
       float* to = state_column(p, slot, head, first_column);
-      state.for_each([&](float x, int key, int column) { to[column * kSize + key] = x; });
+      state.for_each(
+          [&](float x, int key, int column) { to[true_column(column) * kSize + key] = x; });
     }
-    chunk = next, next = after_next, values = next_values;
+    chunk = next, next = after_next;
   }
 }
 
 }  // namespace
 
 bool can_go_in_chunks(const Delta& p) {
-  return p.key_size <= kSize && p.key_size % 4 == 0 && is_aligned(p.queries) && is_aligned(p.keys);
+  return p.key_size <= kSize && p.key_size % 4 == 0 && p.value_size % 2 == 0 &&
+         is_aligned(p.queries) && is_aligned(p.keys) && is_aligned(p.values);
 }
 
 int prepared_chunk_bytes() { return sizeof(PreparedChunk); }
@@ -243,16 +301,25 @@ int prepared_chunk_bytes() { return sizeof(PreparedChunk); }
 void launch_delta_chunks(Queue& queue, const DeltaChunks& task, int runs, int chunks) {
   const Delta& p = task.delta;
   const double units = static_cast<double>(chunks) * p.value_heads;
-  queue.launch(prepare_kernel,
-               {dim3(chunks, ceil_div(p.value_heads, kPreparingWarps)), kPreparingWarps * 32}, task,
-               {"delta rule, preparing chunks",
-                units * sizeof(PreparedChunk) + 8.0 * chunks * kRows * p.key_heads * p.key_size});
-  queue.launch(
-      scan_kernel,
-      {dim3(p.column_blocks(), p.value_heads, runs), kScanThreads, kStages * sizeof(PreparedChunk)},
-      task,
-      {"delta rule by chunk", units * (sizeof(PreparedChunk) + 8.0 * kRows * p.value_size),
-       units * kRows * p.value_size * (6.0 * kSize + 3 * kRows)});
+  const double key_units = static_cast<double>(chunks) * p.key_heads, vectors = 4.0 * kRows * kSize;
+  const double prepared = key_units * vectors + units * (sizeof(PreparedChunk) - vectors);
+  // Warps that share a block share its copies of the chunks, if there are blocks enough.
+  const int all_warps = runs * p.value_heads * p.column_blocks() * kDeltaBlockColumns / 16;
+  const int warps = p.value_size % 128 == 0 && all_warps > 4 * queue.card().multiprocessors ? 8 : 2;
+  with_form(p.out, [&]<class Number>(Number) {
+    queue.launch(prepare_kernel<Number>,
+                 {dim3(chunks, ceil_div(p.value_heads, kPreparingWarps)), kPreparingWarps * 32},
+                 task,
+                 {"delta rule, preparing chunks",
+                  prepared + key_units * 2 * sizeof(Number) * kRows * p.key_size});
+    queue.launch(
+        warps == 8 ? scan_kernel<Number, 8> : scan_kernel<Number, 2>,
+        {dim3(p.column_blocks() * kDeltaBlockColumns / 16 / warps, p.value_heads, runs), warps * 32,
+         kStages * sizeof(StagedChunk)},
+        task,
+        {"delta rule by chunk", prepared + units * 2 * sizeof(Number) * kRows * p.value_size,
+         units * kRows * p.value_size * (6.0 * kSize + 3 * kRows)});
+  });
 }
 
 }  // namespace lanner::cuda

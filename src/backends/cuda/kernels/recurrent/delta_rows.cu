@@ -24,6 +24,7 @@ struct alignas(16) StagedRow {
   float decay, strength;
   int save;
 
+  template <class Number>
   LANNER_DEVICE void prepare(const DeltaRows& task, int row, int head, int first_column) {
     const Delta& p = task.delta;
     const int lane = lane_id(), first = key_column(p, head);
@@ -31,17 +32,18 @@ struct alignas(16) StagedRow {
 #pragma unroll
     for (int i = 0; i < Size / 32; ++i) {
       const int at = i * 32 + lane;
-      q[i] = at < p.key_size ? row_of(p.queries, row)[first + at] : 0;
-      k[i] = at < p.key_size ? row_of(p.keys, row)[first + at] : 0;
+      q[i] = at < p.key_size ? float{row_as<Number>(p.queries, row)[first + at]} : 0;
+      k[i] = at < p.key_size ? float{row_as<Number>(p.keys, row)[first + at]} : 0;
     }
     const int column = first_column + lane;
     const auto own_column = [&](const Floats& floats) {
       return floats.data && column < p.value_size
-                 ? row_of(floats, row)[head * p.value_size + column]
+                 ? float{row_as<Number>(floats, row)[head * p.value_size + column]}
                  : 0;
     };
     const float value = own_column(p.values), gate_input = own_column(task.gate.gate);
-    const float own_decay = expf(log_decay(p, row, head)), own_strength = strength_of(p, row, head);
+    const float own_decay = expf(log_decay<Number>(p, row, head)),
+                own_strength = strength_of<Number>(p, row, head);
     values[lane] = value, gate_inputs[lane] = gate_input;
     if (lane == 0) decay = own_decay, strength = own_strength, save = p.rows[row].save;
 #pragma unroll
@@ -69,11 +71,11 @@ LANNER_DEVICE float column_dot(const float4 (&a)[Fours], const float4 (&b)[Fours
 }
 
 // A lane's share of a column, a query or a key.
-template <int Fours>
-LANNER_DEVICE void load_share(float4 (&share)[Fours], const float* whole) {
+template <int Fours, class Number>
+LANNER_DEVICE void load_share(float4 (&share)[Fours], const Number* whole) {
 #pragma unroll
   for (int i = 0; i < Fours; ++i) {
-    share[i] = reinterpret_cast<const float4*>(whole)[i * kColumnLanes + lane_id() % kColumnLanes];
+    share[i] = four_at(whole + (i * kColumnLanes + lane_id() % kColumnLanes) * 4);
   }
 }
 
@@ -138,7 +140,7 @@ struct HeadSquares {
 };
 #endif
 
-template <int Size>
+template <class Number, int Size>
 __global__ void __launch_bounds__(kThreads)
     delta_kernel(const __grid_constant__ DeltaRows task, Stamp stamp) {
   constexpr int kFours = Size / 4 / kColumnLanes;
@@ -173,7 +175,7 @@ __global__ void __launch_bounds__(kThreads)
     const int count = min(left, kStagedRows);
     if (first != run.first_row) __syncthreads();
     for (int i = warp_id(); i < count; i += kThreads / 32) {
-      staged[i].prepare(task, first + i, head, first_column);
+      staged[i].template prepare<Number>(task, first + i, head, first_column);
     }
     __syncthreads();
     for (int i = 0; i < count; ++i) {
@@ -184,7 +186,8 @@ __global__ void __launch_bounds__(kThreads)
       const float out = advance(state, key, query, row.values[own], row.decay, row.strength);
       if (lane_id() % kColumnLanes == 0) {
         row.results[own] = out;
-        if (column < p.value_size) row_of(p.out, first + i)[head * p.value_size + column] = out;
+        if (column < p.value_size)
+          row_as<Number>(p.out, first + i)[head * p.value_size + column] = out;
       }
       if (row.save != kNoState) store_share(state, state_column(p, row.save, head, column));
     }
@@ -198,6 +201,7 @@ __global__ void __launch_bounds__(kThreads)
 
 constexpr int kBatchColumns = 4, kBatchThreads = kThreads / kBatchColumns;
 
+template <class Number>
 __global__ void __launch_bounds__(kBatchThreads, 8)
     batch_kernel(const __grid_constant__ DeltaRows task, Stamp stamp) {
   constexpr int kFours = kChunkedKeySize / 4 / kColumnLanes;
@@ -212,11 +216,11 @@ __global__ void __launch_bounds__(kBatchThreads, 8)
     if (slot != kNoState) load_share(states[i], state_column(p, slot, head, first + i));
   }
   wait_for_inputs(stamp);
-  load_share(key, row_of(p.keys, row) + key_column(p, head));
-  load_share(query, row_of(p.queries, row) + key_column(p, head));
-  const float4 values =
-      *reinterpret_cast<const float4*>(row_of(p.values, row) + head * p.value_size + first);
-  const float strength = strength_of(p, row, head), decay = expf(log_decay(p, row, head));
+  load_share(key, row_as<Number>(p.keys, row) + key_column(p, head));
+  load_share(query, row_as<Number>(p.queries, row) + key_column(p, head));
+  const float4 values = four_at(row_as<Number>(p.values, row) + head * p.value_size + first);
+  const float strength = strength_of<Number>(p, row, head),
+              decay = expf(log_decay<Number>(p, row, head));
   const float k_factor = key_factor(column_dot(key, key));
   const float q_factor = query_factor(p, column_dot(query, query));
 #pragma unroll
@@ -224,7 +228,8 @@ __global__ void __launch_bounds__(kBatchThreads, 8)
 #pragma unroll
   for (int i = 0; i < kBatchColumns; ++i) {
     const float out = q_factor * advance(states[i], key, query, (&values.x)[i], decay, strength);
-    if (lane_id() % kColumnLanes == 0) row_of(p.out, row)[head * p.value_size + first + i] = out;
+    if (lane_id() % kColumnLanes == 0)
+      row_as<Number>(p.out, row)[head * p.value_size + first + i] = out;
     if (save != kNoState) store_share(states[i], state_column(p, save, head, first + i));
   }
 }
@@ -236,16 +241,17 @@ void launch_delta_rows(Queue& queue, const DeltaRows& task, int runs, int rows) 
   const double floats = static_cast<double>(p.state_floats());
   const Work work{"delta rule by row", 8 * floats * runs, 7 * floats * rows};
   const dim3 blocks(p.column_blocks(), p.value_heads, runs);
-  if (rows == runs && !task.gate.heads && !queue.deterministic() && p.key_size == kChunkedKeySize &&
-      p.value_size % kDeltaBlockColumns == 0 && is_aligned(p.queries) && is_aligned(p.keys) &&
-      is_aligned(p.values)) {
-    return queue.launch(batch_kernel, {blocks, kBatchThreads}, task, work);
-  }
-  queue.launch(
-      p.padded_key_size() == kChunkedKeySize ? delta_kernel<kChunkedKeySize>
-                                             : delta_kernel<kMaxDeltaHeadSize>,
-      {.blocks = blocks, .threads = kThreads, .cluster = task.gate.heads ? p.column_blocks() : 1},
-      task, work);
+  const bool is_batch = rows == runs && !task.gate.heads && !queue.deterministic() &&
+                        p.key_size == kChunkedKeySize && p.value_size % kDeltaBlockColumns == 0 &&
+                        is_aligned(p.queries) && is_aligned(p.keys) && is_aligned(p.values);
+  with_form(p.out, [&]<class Number>(Number) {
+    if (is_batch) return queue.launch(batch_kernel<Number>, {blocks, kBatchThreads}, task, work);
+    queue.launch(
+        p.padded_key_size() == kChunkedKeySize ? delta_kernel<Number, kChunkedKeySize>
+                                               : delta_kernel<Number, kMaxDeltaHeadSize>,
+        {.blocks = blocks, .threads = kThreads, .cluster = task.gate.heads ? p.column_blocks() : 1},
+        task, work);
+  });
 }
 
 }  // namespace lanner::cuda

@@ -14,11 +14,6 @@ struct StatePool {
   int64_t stride;
 };
 
-// Whether each row can be read in fours.
-inline bool is_aligned(const Floats& floats) {
-  return reinterpret_cast<uintptr_t>(floats.data) % 16 == 0;
-}
-
 // The state is [taps - 1][width], oldest first.
 struct Convolution {
   const RowInfo* rows;
@@ -30,7 +25,9 @@ struct Convolution {
   bool silu;
   StatePool states;
 };
-void launch_convolution(Queue& queue, const Convolution& convolution, int rows, int sequences);
+// The first `decodes` sequences have a row each.
+void launch_convolution(Queue& queue, const Convolution& convolution, int rows, int sequences,
+                        int decodes);
 
 // A sequence's rows in a step, and if the chunked kernels take it, its chunks.
 struct DeltaRun {

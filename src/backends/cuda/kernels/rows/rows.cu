@@ -198,8 +198,8 @@ __global__ void __maxnreg__(V == Variant::Copy ? 40 : 64)
   }
 }
 
-// The commonest map of many rows: one term joins the residual stream, which is normalized into an
-// operand. A thread asks for all of its inputs at once.
+// The commonest map of many rows: terms join the residual stream, which is normalized into an
+// operand. A thread asks for many of its inputs at once.
 constexpr int kHeldFours = 4, kMostResidualThreads = 512;
 
 template <Variant V>
@@ -210,10 +210,31 @@ __global__ void __launch_bounds__(kMostResidualThreads, 2)
   const int row = blockIdx.x;
   const auto column = [&](int i) -> int { return (i * blockDim.x + threadIdx.x) * 4; };
   float4 y[kHeldFours], gains[kHeldFours];
+  if (p.terms == 1 && !p.weights) {
 #pragma unroll
-  for (int i = 0; i < kHeldFours; ++i) {
-    y[i] = load_term<V>(row_of(p.in, row), column(i), p.width) +
-           load4<V>(row_of(p.residual, row), column(i), p.width);
+    for (int i = 0; i < kHeldFours; ++i) {
+      y[i] = load_term<V>(row_of(p.in, row), column(i), p.width) +
+             load4<V>(row_of(p.residual, row), column(i), p.width);
+    }
+  } else {
+    const float own = p.weights && lane_id() < p.terms ? p.weights[row * p.terms + lane_id()] : 1;
+#pragma unroll
+    for (int i = 0; i < kHeldFours; ++i)
+      y[i] = load4<V>(row_of(p.residual, row), column(i), p.width);
+    for (int term = 0; term < p.terms; ++term) {
+      prefetch_row(row_of(p.in, row) + term * p.term_stride, p.width * (p.in.is_bf16 ? 2 : 4));
+    }
+#pragma unroll 2
+    for (int term = 0; term < p.terms; ++term) {
+      // An expert that another rank holds has no weight, and has written nothing.
+      const float weight = __shfl_sync(kAllLanes, own, term);
+#pragma unroll
+      for (int i = 0; i < kHeldFours; ++i) {
+        y[i] = y[i] + load_term<V>(row_of(p.in, row) + term * p.term_stride, column(i),
+                                   weight != 0 ? p.width : 0) *
+                          weight;
+      }
+    }
   }
   float squares = 0;
 #pragma unroll
@@ -231,21 +252,49 @@ __global__ void __launch_bounds__(kMostResidualThreads, 2)
 }
 
 bool only_joins_residual(const RowMap& map) {
-  return map.terms == 1 && !map.routing.experts && !map.picks && !map.norm.on && map.scale == 1 &&
+  return (map.weights || !map.routing.experts) && !map.picks && !map.norm.on && map.scale == 1 &&
          map.residual.data && map.out.floats.data && map.out.operand.norm.on &&
          !map.out.operand.squares && map.width % kChunkColumns == 0 &&
          map.width <= 4 * kHeldFours * kMostResidualThreads;
 }
 
-Variant variant_for(const RowMap& map) {
-  const auto aligned = [](const Floats& floats) {
-    return reinterpret_cast<uintptr_t>(floats.data) % 16 == 0;
+// Likewise for a gate whose result is only an operand.
+constexpr int kGateThreads = 256;
+
+template <Variant V>
+__global__ void __launch_bounds__(kGateThreads)
+    gate_kernel(const __grid_constant__ RowMap p, Stamp stamp) {
+  begin_kernel(stamp);
+  const int row = blockIdx.x;
+  const auto column = [&](int i) -> int {
+    return ((blockIdx.y * kHeldFours + i) * kGateThreads + threadIdx.x) * 4;
   };
-  if (map.width % 4 || !aligned(map.in) || !aligned(map.residual) || map.up.data ||
+  float4 x[kHeldFours], ups[kHeldFours];
+#pragma unroll
+  for (int i = 0; i < kHeldFours; ++i) {
+    x[i] = load_term<V>(row_of(p.in, row), column(i), p.width);
+    ups[i] = load4<V>(row_of(p.up, row), column(i), p.width);
+  }
+#pragma unroll
+  for (int i = 0; i < kHeldFours; ++i) {
+    if (column(i) < p.width)
+      store_operand(p.out.operand, row, column(i), gate(p.curve, x[i], ups[i]));
+  }
+}
+
+bool only_gates(const Queue& queue, const RowMap& map, int rows) {
+  return has_many_rows(queue, rows) && map.terms == 1 && map.up.data && !map.one_up && !map.picks &&
+         !map.norm.on && map.scale == 1 && !map.residual.data && !map.out.floats.data &&
+         !map.out.operand.norm.on && map.width % kChunkColumns == 0 && is_aligned(map.in) &&
+         is_aligned(map.up);
+}
+
+Variant variant_for(const RowMap& map) {
+  if (map.width % 4 || !is_aligned(map.in) || !is_aligned(map.residual) || map.up.data ||
       map.curve.kind != Curve::Kind::None) {
     return Variant::General;
   }
-  if (map.in_is_bf16) return Variant::SumBf16;
+  if (map.in.is_bf16) return Variant::SumBf16;
   return map.terms > 1 || map.routing.experts || map.out.operand.squares ? Variant::Sum
                                                                          : Variant::Copy;
 }
@@ -274,29 +323,35 @@ __global__ void mean_kernel(const RowMean p, Stamp stamp) {
 
 }  // namespace
 
-bool can_read_bf16(const RowMap& map) { return variant_for(map) != Variant::General; }
+bool can_read_bf16(const Queue& queue, const RowMap& map, int rows) {
+  return variant_for(map) != Variant::General || only_gates(queue, map, rows);
+}
 
 void launch_row_map(Queue& queue, RowMap map, int rows, const char* name) {
   if (!multiplies_e4m3(queue, rows)) map.out.operand.scales = nullptr;
   const int padded = round_up(map.width, kChunkColumns);
   const bool whole_row = map.norm.on || (map.out.operand.norm.on && !map.out.operand.squares);
   const Variant variant = variant_for(map);
-  // Many small blocks move more bytes; one large block answers sooner.
-  const bool few = queue.deterministic() || rows <= 2 * queue.card().multiprocessors;
+  const bool few = !has_many_rows(queue, rows);
   // After a wide product, which leaves no room beside it anyway, a row gets a multiprocessor.
   const bool alone = (variant == Variant::Sum || variant == Variant::SumBf16) &&
                      !map.routing.experts && rows <= queue.card().multiprocessors;
   const int most = !whole_row || !few ? 256 : alone ? 1024 : most_threads(variant);
   const int threads = std::min(round_up(padded / 4, 32), most);
-  const int bytes = map.terms * (1 + map.gated) * (map.in_is_bf16 ? 2 : 4) +
+  const int bytes = map.terms * (1 + map.gated) * (map.in.is_bf16 ? 2 : 4) +
                     4 * (!!map.up.data + !!map.residual.data + !!map.out.floats.data) +
                     (map.out.operand.scales ? 1
                      : map.out.operand.data ? 2
                                             : 0);
   const Work work{name, 1.0 * bytes * rows * map.width};
+  if (only_gates(queue, map, rows)) {
+    return queue.launch(
+        map.in.is_bf16 ? gate_kernel<Variant::SumBf16> : gate_kernel<Variant::Copy>,
+        {dim3(rows, ceil_div(map.width, 4 * kHeldFours * kGateThreads)), kGateThreads}, map, work);
+  }
   if (!few && variant != Variant::General && only_joins_residual(map)) {
     return queue.launch(
-        map.in_is_bf16 ? residual_kernel<Variant::SumBf16> : residual_kernel<Variant::Copy>,
+        map.in.is_bf16 ? residual_kernel<Variant::SumBf16> : residual_kernel<Variant::Copy>,
         {dim3(rows), round_up(map.width / 4 / kHeldFours, 32)}, map, work);
   }
   queue.launch(variant == Variant::Copy      ? row_map_kernel<Variant::Copy>

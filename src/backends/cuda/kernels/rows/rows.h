@@ -21,8 +21,8 @@ struct RowMap {
   int width = 0;
   int terms = 1;
   int64_t term_stride = 0;
-  bool in_is_bf16 = false;  // in the first half of each row of floats
   Routing routing;
+  float* weights = nullptr;  // [row][term], if the routing has been worked out
   Curve curve;
   bool gated = false;
   Floats up;
@@ -32,7 +32,7 @@ struct RowMap {
   float scale = 1;
   Target out;  // its operand may have squares only with no `norm`
 };
-bool can_read_bf16(const RowMap& map);
+bool can_read_bf16(const Queue& queue, const RowMap& map, int rows);
 void launch_row_map(Queue& queue, RowMap map, int rows, const char* name);
 
 // Any Norm op.

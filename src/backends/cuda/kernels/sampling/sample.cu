@@ -87,11 +87,11 @@ LANNER_DEVICE float mass_of(float logit, float largest, float temperature) {
 LANNER_DEVICE float2 summarize(const float (&x)[kPerLane], float temperature) {
   float largest = -kInfinity, mass = 0;
 #pragma unroll
-  for (const float logit : x) largest = fmaxf(largest, logit);
+  for (int i = 0; i < kPerLane; ++i) largest = fmaxf(largest, x[i]);
   largest = warp_max(largest);
   if (temperature == 0) return {largest, 0};
 #pragma unroll
-  for (const float logit : x) mass += mass_of(logit, largest, temperature);
+  for (int i = 0; i < kPerLane; ++i) mass += mass_of(x[i], largest, temperature);
   return {largest, warp_sum(mass)};
 }
 
@@ -105,6 +105,7 @@ LANNER_DEVICE void adjust(const Sample& p, const Output& out, int run, float (&x
   if (out.info.biases) {
     store();
     __syncwarp();
+#pragma unroll 1
     for (int i = lane_id(); i < out.info.biases; i += 32) {
       const LogitBias bias = out.info.bias_list[i];
       if (bias.token / kRunTokens == run) out.adjusted[bias.token] += bias.bias;
@@ -122,6 +123,7 @@ LANNER_DEVICE void adjust(const Sample& p, const Output& out, int run, float (&x
     TokenCount count = out.penalized && token < p.vocabulary
                            ? p.counts[int64_t{out.info.slot} * p.vocabulary + token]
                            : 0;
+#pragma unroll 1
     for (int j = 0; j < out.info.uncounted; ++j) count += out.uncounted(p, j) == token;
     if (count) x[i] = x[i] > 0 ? x[i] / s.repetition_penalty : x[i] * s.repetition_penalty;
     if (const TokenCount uses = count & ~kInPrompt) {
@@ -133,40 +135,39 @@ LANNER_DEVICE void adjust(const Sample& p, const Output& out, int run, float (&x
 }
 
 // The noise's logarithms are dear, and -log(uniform) bounds it from above. So a lane scores its
-// likeliest token, and then only those that could beat the run's best so far.
+// likeliest token, and then any others, only if they could beat the `leader`: the best score in any
+// of the warp's runs so far.
 LANNER_DEVICE void offer_with_noise(const Output& out, int run, const float (&x)[kPerLane],
-                                    Best& best) {
+                                    float& leader, Best& best) {
   const float inverse = 1 / out.info.sampling.temperature;
+  const auto least = [&] { return leader - fmaf(fabsf(leader), 1e-5F, 1e-3F); };  // for rounding
   float bounds[kPerLane], logit = x[0];
-  Best likeliest{-kInfinity, out.token_at(run, 0)};
+  Best top{-kInfinity, out.token_at(run, 0)};
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const auto bits = static_cast<float>(noise_bits(out.key, out.token_at(run, i)));
+    bounds[i] = fmaf(x[i], inverse, -__logf(fmaf(bits, 0x1p-32F, 0x1p-33F)));
+    if (bounds[i] > top.score) top = {bounds[i], out.token_at(run, i)}, logit = x[i];
+  }
+  if (__all_sync(kAllLanes, top.score < least())) return;
+  if (top.token < out.vocabulary) best.offer(out.score(logit, top.token), top.token);
+  leader = fmaxf(leader, from_sortable(__reduce_max_sync(kAllLanes, sortable(best.score))));
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const Token token = out.token_at(run, i);
-    const float uniform = (static_cast<float>(noise_bits(out.key, token)) + 0.5F) * 0x1p-32F;
-    bounds[i] = fmaf(x[i], inverse, -__logf(uniform));
-    if (bounds[i] > likeliest.score) likeliest = {bounds[i], token}, logit = x[i];
-  }
-  if (likeliest.token < out.vocabulary) {
-    best.offer(out.score(logit, likeliest.token), likeliest.token);
-  }
-  const float leader = from_sortable(__reduce_max_sync(kAllLanes, sortable(best.score)));
-  const float least = leader - fmaf(fabsf(leader), 1e-5F, 1e-3F);  // for the bounds' rounding
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const Token token = out.token_at(run, i);
-    if (bounds[i] < least || token == likeliest.token || token >= out.vocabulary) continue;
+    if (bounds[i] < least() || token == top.token || token >= out.vocabulary) continue;
     if (x[i] != -kInfinity) best.offer(out.score(x[i], token), token);
   }
 }
 
-LANNER_DEVICE void scan_run(const Sample& p, const Output& out, int run) {
+LANNER_DEVICE void scan_run(const Sample& p, const Output& out, int run, float& leader) {
   float x[kPerLane];
   out.load_run(out.raw, run, x);
   // A run with a NaN or +infinity offers kNoToken, with a score that beats every other run's.
   Best best;
 #pragma unroll
-  for (const float logit : x) {
-    if (!(logit < kInfinity)) best = {kInfinity, kNoToken};
+  for (int i = 0; i < kPerLane; ++i) {
+    if (!(x[i] < kInfinity)) best = {kInfinity, kNoToken};
   }
   const float2 raw =
       out.info.top_logprobs >= 0 || out.info.score != kNoToken ? summarize(x, 1) : float2{};
@@ -174,7 +175,7 @@ LANNER_DEVICE void scan_run(const Sample& p, const Output& out, int run) {
   const Sampling& s = out.info.sampling;
   const float2 own = summarize(x, out.noisy && s.top_p < 1 ? s.temperature : 0);
   if (out.noisy && !out.top_k) {
-    offer_with_noise(out, run, x, best);
+    offer_with_noise(out, run, x, leader, best);
   } else {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
@@ -185,18 +186,19 @@ LANNER_DEVICE void scan_run(const Sample& p, const Output& out, int run) {
   if (lane_id() == 0) out.runs[run] = {raw.x, raw.y, own.x, own.y, best.score, best.token};
 }
 
-__global__ void __launch_bounds__(kScanWarps * 32) scan_kernel(const Sample p, Stamp stamp) {
+__global__ void __launch_bounds__(kScanWarps * 32, 8) scan_kernel(const Sample p, Stamp stamp) {
   let_next_kernel_start();
   const Output out(p, blockIdx.y);
   wait_for_inputs(stamp);
   const int stride = gridDim.x * kScanWarps;
+  float leader = -kInfinity;
 #pragma unroll 1
   for (int run = blockIdx.x * kScanWarps + warp_id(); run < out.run_count; run += stride) {
     if (const Token ahead = (run + stride) * kRunTokens + lane_id() * kPerLane;
         ahead < p.vocabulary) {
       prefetch_to_l2(out.raw + ahead);
     }
-    scan_run(p, out, run);
+    scan_run(p, out, run, leader);
   }
 }
 
@@ -452,7 +454,7 @@ __global__ void __launch_bounds__(kPickThreads) pick_kernel(const Sample p, Stam
 
 void launch_sample(Queue& queue, const Sample& p, int outputs) {
   // In a batch a warp takes several runs, which share its start.
-  const int runs_each = std::clamp(outputs / 16, 1, 8);
+  const int runs_each = std::clamp(outputs / 8, 1, 32);
   queue.launch(
       scan_kernel,
       {dim3(ceil_div(p.vocabulary, kRunTokens * kScanWarps * runs_each), outputs), kScanWarps * 32},

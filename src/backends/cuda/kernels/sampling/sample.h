@@ -36,7 +36,7 @@ inline constexpr int kMaxRuns = 4096;
 struct RunSummary {
   float raw_largest, raw_mass;  // of the model's own logits
   float largest, mass;          // after bias, penalties and mask; the mass at the temperature
-  float best_score;             // with noise
+  float best_score;             // with noise; not kept by a run that cannot have the winner
   Token best;
 };
 

@@ -26,25 +26,38 @@ class TunedChunk {
   // The 16 columns from step * 16, divided by the packing's sum_factor.
   LANNER_DEVICE void decode(int step, uint32_t (&a)[4]) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const __nv_bfloat162 x = codes_.pair(step * 4 + i);
-      if constexpr (L == Layout::Dense) {
-        a[i] = bits_of(x);
-      } else {
-        const int word = step * 16 / kGroup * (1 + kHasOffset);
-        const __nv_bfloat162 scale = for_row(scales_[word], i % 2);
-        a[i] = bits_of(kHasOffset ? __hfma2(x, scale, for_row(scales_[word + 1], i % 2))
-                                  : __hmul2_rn(x, scale));
-      }
-    }
+    for (int i = 0; i < 4; ++i) a[i] = bits_of(weights(step * 4 + i));
   }
 
  private:
   static constexpr Codes kCodes = layout_info(L).codes;
   static constexpr int kGroup = layout_info(L).group, kScaleWords = layout_info(L).scale_words();
   static constexpr bool kHasOffset = layout_info(L).has_offset;
+  using Words = CodeWords<kCodes>;
 
-  CodeWords<kCodes> codes_;
+  LANNER_DEVICE __nv_bfloat162 weights(int j) const {
+    if constexpr (L == Layout::Dense) {
+      return codes_.pair(j);
+    } else {
+      const uint32_t* fields = scales_ + j / 4 * 16 / kGroup * (1 + kHasOffset);
+      const int row = j % 2;
+      if constexpr (kHasOffset) {
+        return __hfma2(codes_.pair(j), for_row(fields[0], row), for_row(fields[1], row));
+      } else if constexpr (L == Layout::Fp4 || L == Layout::Table4) {
+        return __hmul2_rn(codes_.pair(j), for_row(fields[0], row));
+      } else {
+        // A scale times a power of two is exact, so one instruction can both center and scale.
+        const __nv_bfloat162 scales = pair_of(fields[0]);
+        const __nv_bfloat162 lowered =
+            Words::lift(j) ? __hmul2_rn(scales, pair_of(halved(Words::lift(j)) * kBothHalves))
+                           : scales;
+        return __hfma2(codes_.unsigned_pair(j), for_row(bits_of(lowered), row),
+                       for_row(bits_of(__hmul2_rn(scales, Words::less_middle())), row));
+      }
+    }
+  }
+
+  Words codes_;
   uint32_t scales_[kScaleWords + 1];
 };
 

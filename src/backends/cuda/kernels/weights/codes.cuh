@@ -53,7 +53,10 @@ constexpr int e4m3_bytes_at(int lane, int row) {
   return row * 512 + lane / 4 * 64 + (lane % 4 ^ lane / 8) * 16;
 }
 
-// Integers come out less half their range. Fp4, Table4 and E4m3 come out tiny.
+// The bf16 2^-n.
+constexpr uint32_t halved(int n) { return (127 - n) << 7; }
+
+// Integers come out less half their range. All but Dense come out tiny.
 template <Codes C>
 class CodeWords {
  public:
@@ -68,13 +71,9 @@ class CodeWords {
   }
 
   LANNER_DEVICE __nv_bfloat162 pair(int j) const {
-    constexpr int kPairsInWord = 16 / kLowBits;
-    const uint32_t word = low_[j / kPairsInWord], low = word >> (j % kPairsInWord * kLowBits);
+    const uint32_t word = low_[j * kLowBits / 16];
     if constexpr (C == Codes::Dense) {
       return pair_of(word);
-    } else if constexpr (C == Codes::Int8) {  // 128 + the low seven bits, less 128 or 256
-      return __hsub2_rn(pair_of(mask_or(low, 0x7f * kBothHalves, kBoth128)),
-                        pair_of(mask_or(low, 0x80 * kBothHalves, kBoth128)));
     } else if constexpr (C == Codes::E4m3) {
       const uint32_t spread = pick_bytes(low_[j % 2 * 4 + j / 4], 0, j % 4 < 2 ? 0x9180 : 0xb3a2);
       return pair_of(spread << 4 & 0x87f0 * kBothHalves);
@@ -87,16 +86,30 @@ class CodeWords {
       // Either way alone would be bound by the one unit that it uses.
       return pair_of(j / 4 % 2 ? look_up_in_lanes(word, j % 4) : look_up_in_bytes(word, j % 4));
     } else {
-      uint32_t biased = mask_or(low, ((1 << kLowBits) - 1) * kBothHalves, kBoth128);
-      if constexpr (kHighBits > 0) {
-        const uint32_t high = high_[j * kHighBits / 16];
-        const int shift = j * kHighBits % 16 - kLowBits;
-        biased = mask_or(shift < 0 ? high << -shift : high >> shift,
-                         (((1 << kHighBits) - 1) << kLowBits) * kBothHalves, biased);
-      }
-      return __hsub2_rn(pair_of(biased),
-                        pair_of(kBoth128 + (kBothHalves << (kLowBits + kHighBits - 1))));
+      return __hfma2(unsigned_pair(j), pair_of(halved(lift(j)) * kBothHalves), less_middle());
     }
+  }
+
+  // Integers as they are stored, and 2^lift(j) times too large: a field stays where it lies in its
+  // byte, which saves most shifts.
+  LANNER_DEVICE __nv_bfloat162 unsigned_pair(int j) const {
+    const uint32_t word = low_[j * kLowBits / 16];
+    if constexpr (C == Codes::Int8) return pair_of(pick_bytes(word, 0, 0x4240 + j % 2 * 0x0101));
+    const uint32_t low = word >> (j * kLowBits % 16 - lift(j));
+    uint32_t bits = low & (((1 << kLowBits) - 1) << lift(j)) * kBothHalves;
+    if constexpr (kHighBits > 0) {
+      const uint32_t high = high_[j * kHighBits / 16];
+      const int shift = j * kHighBits % 16 - kLowBits;
+      bits = mask_or(shift < 0 ? high << -shift : high >> shift,
+                     (((1 << kHighBits) - 1) << kLowBits) * kBothHalves, bits);
+    }
+    return pair_of(bits);
+  }
+
+  static constexpr int lift(int j) { return kHighBits > 0 ? 0 : j * kLowBits % 8; }
+
+  static LANNER_DEVICE __nv_bfloat162 less_middle() {
+    return pair_of((0x8000 + (1 << (kLowBits + kHighBits - 1))) * kBothHalves);
   }
 
  private:

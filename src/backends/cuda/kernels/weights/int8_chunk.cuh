@@ -47,13 +47,13 @@ LANNER_DEVICE void move_integers(const uint8_t* bytes, Int8Chunk& out) {
   uint32_t low[kLow], high[kHigh + 1];
   load_words<kLow, 32>(low, bytes, lane_id());
   load_words<kHigh, 32>(high, bytes + 128 * kLow, lane_id());
-  out.unit = 1.0F / (1 << kSpare);
+  out.unit = kTinyUnit / (1 << kSpare);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const int step = i / 2, row = i % 2;
     uint32_t& code = out.codes[step][row];
     if constexpr (C == Codes::Int8) {
-      code = interleave(low[2 * step], low[2 * step + 1], row);
+      code = interleave(low[2 * step], low[2 * step + 1], row) ^ 0x80 * kAllBytes;
     } else {
       constexpr uint32_t kLowMask = (((1 << kLow) - 1) << kSpare) * kAllBytes;
       code = mask_xor(spread_plane<kLow>(low, step, row, kSpare), kLowMask, 0x80 * kAllBytes);
@@ -69,9 +69,9 @@ LANNER_DEVICE void move_integers(const uint8_t* bytes, Int8Chunk& out) {
 // 128 + the code, in that unit, is a byte.
 template <class Pair>
 LANNER_DEVICE void convert_pairs(Codes codes, Pair pair, Int8Chunk& out) {
-  const bool is_fp4 = codes == Codes::Fp4, is_tiny = codes == Codes::Table4 || uses_grid(codes);
-  out.unit = is_fp4 ? 0x1p-127F : is_tiny ? 0x1p-133F : 1;
-  // 2^-133 divided by the unit.
+  const bool is_fp4 = codes == Codes::Fp4, is_tiny = codes != Codes::Trits;
+  out.unit = is_fp4 ? 0x1p-127F : is_tiny ? kTinyUnit : 1;
+  // kTinyUnit divided by the unit.
   const __nv_bfloat162 factor = pair_of((is_fp4 ? 0x3c80 : is_tiny ? 0x3f80 : 1) * kBothHalves);
   const auto biased = [&](int j) {
     return bits_of(__hfma2(pair(j), factor, pair_of(0x80 * kBothHalves)));

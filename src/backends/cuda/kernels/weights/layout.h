@@ -91,15 +91,17 @@ constexpr int code_bytes(Codes codes) {
   return grid_planes_of(codes).nibbles_at() + 16 * grid_planes_of(codes).nibble_planes;
 }
 
-// Some codes decode to a tiny power of two times their value, since their bits are just moved into
+// Most codes decode to a tiny power of two times their value, since their bits are just moved into
 // a bf16. Their scales make up for most of that, and leave this factor for the sums, so that they
 // cannot overflow.
 inline constexpr float kTinyCodesSumFactor = 0x1p32F;
+// The bf16 whose bits are an integer under 256 is that integer times this.
+inline constexpr float kTinyUnit = 0x1p-133F;
 
 constexpr float scale_factor(Codes codes) {
   if (codes == Codes::Fp4) return 0x1p95F;
   if (codes == Codes::E4m3) return 0x1p88F;
-  return codes == Codes::Table4 || uses_grid(codes) ? 0x1p101F : 1;
+  return codes == Codes::Dense || codes == Codes::Trits ? 1 : 0x1p101F;
 }
 
 // The packings that have a loop of their own in the products. Their scales are multiplied out to
@@ -152,7 +154,7 @@ struct Packing {
   Codes codes = Codes::Dense;
   Format format = Format::BF16;  // in the checkpoint
   uint16_t chunk_bytes = 0;
-  float sum_factor = 1;  // what a product's sums must be multiplied by
+  float sum_factor = 1;  // restores the sums: decoded weights and offsets are that much too small
 
   uint16_t scales_at = 0;
   uint16_t grid_bytes = 0;
@@ -163,7 +165,7 @@ struct Packing {
   uint8_t block_words = 0, block_shift = 0;
   Format block_type = Format::F16;
   bool takes_e4m3_inputs = false;
-  float factor = 1, center = 0;
+  float factor = 1, center = 0;  // like a decoded code, the center is tiny
   Field scale, offset;
 
   constexpr int entry_bits() const { return 2 * (scale.bits + offset.bits); }

@@ -112,7 +112,7 @@ LANNER_DEVICE void put_codes(const Draft& draft) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int j = side * 8 + i / 2 * 2 + row, half = i % 2;
-      const uint32_t code = kCodes == Codes::Int8 ? codes[i] ^ 128 : codes[i];  // two's complement
+      const uint32_t code = codes[i];
       if constexpr (kCodes == Codes::E4m3) {
         low[row * 4 + j / 4] |= code << (j / 2 % 2 * 2 + half) * 8;
       } else if constexpr (kCodes == Codes::Table4) {
@@ -225,8 +225,9 @@ LANNER_DEVICE uint32_t offset_field(const Packing& packing, const Source<Tag>& s
     }
     const int middle = 1 << (T::kBits - 1);
     const auto value = Source<Tag>::kIsScaled ? middle - source.zero() : T::value(middle);
-    return to_bf16_pair(
-        source.scale() * static_cast<float>(value) - T::offset(source.block(), source.group()), 0);
+    const float offset =
+        source.scale() * static_cast<float>(value) - T::offset(source.block(), source.group());
+    return to_bf16_pair(offset * (1 / kTinyCodesSumFactor), 0);
   } else {
     return 0;
   }

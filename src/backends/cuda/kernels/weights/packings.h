@@ -73,7 +73,8 @@ constexpr Packing in_blocks(Format format, Codes codes, int group = kChunkColumn
 
 constexpr Packing centered(Packing packing, float center, Field minimum = {}) {
   packing.offset_kind = Packing::Offset::Minimum;
-  packing.center = center, packing.offset = minimum;
+  minimum.times /= kTinyCodesSumFactor, minimum.plus /= kTinyCodesSumFactor;
+  packing.center = center * kTinyUnit, packing.offset = minimum;
   if (minimum.bits > 0) packing.block_words = 2;
   return packing;
 }
@@ -101,8 +102,8 @@ constexpr Packing in_planes(const Scaling& scaling, Codes codes) {
   if (scaling.has_zeros) {
     packing.groups = shift == 5 ? 2 : 1;
     packing.offset_kind = Packing::Offset::Zero;
-    packing.center = codes == Codes::Int8 ? 128 : 8;
-    packing.offset = integer(8);
+    packing.center = (codes == Codes::Int8 ? 128 : 8) * kTinyUnit;
+    packing.offset = integer(8, kTinyUnit);
   }
   return packing;
 }

@@ -1,9 +1,10 @@
-#include "backends/cuda/scratch.h"
+#include "backends/cuda/plan/scratch.h"
 
 #include <algorithm>
 
 #include "backends/cuda/kernels/rows/groups.h"
 #include "backends/cuda/kernels/rows/rows.h"
+#include "backends/cuda/plan/narrow_buffers.h"
 #include "base/sizes.h"
 #include "program/op_description.h"
 
@@ -28,7 +29,8 @@ Scratch::Scratch(const Program& program, const Limits& limits, WeightStore& weig
       weights_(weights),
       memory_(memory),
       offsets_(offsets),
-      uses_(program.buffers.size()) {
+      uses_(program.buffers.size()),
+      narrow_(find_narrow_buffers(program)) {
   for (const Op& op : program.ops) {
     for (const Value& value : values_read(op)) ++uses_[value.buffer].reads;
     if (const auto* linear = std::get_if<Linear>(&op)) {
@@ -69,7 +71,9 @@ Floats Scratch::floats(const Value& value) {
   const int stride = round_up(program_.buffers[value.buffer].width, 4);
   int& place = uses_[value.buffer].place;
   if (place < 0) place = reserve(int64_t{4} * stride * most_rows(value));
-  return {reinterpret_cast<float*>(use(place)) + value.offset, stride};
+  return {.data = reinterpret_cast<float*>(use(place)) + value.offset,
+          .stride = stride,
+          .narrow_column = static_cast<int16_t>(narrow_[value.buffer] ? value.offset : -1)};
 }
 
 RmsNorm Scratch::norm(const std::optional<NormSpec>& spec) {

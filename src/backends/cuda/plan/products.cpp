@@ -3,10 +3,10 @@
 #include <string>
 #include <utility>
 
-#include "backends/cuda/adapted_stage.h"
 #include "backends/cuda/costs.h"
 #include "backends/cuda/offload/expert_stream.h"
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/adapted_stage.h"
+#include "backends/cuda/plan/plan.h"
 #include "base/sizes.h"
 
 namespace lanner::cuda {
@@ -39,10 +39,22 @@ Work work_of(const Product& p, const std::string& name, double matrices = 1) {
   return work;
 }
 
+// A card at its limit of power gains by each byte that it does not move.
+Product with_sharing(Product p) {
+  const bool is_plain = p.kind == Product::Kind::Plain, e4m3 = p.in.scales;
+  if (is_plain) {
+    const int tile_bytes = p.tile_rows * p.in.width * (e4m3 ? 1 : 2);
+    p.band = std::max(p.band, kCosts.band_bytes / tile_bytes / 4 * 4);
+  }
+  if (p.splits > 1 || p.tile_rows < 128 || p.row_tiles() < 2 || (e4m3 && !is_plain)) return p;
+  p.cluster = 2, p.shares_inputs = !e4m3;
+  return p;
+}
+
 void launch_wide(Queue& queue, const Product& product, const Work& work) {
   if (product.int8.codes) return launch_wide_int8(queue, product, work);
-  if (product.in.scales) return launch_wide_e4m3(queue, product, work);
-  (queue.card().hopper ? launch_wide_hopper : launch_wide_portable)(queue, product, work);
+  if (!queue.card().hopper) return launch_wide_portable(queue, product, work);
+  (product.in.scales ? launch_wide_e4m3 : launch_wide_hopper)(queue, with_sharing(product), work);
 }
 
 enum class Inputs : uint8_t { Bf16, E4m3, Int8 };
@@ -62,7 +74,7 @@ std::vector<WideShape> wide_shapes(Queue& queue, Product p, Inputs inputs) {
     p.tile_rows = shape.tile_rows, p.weight_tiles = shape.weight_tiles;
     const int sharing = portable ? resident_portable_blocks(queue, p) : 1;
     shape.chunk_cycles *= sharing, shape.job_cycles *= sharing;
-    shape.resident = sharing * queue.card().multiprocessors;
+    shape.resident = sharing * queue.multiprocessors();
   }
   return shapes;
 }
@@ -103,6 +115,7 @@ struct LinearStage {
     p.rows = rows;
     p.in = sized_for(p.in, rows, is_skinny(queue, rows));
     p.out.operand = sized_for(p.out.operand, rows, is_skinny(queue, rows));
+    take_form(queue, rows, {&p.out.floats});
     return p;
   }
 
@@ -152,9 +165,9 @@ struct LinearStage {
     const Terms terms{sums, p.splits, p.split_stride};
     RowMap finish = finishing(p, terms);
     // That rounding is far finer than the inputs'.
-    p.sums_in_bf16 = finish.in_is_bf16 = p.in.scales && !unfinished && can_read_bf16(finish);
+    finish.in.is_bf16 = p.in.scales && !unfinished && can_read_bf16(queue, finish, p.rows);
     p.gated = false;
-    p.out = {.floats = sums};
+    p.out = {.floats = finish.in};
     launch_wide(queue, p, work);
     if (unfinished) {
       *unfinished = terms;
@@ -215,7 +228,7 @@ struct LinearStage {
     int best = 1;
     for (p.splits = 1; p.splits <= p.most_segments(); ++p.splits) {
       const int64_t floats = int64_t{p.splits} * p.rows * sums.stride;
-      if (p.splits > 1 && floats > sums_floats) break;
+      if (p.splits > 1 && (floats > sums_floats || p.out.floats.is_bf16)) break;
       double cycles = wide_cycles(p, shape);
       if (p.splits > 1 || !direct) {
         cycles +=
@@ -233,6 +246,7 @@ struct ExpertsStage {
   Product in, out;
   ExpertOrder order;
   int* place_of;
+  float* weights;
   Operand gathered;
   uint8_t* int8_room;  // in its place, if the wide products round their inputs to int8
   Floats hidden;       // for ungated experts' sums, if a wide product cannot activate them
@@ -272,13 +286,17 @@ struct ExpertsStage {
     first.out.operand = second.in = sized_for(out.in, slots, false);
     Operand slot_rows = wide ? sized_for(gathered, slots, false) : Operand{};
     if (!e4m3) slot_rows.scales = second.in.scales = nullptr;
+    RowMap map = combine;
+    map.out.operand = sized_for(map.out.operand, rows, skinny_rows);
     if (sorted) {
+      if (has_many_rows(queue, rows)) map.weights = weights;
       first.order = second.order = order;
       const ExpertSort sort{.routing = routing,
                             .rows = rows,
                             .tile_rows = first.tile_rows,
                             .order = order,
                             .place_of = place_of,
+                            .weights = map.weights,
                             .in = first.in,
                             .gathered = slot_rows};
       launch_expert_sort(queue, sort);
@@ -300,15 +318,13 @@ struct ExpertsStage {
     }
 
     const Work work = work_of(second, out_name, experts_read(rows));
-    RowMap map = combine;
-    map.out.operand = sized_for(map.out.operand, rows, skinny_rows);
     // Mixing adds in another order than a large batch does.
     if (!sorted && skinny_rows && !queue.deterministic() && can_mix_experts(queue.card(), second)) {
       second.kind = Product::Kind::ExpertsMixed;
       second.rows = rows, second.residual = map.residual, second.out = map.out;
       return launch_skinny(queue, second, work);
     }
-    second.sums_in_bf16 = map.in_is_bf16 = e4m3 && can_read_bf16(map);
+    second.out.floats.is_bf16 = map.in.is_bf16 = e4m3 && can_read_bf16(queue, map, rows);
     launch(second, work);
     launch_row_map(queue, map, rows, "combine experts");
   }
@@ -337,7 +353,7 @@ Operand Plan::operand_of(const Value& value, const std::optional<NormSpec>& norm
 }
 
 uint8_t* Plan::int8_room(int width, int rows) {
-  return memory_.int8 ? scratch_.temporary<uint8_t>(Int8Operand::bytes(width, rows)) : nullptr;
+  return memory_.card.int8 ? scratch_.temporary<uint8_t>(Int8Operand::bytes(width, rows)) : nullptr;
 }
 
 void Plan::add(const Linear& op) {
@@ -464,6 +480,7 @@ void Plan::add(const Experts& op) {
       .order = {scratch_.temporary<int>(1), scratch_.temporary<ExpertTile>(assignments),
                 scratch_.temporary<int>(slots), scratch_.temporary<int>(assignments)},
       .place_of = scratch_.temporary<int>(assignments),
+      .weights = scratch_.temporary<float>(assignments),
       .hidden = {op.up || wide_can_activate(curve_of(op.activation))
                      ? nullptr
                      : scratch_.temporary<float>(int64_t{slots} * hidden_stride),

@@ -5,7 +5,7 @@
 
 #include "backends/cuda/kernels/rows/rows.h"
 #include "backends/cuda/owners.h"
-#include "backends/cuda/scratch.h"
+#include "backends/cuda/plan/scratch.h"
 #include "backends/cuda/step_data.h"
 
 namespace lanner::cuda {
@@ -21,13 +21,14 @@ struct Allocations {
   Token* slot_words;
   std::span<const int64_t> scratch_offsets;
   std::span<const int> pages;
-  bool int8;  // the card's, since those products need more scratch
+  Card card;  // some kernels need more scratch
 };
 
 // Launches an op's kernels for a step with `rows` rows of the op's kind, which is never none.
 struct Stage {
   Rows kind;
   std::function<void(Queue& queue, const Frame& frame, int rows)> launch;
+  bool reads_caches = false;  // for the step's decodes, and does little else
 };
 
 // Of one page of one cache: keys and values, with their scales.
@@ -69,7 +70,7 @@ class Plan {
   // `map` lacks only its width and target.
   void add_row_map(RowMap map, const Value& out, const char* name, bool picks = false);
 
-  // In plan_groups.cpp.
+  // In groups.cpp.
   void add(const HeadLinear& op);
   void add(const SumGroups& op);
   void add(const Repeat& op);
@@ -78,11 +79,11 @@ class Plan {
   // For a kernel that writes an operand only with no norm and no padding.
   Target plain_target(const Value& out);
 
-  // In plan_sparse.cpp.
+  // In sparse.cpp.
   void add(const ChooseBlocks& op);
   void add_gathered(const Attend& op, const Attention& attention);
 
-  // In plan_products.cpp.
+  // In products.cpp.
   void add(const Linear& op);
   void add(const Route& op);
   void add(const Experts& op);
@@ -90,7 +91,7 @@ class Plan {
   // Null if the card has no use for it.
   uint8_t* int8_room(int width, int rows);
 
-  // In plan_attention.cpp.
+  // In attention.cpp.
   void add(const Rope& op);
   void add(const KvWrite& op);
   void add(const PrepareAttention& op);
@@ -98,7 +99,7 @@ class Plan {
   void place_caches();
   RopeTable rope_table(const std::optional<RopeSpec>& spec);
 
-  // In plan_recurrent.cpp.
+  // In recurrent.cpp.
   void add(const CausalConv& op);
   void add(const DeltaRule& op);
   void add(const SelectiveScan& op);
@@ -107,12 +108,12 @@ class Plan {
   HeadGate head_gate(const GatedNorm& op);
   StatePool place_state(int64_t floats);
 
-  // In plan_moves.cpp.
+  // In moves.cpp.
   void add(const Keep& op);
   void add(const Recall& op);
   void add(const PickColumns& op);
 
-  // In offload/plan_handoff.cpp.
+  // In ../offload/plan_handoff.cpp.
   void add(const Handoff& op);
   // `streamed` runs the op for the steps that its host does not.
   void add_hosted(const Experts& op, Stage streamed);

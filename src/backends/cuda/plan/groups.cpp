@@ -1,6 +1,6 @@
 // The ops on a row's heads or groups, and routing.
 #include "backends/cuda/kernels/rows/groups.h"
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 #include "base/error.h"
 
 namespace lanner::cuda {

@@ -2,8 +2,9 @@
 #include <string>
 #include <utility>
 
+#include "backends/cuda/costs.h"
 #include "backends/cuda/kernels/products/product.h"
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 #include "base/sizes.h"
 
 namespace lanner::cuda {
@@ -37,47 +38,93 @@ Heads for_step(Heads heads, const Frame& frame, Rows kind, int group) {
 }
 
 struct AttendStage {
-  std::string row_name, tile_name;
+  std::string row_name, tile_name, both_name;
   Attention attention;
   Rows kind;
   int group;
   float* partials;
+  uint8_t* widened;  // room for so many pages
+  int64_t most_widened;
   Operand unrounded;  // for kernels that cannot write the E4M3 form, if the result has it
+  // An op has two stages, so that Halves can give its runs to another queue.
+  bool is_second = false;
 
   void operator()(Queue& queue, const Frame& frame, int rows) const {
+    if (is_second && !frame.is_half) return;
+    const bool starts = !is_second, ends = is_second || !frame.is_half;
     Attention p = attention;
     p.sees_spans &= frame.has_spans;
     p.heads = for_step(p.heads, frame, kind, group);
+    take_form(queue, rows, {&p.heads.queries, &p.heads.keys, &p.heads.values});
     p.out.operand = sized_for(p.out.operand, rows, false);
     const bool has_tiles = takes_all(frame) && frame.tile_count > 0;
     const Runs runs = takes_all(frame) && !frame.one_row_each ? frame.runs : Runs{.count = rows};
     const bool fast_tiles = has_hopper_tiles(queue.card(), p.heads.cache);
     const bool e4m3 = p.out.operand.scales && multiplies_e4m3(queue, rows);
-    const bool batched =
-        runs.count > 0 && suits_batch_attention(queue, {p, runs, frame.longest}, has_tiles && e4m3);
+    const bool batched = runs.count > 0 && suits_batch_attention(queue, {p, runs, frame.longest},
+                                                                 has_tiles && fast_tiles);
     const bool rounds_apart =
         e4m3 && (p.out.floats.data || (has_tiles && !fast_tiles) || (runs.count > 0 && !batched));
     const Operand result = p.out.operand;
     if (rounds_apart) p.out.operand = sized_for(unrounded, rows, false);
     if (!e4m3) p.out.operand.scales = nullptr;
     if (!batched) p.heads.arrivals = nullptr;
-    if (!has_tiles && !batched && runs.most_rows == 1 && runs.of_prompts == 0)
+    if (!has_tiles && !batched && !p.heads.queries.is_bf16 && runs.most_rows == 1 &&
+        runs.of_prompts == 0)
       p.heads.ready_queries = nullptr;
 
     // Rows that see each other's keys need all of them written first.
     if (!frame.one_row_each || p.heads.ready_queries) {
-      launch_prepare_heads(queue, p.heads, rows);
+      if (starts) launch_prepare_heads(queue, p.heads, rows);
       p.heads.keys = p.heads.values = {};
     }
-    if (has_tiles) {
-      (fast_tiles ? launch_tile_attention_hopper : launch_tile_attention_portable)(
-          queue, {p, frame.tiles, frame.tile_count}, work(queue, frame, true));
+    const RowAttention by_row{p, runs, frame.longest, partials};
+    if (has_tiles && fast_tiles && batched && !frame.is_half) {
+      launch_side_by_side(queue, frame, by_row, by_tile(queue, frame, p));
+    } else {
+      if (starts && has_tiles) {
+        (fast_tiles ? launch_tile_attention_hopper : launch_tile_attention_portable)(
+            queue, by_tile(queue, frame, p), work(queue, frame, true));
+      }
+      if (ends && runs.count > 0) {
+        (batched ? launch_batch_attention : launch_row_attention)(queue, by_row,
+                                                                  work(queue, frame, false));
+      }
     }
-    if (runs.count > 0) {
-      (batched ? launch_batch_attention : launch_row_attention)(
-          queue, {p, runs, frame.longest, partials}, work(queue, frame, false));
+    if (ends && rounds_apart) launch_round_to_e4m3(queue, p.out.operand, result, rows);
+  }
+
+  // First widens the pages, if many tiles would each have to. In a step with rounds, rows may move
+  // on to further pages.
+  TileAttention by_tile(Queue& queue, const Frame& frame, Attention p) const {
+    KvCache& cache = p.heads.cache;
+    const PageRange pages = frame.tiled_pages;
+    const int64_t reads = frame.tiled_keys * p.heads.query_heads / cache.heads;
+    if (frame.step->rounds == 0 && pages.count <= most_widened &&
+        reads >= int64_t{kCosts.least_widened_reads} * pages.count * kPageTokens) {
+      cache = launch_widen_pages(queue, cache, pages, widened);
     }
-    if (rounds_apart) launch_round_to_e4m3(queue, p.out.operand, result, rows);
+    return {p, frame.tiles, frame.tile_count};
+  }
+
+  // Decodes are bound by memory and tiles by the tensor cores, so each gets a share of the card.
+  void launch_side_by_side(Queue& queue, const Frame& frame, RowAttention by_row,
+                           TileAttention by_tile) const {
+    const Work rows = work(queue, frame, false), tiles = work(queue, frame, true);
+    const int all = queue.card().multiprocessors,
+              jobs = frame.tile_count * attention.heads.query_heads;
+    const double tile_seconds =
+        tiles.operations / kCosts.shared.operations + jobs * kCosts.shared.tile_seconds;
+    const int share =
+        std::max(attention_share(queue.card(), rows.bytes, tile_seconds, 2), all - jobs);
+    by_row.before_tiles = by_tile.after_rows = true;
+    queue.use_multiprocessors(share);
+    launch_batch_attention(
+        queue, by_row,
+        {both_name.c_str(), rows.bytes + tiles.bytes, rows.operations + tiles.operations});
+    queue.use_multiprocessors(all - share);
+    launch_tile_attention_hopper(queue, by_tile, {both_name.c_str()});
+    queue.use_multiprocessors(all);
   }
 
   bool takes_all(const Frame& frame) const { return kind == Rows::All || frame.picks_all; }
@@ -198,23 +245,32 @@ void Plan::add(const Attend& op) {
                                 : Operand{};
   const std::string shape =
       op.window ? str("{}, window {}", cache.key_size, op.window) : str("{}", cache.key_size);
-  stages.push_back({kind, AttendStage{.row_name = "attention by row, heads of " + shape,
-                                      .tile_name = "attention by tile, heads of " + shape,
-                                      .attention = {.heads = heads,
-                                                    .scale = op.scale,
-                                                    .softcap = op.softcap,
-                                                    .window = op.window,
-                                                    .causal = op.causal,
-                                                    .sees_spans = op.sees_spans,
-                                                    .slopes = weights_.vector(op.slopes),
-                                                    .sinks = weights_.vector(op.sinks),
-                                                    .mask = scratch_.floats(op.mask),
-                                                    .out = out},
-                                      .kind = kind,
-                                      .group = program_.caches[op.cache].group,
-                                      .partials = scratch_.temporary<float>(
-                                          partial_floats(op.heads, cache.size)),
-                                      .unrounded = unrounded}});
+  const bool may_widen =
+      is_bytes(cache.type) && op.window == 0 && has_hopper_tiles(memory_.card, cache);
+  const int64_t most_widened = may_widen ? 8 * rows / kPageTokens : 0;
+  AttendStage stage{
+      .row_name = "attention by row, heads of " + shape,
+      .tile_name = "attention by tile, heads of " + shape,
+      .both_name = "attention by row and tile, heads of " + shape,
+      .attention = {.heads = heads,
+                    .scale = op.scale,
+                    .softcap = op.softcap,
+                    .window = op.window,
+                    .causal = op.causal,
+                    .sees_spans = op.sees_spans,
+                    .slopes = weights_.vector(op.slopes),
+                    .sinks = weights_.vector(op.sinks),
+                    .mask = scratch_.floats(op.mask),
+                    .out = out},
+      .kind = kind,
+      .group = program_.caches[op.cache].group,
+      .partials = scratch_.temporary<float>(partial_floats(op.heads, cache.size)),
+      .widened = scratch_.temporary<uint8_t>(most_widened * widened_page_bytes(cache)),
+      .most_widened = most_widened,
+      .unrounded = unrounded};
+  stages.push_back({kind, stage});
+  stage.is_second = true;
+  stages.push_back({kind, std::move(stage), op.window == 0});
 }
 
 }  // namespace lanner::cuda

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "backends/cuda/kernels/attention/sparse.h"
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 #include "base/error.h"
 
 namespace lanner::cuda {

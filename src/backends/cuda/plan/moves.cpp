@@ -1,5 +1,5 @@
 #include "backends/cuda/kernels/rows/moves.h"
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 
 namespace lanner::cuda {
 namespace {

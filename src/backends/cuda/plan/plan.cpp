@@ -1,4 +1,4 @@
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 
 #include <utility>
 
@@ -14,7 +14,7 @@ Allocations Plan::nowhere(const Card& card) {
           .scratch = somewhere,
           .kv = somewhere,
           .states = somewhere,
-          .int8 = card.int8};
+          .card = card};
 }
 
 Plan::Plan(const Program& program, const Limits& limits, const Allocations& memory)

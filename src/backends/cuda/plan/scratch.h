@@ -85,6 +85,7 @@ class Scratch {
   int op_ = 0;
   std::vector<Lifetime> lifetimes_;
   std::vector<Uses> uses_;  // by buffer
+  std::vector<bool> narrow_;
   std::vector<PlacedOperand> operands_;
 };
 

@@ -2,7 +2,7 @@
 
 #include "backends/cuda/kernels/products/product.h"
 #include "backends/cuda/kernels/recurrent/scan.h"
-#include "backends/cuda/plan.h"
+#include "backends/cuda/plan/plan.h"
 #include "base/sizes.h"
 
 namespace lanner::cuda {
@@ -11,6 +11,7 @@ namespace {
 HeadGate sized(const Queue& queue, HeadGate gate, int rows) {
   if (!multiplies_e4m3(queue, rows)) gate.out.operand.scales = nullptr;
   gate.out.operand = sized_for(gate.out.operand, rows, false);
+  take_form(queue, rows, {&gate.in, &gate.gate});
   return gate;
 }
 
@@ -22,6 +23,9 @@ struct DeltaStage {
   void operator()(Queue& queue, const Frame& frame, int rows) const {
     Delta delta = planned;
     delta.rows = frame.all.info;
+    take_form(
+        queue, rows,
+        {&delta.queries, &delta.keys, &delta.values, &delta.decay, &delta.strength, &delta.out});
     const DeltaRuns& runs = frame.delta;
     const int chunked = can_go_in_chunks(delta) ? runs.chunked : 0;
     if (chunked > 0) {
@@ -86,7 +90,9 @@ void Plan::add(const CausalConv& op) {
   stages.push_back({Rows::All, [=](Queue& queue, const Frame& frame, int rows) {
                       Convolution convolution = planned;
                       convolution.rows = frame.all.info;
-                      launch_convolution(queue, convolution, rows, frame.delta.count);
+                      take_form(queue, rows, {&convolution.in, &convolution.out});
+                      launch_convolution(queue, convolution, rows, frame.delta.count,
+                                         frame.first_decodes);
                     }});
 }
 
@@ -116,7 +122,7 @@ HeadGate Plan::head_gate(const GatedNorm& op) {
           .heads = op.in.width / op.group,
           .norm = scratch_.norm(op.spec),
           .curve = curve_of(op.activation),
-          .out = op.group == kE4m3Columns
+          .out = op.group == kE4m3Columns && op.in.offset % 4 == 0 && op.gate.offset % 4 == 0
                      ? scratch_.target(op.out, Scratch::Writes::PlainOperand, true)
                      : plain_target(op.out)};
 }

@@ -43,11 +43,16 @@ struct AdaptedStage {
     }
 
     const double ranks = 1.0 * own.rank_blocks * kRankBlock;
-    launch_down_to_ranks(queue, own, p.in,
-                         {"adapters down", 2 * ranks * own.tile_count * p.in.width});
+    const auto launch_down = [&](bool follows_product) {
+      launch_down_to_ranks(queue, own, p.in, follows_product,
+                           {"adapters down", 2 * ranks * own.tile_count * p.in.width});
+    };
+    const bool goes_beside = queue.card().hopper && !queue.deterministic() && rows > kSkinnyRows;
+    if (!goes_beside) launch_down(false);
     const Floats totals = bare.product.out.floats;
     Terms terms{totals};
     bare(queue, frame, rows, &terms);
+    if (goes_beside) launch_down(true);
     const Work work{"adapters up", 4.0 * (terms.count + 1) * rows * totals.stride};
     const Operand& next = p.out.operand;
     // An operand that is normalized, or in E4M3, needs a kernel that sees more of a row.
