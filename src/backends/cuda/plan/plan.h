@@ -83,10 +83,14 @@ class Plan {
   void add(const ChooseBlocks& op);
   void add_gathered(const Attend& op, const Attention& attention);
 
-  // In products.cpp.
+  // In linear.cpp.
   void add(const Linear& op);
+
+  // In experts.cpp.
   void add(const Route& op);
   void add(const Experts& op);
+
+  // In products.cpp.
   Operand operand_of(const Value& value, const std::optional<NormSpec>& norm, bool e4m3 = false);
   // Null if the card has no use for it.
   uint8_t* int8_room(int width, int rows);
