@@ -34,20 +34,40 @@ Scenario served(Program program, Arithmetic arithmetic, float depth) {
   return scenario;
 }
 
+// Prompts, most of them short, and then two steps in which every sequence decodes.
+Scenario crowded(Scenario scenario, int sequences) {
+  scenario.schedule = {{}, decodes(0, sequences), decodes(0, sequences)};
+  for (int i = 0; i < sequences; ++i)
+    scenario.schedule[0].push_back({i, i % 9 ? 1 + i % 5 : 1 + i % 110});
+  return scenario;
+}
+
 // So many decodes that each half of them is a large batch. Their heads come from a table.
 Scenario crowd() {
-  constexpr int kHeads = 16, kWidth = kHeads * 64, kSequences = 110;
+  constexpr int kHeads = 16, kWidth = kHeads * 64;
   Sketch b;
   const Value x = b.embed(b.matrix(Format::BF16, kToyVocabulary, 3 * kWidth, 1));
   const CacheId cache =
       b.write_cache(x.columns(kWidth, kWidth), x.columns(2 * kWidth, kWidth), kHeads);
   const Value y = b.attend({.queries = x.columns(0, kWidth), .cache = cache, .scale = 0.1F});
   const Value logits = b.project(b.pick_rows(y), Format::BF16, kToyVocabulary);
-  Scenario scenario = served(std::move(b).finish(logits), Arithmetic::Attention, 1);
-  scenario.schedule = {{}, decodes(0, kSequences), decodes(0, kSequences)};
-  for (int i = 0; i < kSequences; ++i)
-    scenario.schedule[0].push_back({i, i % 9 ? 1 + i % 5 : i + 1});
-  return scenario;
+  return crowded(served(std::move(b).finish(logits), Arithmetic::Attention, 1), 110);
+}
+
+// Attention between two FP8 products, with enough rows that in each half they leave bf16.
+Scenario crowd_in_fp8() {
+  constexpr int kSize = 128;
+  Sketch b;
+  const Value tokens = b.embed(b.matrix(Format::BF16, kToyVocabulary, kSize, 1));
+  const Value x = b.project(tokens, kFp8WithInputs, 4 * kSize);
+  const RopeSpec rope = b.rope_spec(kSize / 2);
+  const Value keys = b.rope(x.columns(2 * kSize, kSize), kSize, rope);
+  const CacheId cache = b.write_cache(keys, x.columns(3 * kSize, kSize), 1);
+  const Value queries = b.rope(x.columns(0, 2 * kSize), kSize, rope);
+  const Value heads = b.attend({.queries = queries, .cache = cache, .scale = 0.1F});
+  const Value y = b.project(heads, kFp8WithInputs, kSize);
+  const Value logits = b.project(b.pick_rows(y), Format::BF16, kToyVocabulary);
+  return crowded(served(std::move(b).finish(logits), Arithmetic::Fp8Product, 2), 520);
 }
 
 }  // namespace
@@ -70,6 +90,7 @@ void add_model_cases(Cases& cases) {
   add("gemma_experts", kInvariance | kLarge, F16, 8, [] { return toy_gemma(F16, true); });
 
   cases.push_back({"model_crowd", kEveryKvType | kLarge, crowd});
+  cases.push_back({"model_crowd_fp8", kLarge, crowd_in_fp8});
 
   // The usual request: greedy, with nothing but the token coming back.
   cases.push_back({"model_greedy", kLarge, [] {
