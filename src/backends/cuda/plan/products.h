@@ -22,7 +22,7 @@ void launch_wide(Queue& queue, const Product& product, const Work& work);
 
 enum class Inputs : uint8_t { Bf16, E4m3, Int8 };
 
-// The shapes that the card's kernel has. Each one's `resident` counts the whole card.
+// The shapes that the card's kernel has. Each one's `resident` counts the queue's multiprocessors.
 std::vector<WideShape> wide_shapes(Queue& queue, Product p, Inputs inputs);
 
 }  // namespace lanner::cuda
