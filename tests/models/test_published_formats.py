@@ -96,7 +96,8 @@ def test_offload(name, method, gpu, command, published, evaluate):  # noqa: F811
     model.check(evaluate(model.folder, TEXT, gpu, *FIXED, "--gpu-memory", size), gpu)
 
 
-def test_an_mlp_needs_no_reordering_of_its_hidden_values(published, command):
+def test_an_mlp_needs_no_reordering_of_its_hidden_values(published, command, monkeypatch):
+    monkeypatch.setenv("LANNER_CPU", "portable")  # wider vectors pad such small matrices
     folder = published("qwen2_yarn", "gptq_desc_act").folder
     plan = command.json("inspect", folder, "--device", "cpu", "--program")
     assert plan["program"].count("pick_columns") == 2 * 3  # before QKV, O, and gate and up

@@ -129,11 +129,11 @@ def test_drafts_change_no_bit(device, seer, ask, tmp_path):
 def test_quantize_writes_an_mmproj(name, seer, ask, command, tmp_path):
     folder, model = seer(name).folder, tmp_path / "model.gguf"
     mmproj = command.json("quantize", folder, model, "--to", "q8_0")["mmproj"]
-    wanted = ask(folder, "--device", "cpu", "--quantize", "q8_0")
-    got = ask(model, "--device", "cpu")
+    # The file has the patches' matrix in f32, for which some processors round in another way.
+    wanted = ask(folder, "--device", "reference", "--quantize", "q8_0")
+    got = ask(model, "--device", "reference")
     assert got["prompt_tokens"] == wanted["prompt_tokens"] and got["tokens"] == wanted["tokens"]
-    # Its patches' matrix is in f32, so a processor with BF16 instructions rounds less.
-    assert Errors.between(logprobs_of(got), logprobs_of(wanted)).quartile < 0.05
+    assert Errors.between(logprobs_of(got), logprobs_of(wanted)).worst < REFERENCE_LIMIT
 
     deep = SEERS[name].config["vision_config"].get("deepstack_visual_indexes")
     keys = gguf.GGUFReader(model).fields.items()
@@ -234,9 +234,9 @@ def test_a_tower_that_does_not_fit_is_left_out(seer, command, tmp_path):
     )
     config = json.loads((folder / "config.json").read_text())
     config["text_config"]["use_bidirectional_attention"] = None
-    config["vision_config"]["pooling_kernel_size"] = 16  # so a million patches
+    config["vision_config"]["pooling_kernel_size"] = 16  # so a million patches, in over 2 GiB
     edit_json(folder / "config.json", **config)
-    line = ["prlimit", f"--as={3 << 30}", command.path, "inspect", folder, "--device=cpu", "--json"]
+    line = ["prlimit", f"--as={2 << 30}", command.path, "inspect", folder, "--device=cpu", "--json"]
     done = subprocess.run(line, capture_output=True, text=True)
     assert done.returncode == 0 and json.loads(done.stdout)["vision"] is None
     assert done.stderr.count("\n") == 1 and "does not fit" in done.stderr
