@@ -54,11 +54,15 @@ Scenario crowd() {
   return crowded(served(std::move(b).finish(logits), Arithmetic::Attention, 1), 110);
 }
 
-// Attention between two FP8 products, with enough rows that in each half they leave bf16.
+// Attention between two FP8 products, with enough rows that in each half they leave bf16. The table
+// is rounded already, since the softmax would magnify that error until it hid others.
 Scenario crowd_in_fp8() {
   constexpr int kSize = 128;
   Sketch b;
-  const Value tokens = b.embed(b.matrix(Format::BF16, kToyVocabulary, kSize, 1));
+  std::vector<float> table(size_t{kToyVocabulary} * kSize);
+  b.random.fill(table);
+  round_to_fp8(table);
+  const Value tokens = b.embed(b.floats(table, kToyVocabulary));
   const Value x = b.project(tokens, kFp8WithInputs, 4 * kSize);
   const RopeSpec rope = b.rope_spec(kSize / 2);
   const Value keys = b.rope(x.columns(2 * kSize, kSize), kSize, rope);
@@ -67,7 +71,7 @@ Scenario crowd_in_fp8() {
   const Value heads = b.attend({.queries = queries, .cache = cache, .scale = 0.1F});
   const Value y = b.project(heads, kFp8WithInputs, kSize);
   const Value logits = b.project(b.pick_rows(y), Format::BF16, kToyVocabulary);
-  return crowded(served(std::move(b).finish(logits), Arithmetic::Fp8Product, 2), 520);
+  return crowded(served(std::move(b).finish(logits), Arithmetic::Fp8Product, 1), 520);
 }
 
 }  // namespace
