@@ -132,7 +132,9 @@ bool Halves::cut(const Step& step, Cut& cut) const {
         std::ssize(step.tokens) > 2 * decodes || cache_bytes(step) <= least_bytes) {
       return false;
     }
-    middle = std::min(round_up(decodes / 2, 128), limits_.outputs / 128 * 128);
+    // Whole tiles of rows for the first half, if the second has room for the rest.
+    const int tiled = std::min(round_up(decodes / 2, 128), limits_.outputs / 128 * 128);
+    middle = std::max(tiled, std::min(sequences - limits_.outputs, limits_.outputs));
   }
   copy_sequences(step, 0, middle, cut[0].step);
   copy_sequences(step, middle, sequences, cut[1].step);
