@@ -30,6 +30,9 @@ struct AdaptedStage {
   LinearStage plain, bare;
   Adapters adapters;
   Rows kind;
+  // The kernel that finishes an adapted product can apply a norm's factor whatever the rows. So
+  // between two such products the operand keeps its squares, which saves a row kernel.
+  float *squares_in = nullptr, *squares_out = nullptr;
 
   void operator()(Queue& queue, const Frame& frame, int rows) const {
     Adapters own = adapters;
@@ -37,14 +40,17 @@ struct AdaptedStage {
     own.tile_count = frame.rows(kind).adapter_tile_count;
     if (own.tile_count == 0) return plain(queue, frame, rows);
     Product p = plain.sized(queue, rows);
+    if (squares_in) p.in.squares = squares_in;
+    if (squares_out) p.out.operand.squares = squares_out;
     if (rows == 1 && !queue.deterministic()) {
       p.tile_rows = skinny_tile_rows(rows);
       return launch_adapted_skinny(queue, p, own, plain.work(p));
     }
 
+    p.factors = plain.factors;
     const double ranks = 1.0 * own.rank_blocks * kRankBlock;
     const auto launch_down = [&](bool follows_product) {
-      launch_down_to_ranks(queue, own, p.in, follows_product,
+      launch_down_to_ranks(queue, p, own, follows_product,
                            {"adapters down", 2 * ranks * own.tile_count * p.in.width});
     };
     const bool goes_beside = queue.card().hopper && !queue.deterministic() && rows > kSkinnyRows;

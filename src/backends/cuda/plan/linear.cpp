@@ -235,6 +235,8 @@ void Plan::add(const Linear& op) {
   AdaptedStage<LinearStage> stage{plain, plain, {.splits = rank_splits(p)}, kind};
   stage.bare.product = bare_product(p, {scratch_.temporary<float>(whole), stride});
   stage.bare.direct = true;
+  if (scratch_.joins_adapters(op.in) && !p.in.scales) stage.squares_in = p.in.squares;
+  if (scratch_.joins_adapters(op.out) && !next.scales) stage.squares_out = next.squares;
   Adapters& adapters = stage.adapters;
   for (size_t i = 0; i < op.parts.size(); ++i) {
     LowRanks& own = adapters.projections[i] = weights_.low_ranks(op.parts[i]);

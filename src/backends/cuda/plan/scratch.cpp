@@ -35,6 +35,10 @@ Scratch::Scratch(const Program& program, const Limits& limits, WeightStore& weig
     for (const Value& value : values_read(op)) ++uses_[value.buffer].reads;
     if (const auto* linear = std::get_if<Linear>(&op)) {
       uses_[linear->in.buffer].requests.push_back({linear->in, linear->norm});
+      if (linear->has_adapters()) {
+        ++uses_[linear->in.buffer].adapted_requests;
+        uses_[linear->out.buffer].has_adapted_writer = true;
+      }
       if (takes_e4m3_inputs(program, *linear)) {
         uses_[linear->in.buffer].e4m3_requests.push_back({linear->in, linear->norm});
       }

@@ -55,6 +55,11 @@ class Scratch {
   // A new one, which the caller must have written.
   Operand add_operand(const Value& value, const std::optional<NormSpec>& norm, bool with_squares,
                       bool e4m3 = false);
+  // Whether a product with adapters writes the value, and all products that read it have adapters.
+  bool joins_adapters(const Value& value) const {
+    const Uses& uses = uses_[value.buffer];
+    return uses.has_adapted_writer && uses.adapted_requests == std::ssize(uses.requests);
+  }
 
  private:
   struct Request {
@@ -71,6 +76,8 @@ class Scratch {
     int reads = 0;
     std::vector<Request> requests;       // the reads by products
     std::vector<Request> e4m3_requests;  // those of them that can read that form
+    int adapted_requests = 0;            // and how many of them have adapters
+    bool has_adapted_writer = false;
     int place = -1;                      // of the floats
   };
 

@@ -19,8 +19,18 @@ constexpr int kDownWarps = 16, kUpWarps = 8;
 struct Down {
   Adapters adapters;
   Operand in;
+  float* factors;
   bool follows_product;
 };
+
+// One block of each tile finds the norm's factors, a warp to a row.
+LANNER_DEVICE void leave_factors(const Down& arguments, const AdapterTile& tile) {
+  static_assert(kDownWarps == kAdapterTileRows);
+  if (!arguments.in.squares || (blockIdx.x | blockIdx.y) != 0 || warp_id() >= tile.count) return;
+  const int row = tile.rows[warp_id()];
+  const float factor = find_factor<true>(arguments.in, row);
+  if (lane_id() == 0) arguments.factors[row] = factor;
+}
 
 // A block has one split of the columns, one rank block and one tile. Its warps take chunks in turn.
 __global__ void __launch_bounds__(kDownWarps * 32)
@@ -36,7 +46,9 @@ __global__ void __launch_bounds__(kDownWarps * 32)
   // Beside a product, the first block waits for that only once it has nothing else to do.
   const bool waits_last = arguments.follows_product && (blockIdx.x | blockIdx.y | blockIdx.z) == 0;
   if (block >= own.blocks) {
-    if (waits_last || !arguments.follows_product) wait_for_inputs(stamp);
+    if (!arguments.follows_product) wait_for_inputs(stamp);
+    leave_factors(arguments, tile);
+    if (waits_last) wait_for_inputs(stamp);
     return;
   }
 
@@ -88,6 +100,7 @@ __global__ void __launch_bounds__(kDownWarps * 32)
     for (const auto& of_warp : partial) sum += reinterpret_cast<const float*>(of_warp)[threadIdx.x];
     ranks_at(adapters, stored_row, blockIdx.x, blockIdx.y)[threadIdx.x % kRankBlock] = sum;
   }
+  leave_factors(arguments, tile);
   if (waits_last) wait_for_inputs(stamp);
 }
 
@@ -158,10 +171,19 @@ __global__ void __launch_bounds__(kUpWarps * 32, Tiles == 1 ? 3 : 4)
     const int output = p.gated ? at * 8 + g : at * kTileRows + g / 2 * 4 + side * 2 + g % 2;
     return reinterpret_cast<const uint2*>(sides[side].up_at(block, output)) + t;
   };
+  uint2 weights[Tiles][2];
+  const auto load_weights = [&](int block) {
+#pragma unroll
+    for (int i = 0; i < 2 * Tiles; ++i) {
+      weights[i / 2][i % 2] =
+          block < sides[i % 2].blocks ? __ldg(weights_of(i % 2, block, i / 2)) : uint2{};
+    }
+  };
+  load_weights(0);
 #pragma unroll
   for (int i = 0; i < 2 * Tiles; ++i) {
 #pragma unroll 1
-    for (int block = t; block < sides[i % 2].blocks; block += 4) {
+    for (int block = 1 + t; block < sides[i % 2].blocks; block += 4) {
       prefetch_to_l2(weights_of(i % 2, block, i / 2));
     }
   }
@@ -177,6 +199,10 @@ __global__ void __launch_bounds__(kUpWarps * 32, Tiles == 1 ? 3 : 4)
   float4 totals_of_lane[Tiles][2];
 #pragma unroll
   for (int i = 0; i < 2 * Tiles; ++i) totals_of_lane[i / 2][i % 2] = load_term(0, i / 2, i % 2);
+  // The last warp has the least to stage.
+  if (p.in.squares && warp == kUpWarps - 1 && lane_id() < tile.count) {
+    factors[lane_id()] = __ldcg(p.factors + tile.rows[lane_id()]);
+  }
   const auto stage_sides = [&] {
     stage_ranks(adapters, tile, sides[0], 0, staged);
     if (p.gated) stage_ranks(adapters, tile, sides[1], 128, staged + 64 * sides[0].blocks);
@@ -198,10 +224,6 @@ __global__ void __launch_bounds__(kUpWarps * 32, Tiles == 1 ? 3 : 4)
       total = plus(total, loaded[i]);
     }
   }
-  for (int row = warp; p.in.squares && row < tile.count; row += kUpWarps) {
-    const float factor = find_factor(p, tile.rows[row]);
-    if (lane_id() == 0) factors[row] = factor;
-  }
   __syncthreads();
 
   // From the order of the columns to that of the sides, or back.
@@ -215,12 +237,7 @@ __global__ void __launch_bounds__(kUpWarps * 32, Tiles == 1 ? 3 : 4)
   }
 #pragma unroll 1
   for (int block = 0; block < max(sides[0].blocks, sides[1].blocks); ++block) {
-    uint2 weights[Tiles][2];
-#pragma unroll
-    for (int i = 0; i < 2 * Tiles; ++i) {
-      weights[i / 2][i % 2] =
-          block < sides[i % 2].blocks ? __ldg(weights_of(i % 2, block, i / 2)) : uint2{};
-    }
+    if (block > 0) load_weights(block);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       if (block >= sides[side].blocks) continue;
@@ -241,16 +258,20 @@ __global__ void __launch_bounds__(kUpWarps * 32, Tiles == 1 ? 3 : 4)
     totals[i % 2 * 8 + g][(warp * Tiles + i / 2) * 4 + t] = {
         y.x, left > 1 ? y.y : 0, left > 2 ? y.z : 0, left > 3 ? y.w : 0};
   }
-  __syncthreads();
 
+  // A thread has one pair of columns, and fetches for a row while it finishes an earlier one.
+  constexpr int kRowStep = kUpWarps * 32 / kPairs;
+  const int pair = threadIdx.x % kPairs, first_row = threadIdx.x / kPairs;
+  const auto rows_at = [&](int row) { return RowTile{0, tile.rows[row], 1}; };
+  OutputPair next(p, part, rows_at(first_row), first_tile, kTiles, pair);
+  if (first_row < tile.count) next.fetch_inputs(p, rows_at(first_row));
+  __syncthreads();
 #pragma unroll 1
-  for (int index = threadIdx.x; index < kPairs * tile.count; index += kUpWarps * 32) {
-    const int row = index / kPairs, pair = index % kPairs;
-    const RowTile rows{0, tile.rows[row], 1};
-    OutputPair output(p, part, rows, first_tile, kTiles, pair);
-    output.fetch_inputs(p, rows);
+  for (int row = first_row; row < tile.count; row += kRowStep) {
+    const OutputPair output = next;
+    if (row + kRowStep < tile.count) next.fetch_inputs(p, rows_at(row + kRowStep));
     output.finish(
-        p, part, rows, 1,
+        p, part, rows_at(row), 1,
         [&](int, int, int, int) { return reinterpret_cast<const float2*>(totals[row])[pair]; },
         [&](int) { return factors[row]; });
   }
@@ -262,11 +283,11 @@ int rank_splits(const Product& product) {
   return std::min(ceil_div(product.chunks(), kDownWarps), int{kMaxRankSplits});
 }
 
-void launch_down_to_ranks(Queue& queue, const Adapters& adapters, const Operand& in,
+void launch_down_to_ranks(Queue& queue, const Product& p, const Adapters& adapters,
                           bool follows_product, const Work& work) {
   queue.launch(down_kernel,
                {dim3(adapters.splits, adapters.rank_blocks, adapters.tile_count), kDownWarps * 32},
-               Down{adapters, in, follows_product}, work);
+               Down{adapters, p.in, p.factors, follows_product}, work);
 }
 
 void launch_finish_adapted(Queue& queue, const Product& p, const Adapters& adapters,

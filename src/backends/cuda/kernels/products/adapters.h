@@ -34,9 +34,10 @@ struct Adapters {
 };
 
 int rank_splits(const Product& product);
+// Also fills the product's `factors`, if its input has squares.
 // If it `follows_product`, that is one of Hopper's wide ones with the same inputs. Those let the
 // next kernel start only once their inputs exist, so this runs on whatever they leave idle.
-void launch_down_to_ranks(Queue& queue, const Adapters& adapters, const Operand& in,
+void launch_down_to_ranks(Queue& queue, const Product& product, const Adapters& adapters,
                           bool follows_product, const Work& work);
 
 // For one row: launch_skinny, with one more warp in each block for the adapter.

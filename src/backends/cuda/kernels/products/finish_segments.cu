@@ -26,7 +26,7 @@ __global__ void __maxnreg__(64)
     if (i < p.splits && column + 1 < part.rows) sums[i].y = in[1];
   }
   output.fetch_inputs(p, rows);
-  const float factor = p.in.squares ? find_factor(p, rows.first) : 1;
+  const float factor = p.in.squares ? find_factor(p.in, rows.first) : 1;
   output.finish(
       p, part, rows, p.splits, [&](int segment, int, int, int) { return sums[segment]; },
       [&](int) { return factor; });
@@ -37,7 +37,7 @@ constexpr int kFactorWarps = 8;
 __global__ void factors_kernel(const __grid_constant__ Product p, Stamp stamp) {
   begin_kernel(stamp);
   const int row = min(blockIdx.x * kFactorWarps + warp_id(), p.rows - 1);
-  p.factors[row] = find_factor(p, row);
+  p.factors[row] = find_factor(p.in, row);
 }
 
 }  // namespace

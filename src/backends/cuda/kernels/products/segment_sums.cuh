@@ -23,29 +23,32 @@ struct RowTile {
 };
 
 // A warp finds the norm's factor for some rows, from the squares that the operand's writer left.
-template <int Count>
-LANNER_DEVICE void find_factors(const Product& p, int first_row, float (&factors)[Count]) {
-  const int chunks = p.chunks();
+// A kernel that has not waited for its inputs must go `PastL1`, which may have older ones.
+template <bool PastL1 = false, int Count>
+LANNER_DEVICE void find_factors(const Operand& in, int first_row, float (&factors)[Count]) {
+  const int chunks = ceil_div(in.width, kChunkColumns);
   float sums[Count] = {};
 #pragma unroll 1
   for (int chunk = lane_id(); chunk < chunks; chunk += 64) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const float4* squares =
-          reinterpret_cast<const float4*>(p.in.squares) + int64_t{first_row + i} * chunks;
-      const float4 a = squares[chunk], b = chunk + 32 < chunks ? squares[chunk + 32] : float4{};
+          reinterpret_cast<const float4*>(in.squares) + int64_t{first_row + i} * chunks;
+      const auto load = [&](int at) { return PastL1 ? __ldcg(squares + at) : squares[at]; };
+      const float4 a = load(chunk), b = chunk + 32 < chunks ? load(chunk + 32) : float4{};
       sums[i] += ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
     }
   }
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
-    factors[i] = rms_factor(warp_sum(sums[i]), p.in.width, p.in.norm.epsilon);
+    factors[i] = rms_factor(warp_sum(sums[i]), in.width, in.norm.epsilon);
   }
 }
 
-LANNER_DEVICE float find_factor(const Product& p, int row) {
+template <bool PastL1 = false>
+LANNER_DEVICE float find_factor(const Operand& in, int row) {
   float factor[1];
-  find_factors(p, row, factor);
+  find_factors<PastL1>(in, row, factor);
   return factor[0];
 }
 

@@ -158,7 +158,7 @@ __global__ void __maxnreg__(Rows > 8 || (General && Rows > 1) ? 96 : 64)
     output.fetch_inputs(p, rows);
     if (p.in.squares) {
       for (int i = division.warps() - 1 - warp; i < rows.count; i += division.warps()) {
-        const float factor = find_factor(p, input_row(i));
+        const float factor = find_factor(p.in, input_row(i));
         if (lane_id() == 0) factors[i] = factor;
       }
     }

@@ -127,7 +127,7 @@ LANNER_DEVICE const float* share_factors(const Product& p, int warp) {
   __shared__ float factors[kMaxFactorRows];
   for (int first = warp * 8; first < p.rows; first += p.weight_tiles * 8) {
     float found[8];
-    find_factors(p, first, found);
+    find_factors(p.in, first, found);
 #pragma unroll
     for (int i = 0; i < 8; ++i) factors[first + i] = found[i];
   }
