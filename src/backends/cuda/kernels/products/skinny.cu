@@ -267,7 +267,11 @@ Division divide_finely(const Card& card, const Product& p, int segments) {
     const bool few = p.blocks(2 * tiles) * p.row_tiles() < 16 * card.multiprocessors;
     segments = few && p.chunks() >= 32 ? 4 : std::clamp(p.chunks() / 16, 1, 4);
   }
-  return {tiles, std::max(1, 4 / segments), segments, ring_bytes(p, tiles, p.tile_rows)};
+  const int ring = ring_bytes(p, tiles, p.tile_rows);
+  // Teams share their inputs through L1, which counts once there are several rows of them.
+  const bool shares = p.kind == Product::Kind::Plain && p.tile_rows == 8 && !p.is_general() &&
+                      segments == 4 && most_warps(card, p, ring) >= 12;
+  return {tiles, shares ? 3 : std::max(1, 4 / segments), segments, ring};
 }
 
 // `segments` is 0 if any number will do.
