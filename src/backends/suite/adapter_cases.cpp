@@ -87,7 +87,9 @@ void add_adapter_cases(Cases& cases) {
       const Value x = b.input("x", 256);
       const Value hidden = adapted_gate(b, b.rms_norm(x), format, 2304, {16, 64, 0}, {16, 8, 8});
       const Value sum = b.add(x, adapted(b, hidden, format, 256, {16, 0, 24}));
-      b.output("y", b.project(b.rms_norm(sum), format, 128));
+      // A norm lies between two adapted products, and then before a plain one.
+      const Value next = b.add(sum, adapted(b, b.rms_norm(sum), format, 256, {16, 4, 0}));
+      b.output("y", b.project(b.rms_norm(next), format, 128));
     };
     cases.push_back(
         adapter_case(str("adapters_large_mlp_{}", name), kLarge | kVariant, encoding, 3, write));

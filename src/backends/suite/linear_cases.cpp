@@ -92,6 +92,16 @@ void add_large_cases(Cases& cases) {
       simple_case("linear_large_head", kLarge, Arithmetic::QuantizedProduct, 1, [](Sketch& b) {
         b.output("y", b.project(b.pick_rows(b.input("x", 64)), Format::Q8_0, 50257));
       }));
+  // A full batch, and so many outputs that a GPU's threads each finish several.
+  cases.push_back({"linear_large_tall", kLarge, [] {
+                     Sketch b;
+                     const Value x = b.rms_norm(b.input("x", 128));
+                     const Value residual = b.input("residual", 20011);
+                     b.output("y", b.add(residual, b.project(x, Format::Q4_0, 20011)));
+                     return Scenario{.program = std::move(b).finish(),
+                                     .schedule = {{{0, 61}}},
+                                     .arithmetic = Arithmetic::QuantizedProduct};
+                   }});
   // Enough rows and outputs for the largest tiles of a deterministic GPU.
   cases.push_back({"linear_large_stream", kLarge | kInvariance, [] {
                      Sketch b;

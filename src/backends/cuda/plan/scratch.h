@@ -78,7 +78,7 @@ class Scratch {
     std::vector<Request> e4m3_requests;  // those of them that can read that form
     int adapted_requests = 0;            // and how many of them have adapters
     bool has_adapted_writer = false;
-    int place = -1;                      // of the floats
+    int place = -1;  // of the floats
   };
 
   int reserve(int64_t bytes);
