@@ -112,10 +112,13 @@ void Sampler::record_picks(Commands& commands, const Frame& frame, Address logit
                                   .masks = masks,
                                   .vocabulary = vocabulary_};
   const uint32_t outputs = frame.picked.count;
-  commands.dispatch({"scan_logits", 4 * device_.abilities().lanes},
-                    {ceil_div(vocabulary_, kRunTokens), outputs}, arguments,
+  // A workgroup for each run would be bound by starting them.
+  const Abilities& abilities = device_.abilities();
+  const uint32_t runs = std::min(8U, abilities.large_workgroup / abilities.lanes);
+  commands.dispatch({"scan_logits", runs * abilities.lanes},
+                    {ceil_div(vocabulary_, runs * kRunTokens), outputs}, arguments,
                     {"scan logits", 4.0 * outputs * vocabulary_});
-  commands.dispatch({"pick_token", device_.abilities().large_workgroup}, {1, outputs}, arguments,
+  commands.dispatch({"pick_token", abilities.large_workgroup}, {1, outputs}, arguments,
                     {"pick token"});
 }
 

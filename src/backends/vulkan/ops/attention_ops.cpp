@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "backends/vulkan/costs.h"
 #include "backends/vulkan/ops/products.h"
@@ -247,9 +248,12 @@ void prepare_heads(const Pass& pass, const PrepareAttention& op, bool has_querie
   }
   const uint32_t pieces = ceil_div(std::max<uint32_t>(op.head_size, value_size), 8);
   const uint32_t all_heads = arguments.query_heads + 2 * arguments.kv_heads;
-  pass.commands.dispatch(cache_kernel(pass, "prepare_heads", round_up(pieces, pass.abilities.lanes),
-                                      op.head_size, value_size, {op.rope && op.rope->has_axes}),
-                         {rows.count, all_heads}, arguments,
+  // A workgroup for each head would be bound by starting them.
+  const uint32_t team = round_up(pieces, pass.abilities.lanes);
+  const uint32_t teams = team == pass.abilities.lanes ? std::gcd(all_heads, 4U) : 1;
+  pass.commands.dispatch(cache_kernel(pass, "prepare_heads", teams * team, op.head_size, value_size,
+                                      {op.rope && op.rope->has_axes, teams}),
+                         {rows.count, all_heads / teams}, arguments,
                          {"prepare heads", 8.0 * rows.count * all_heads * op.head_size});
 }
 

@@ -86,12 +86,16 @@ uint32_t multiply_rows(const Pass& pass, const Matrix& matrix, ProductArguments 
 }
 
 // As in multiply_rows, a workgroup for each core. Subgroups with the same outputs form a set.
-void share_subgroups(const Abilities& abilities, uint32_t threads, uint32_t set_outputs,
-                     uint32_t all_sets, uint32_t most_slices, ProductArguments& product) {
-  const uint32_t subgroups = threads / abilities.lanes, cores = abilities.cores;
+// Returns the threads of a workgroup, which may be fewer than were offered.
+uint32_t share_subgroups(const Abilities& abilities, uint32_t threads, uint32_t set_outputs,
+                         uint32_t all_sets, uint32_t most_slices, ProductArguments& product) {
+  uint32_t subgroups = threads / abilities.lanes;
+  const uint32_t cores = abilities.cores;
   const uint32_t sets = ceil_div(all_sets, cores * ceil_div(all_sets, cores * subgroups));
+  if (2 * sets > subgroups) subgroups = sets;
   product.slices = std::min(subgroups / sets, most_slices);
   product.height = (product.slices == 1 ? subgroups : sets) * set_outputs;
+  return subgroups * abilities.lanes;
 }
 
 void multiply_slices(const Pass& pass, const Matrix& matrix, ProductArguments product,
@@ -103,10 +107,10 @@ void multiply_slices(const Pass& pass, const Matrix& matrix, ProductArguments pr
   const uint32_t down = emulated || product.rows > abilities.fragment ? 2 : 1;
   const uint32_t depth = emulated ? 1 : (quantized ? 4 : 2) / down;
   const uint32_t row_groups = ceil_div(product.rows, down * abilities.fragment);
-  const uint32_t threads = std::min(abilities.large_workgroup, 512U);
-  share_subgroups(abilities, threads, abilities.lanes,
-                  ceil_div(all_outputs, abilities.lanes) * row_groups,
-                  ceil_div(product.inputs, kChunkColumns), product);
+  const uint32_t threads =
+      share_subgroups(abilities, std::min(abilities.large_workgroup, 512U), abilities.lanes,
+                      ceil_div(all_outputs, abilities.lanes) * row_groups,
+                      ceil_div(product.inputs, kChunkColumns), product);
   pass.commands.dispatch(product_kernel(pass, matrix, "multiply_slices.COOPERATIVE", threads,
                                         {abilities.fragment, down, depth}),
                          {row_groups, ceil_div(product.outputs, product.height)}, product, work);
@@ -124,12 +128,12 @@ void multiply_direct(const Pass& pass, const Matrix& matrix, ProductArguments pr
   // With one workgroup for each core, more and thinner subgroups hide more of a full batch's waits.
   const bool is_thin =
       down == 8 && row_groups == 1 && bits < 8 && all_outputs <= 256 * abilities.cores;
-  const uint32_t threads = is_light ? abilities.large_workgroup : down <= 2 || is_thin ? 512 : 256;
+  const uint32_t offered = is_light ? abilities.large_workgroup : down <= 2 || is_thin ? 512 : 256;
   const uint32_t bands = is_light || is_thin || bits >= 16 ? 1 : 2;
   const uint32_t ahead = down == 1 ? 4 : is_thin ? 1 : 2;
-  share_subgroups(abilities, threads, bands * kBandRows,
-                  ceil_div(all_outputs, bands * kBandRows) * row_groups,
-                  ceil_div(product.inputs, kStepColumns), product);
+  const uint32_t threads = share_subgroups(abilities, offered, bands * kBandRows,
+                                           ceil_div(all_outputs, bands * kBandRows) * row_groups,
+                                           ceil_div(product.inputs, kStepColumns), product);
   const Kernel kernel = product_kernel(
       pass, matrix, "multiply_direct.COOPERATIVE", threads,
       {bands, down, ahead, abilities.layout->weight_order, abilities.layout->input_order});

@@ -28,9 +28,12 @@ layout(constant_id = 14) const uint kInputOrder = 0x3210;
 
 // A line is a subgroup's sums for one row. One more vector spreads the lines over the banks.
 const uint kOwnOutputs = kBands * kBandRows, kLine = kOwnOutputs / 4 + 1;
-const uint kFitting = 2304 / (kSubgroups * kDirectRows * kLine);  // matrices of each, in 36 KiB
+// Thin subgroups read their inputs through L1, which gets less once this passes 32 KiB.
+const uint kRoom = kBands == 1 ? 1950 : 2304;
+const uint kFitting = kRoom / (kSubgroups * kDirectRows * kLine);  // matrices of each subgroup
 const uint kAtOnce = kFitting < kDown ? kFitting : kDown, kOwnLines = kAtOnce * kDirectRows;
 shared vec4 lines[kSubgroups * kOwnLines * kLine];
+shared float factors[kDown * kDirectRows];
 
 Sums sums[kDown * kBands];
 uvec4 inputs[kAhead * kDown];
@@ -110,19 +113,26 @@ void multiply(uint first_output, uint first_step, uint end_step) {
   }
 }
 
-// Of the rows from `first`, whose sums are in `lines`.
-void add_slices(uint first, uint count) {
-  const uint pieces = p.height / 8;
-  for (uint i = THREAD; i < count * pieces; i += kThreads) {
-    const uint line = i / pieces, column = i % pieces * 8;
-    const float factor = row_factor(first + line);
-    uint at = (column / kOwnOutputs * p.slices * kOwnLines + line) * kLine;
+// Pieces of the workgroup's results go row after row, and threads take them in turn.
+uint row_pieces() { return p.height / 8; }
+uint output_of(uint piece) { return gl_WorkGroupID.y * p.height + piece % row_pieces() * 8; }
+Piece operand_of(uint piece) {
+  return operand_at(first_row() + piece / row_pieces(), output_of(piece));
+}
+
+// Of the workgroup's rows from `first` to `end`, whose sums are in `lines`.
+void add_slices(uint first, uint end, Piece first_operand) {
+  for (uint i = THREAD; i < end * row_pieces(); i += kThreads) {
+    const uint row = i / row_pieces(), column = i % row_pieces() * 8;
+    if (row < first) continue;
+    const Piece operand = i == THREAD ? first_operand : operand_of(i);
+    uint at = (column / kOwnOutputs * p.slices * kOwnLines + row - first) * kLine;
     at += column % kOwnOutputs / 4;
     Piece total = kZeros;
     for (uint slice = 0; slice < p.slices; ++slice, at += kOwnLines * kLine) {
       total += Piece(lines[at], lines[at + 1]);
     }
-    finish(first + line, 0, gl_WorkGroupID.y * p.height + column, total * factor);
+    finish(first_row() + row, 0, output_of(i), total * factors[row], operand);
   }
 }
 
@@ -133,11 +143,15 @@ void main() {
   const uint steps = ceil_div(p.inputs, kStepColumns), slice = gl_SubgroupID % p.slices;
   const uint first_step = steps * slice / p.slices, end_step = steps * (slice + 1) / p.slices;
   UNROLLED for (uint i = 0; i < kDown * kBands; ++i) sums[i] = Sums(0);
+  const uint rows = min(kDown * kDirectRows, p.rows - first_row());
+  const float factor = THREAD < rows ? row_factor(first_row() + THREAD) : 0;
   if (column < p.height && first_output < p.outputs && first_step < end_step) {
     multiply(first_output, first_step, end_step);
   }
 
-  const uint rows = min(kDown * kDirectRows, p.rows - first_row());
+  // Fetched now, so that the rounds do not each wait for memory.
+  const Piece first_operand = THREAD < rows * row_pieces() ? operand_of(THREAD) : kZeros;
+  if (THREAD < rows) factors[THREAD] = factor;
   ROLLED for (uint round = 0; round * kOwnLines < rows; ++round) {
     if (round != 0) barrier();
     UNROLLED for (uint i = 0; i < kDown * kBands; ++i) {  // a variable index would leave registers
@@ -147,6 +161,6 @@ void main() {
       }
     }
     barrier();
-    add_slices(first_row() + round * kOwnLines, min(kOwnLines, rows - round * kOwnLines));
+    add_slices(round * kOwnLines, min((round + 1) * kOwnLines, rows), first_operand);
   }
 }

@@ -18,17 +18,19 @@ WeightRow output_row(uint expert, uint index) {
   return weight_row(p.weights, chunk_count(), expert * padded_outputs() + index);
 }
 
+Piece operand_at(uint row, uint first) {
+  if (p.operand == 0) return kZeros + 1;
+  return load_piece(row_at(p.operand, row, p.operand_stride), first, p.outputs);
+}
+
 // Takes the sums of outputs `first` to `first + 7`. Gates and ups alternate in a gated matrix.
-void finish(uint row, uint expert, uint first, Piece sums) {
+void finish(uint row, uint expert, uint first, Piece sums, Piece operand) {
   if (first >= p.outputs) return;
   precise Piece y = sums;
   if (p.bias != 0) {
     Vectors bias = Vectors(row_at(p.bias, expert, padded_outputs()) + 4 * first);
     y += Piece(bias.at[0], bias.at[1]);
   }
-  Piece operand = kZeros + 1;
-  if (p.operand != 0)
-    operand = load_piece(row_at(p.operand, row, p.operand_stride), first, p.outputs);
   if (p.ending == kPlusOperand) y += operand;
   const bool gated = p.ending == kGated;
   if (gated) {
@@ -42,4 +44,8 @@ void finish(uint row, uint expert, uint first, Piece sums) {
       four = activate(p.activation, four, i == 0 ? operand[0] : operand[1]);
     store_four(result, gated ? first / 2 : first + 4 * i, gated ? p.outputs / 2 : p.outputs, four);
   }
+}
+
+void finish(uint row, uint expert, uint first, Piece sums) {
+  finish(row, expert, first, sums, operand_at(row, first));
 }
