@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(lanner VERSION 0.1.0 LANGUAGES CXX)
+project(lanner VERSION 0.2.0 LANGUAGES CXX)
 
 option(LANNER_CUDA "Build the CUDA backend if nvcc is found" ON)
 option(LANNER_VULKAN "Build the Vulkan backend if its headers and glslc are found" ON)
